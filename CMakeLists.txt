@@ -1,0 +1,73 @@
+cmake_minimum_required(VERSION 3.20)
+project(pageweave VERSION 0.1.0 LANGUAGES C)
+
+option(PAGEWEAVE_BENCH "Build the simulated GPU and the trace replayer" OFF)
+option(PAGEWEAVE_TESTS "Build the C tests, which need Check" OFF)
+option(PAGEWEAVE_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE RelWithDebInfo CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+find_package(Threads REQUIRED)
+
+# Only cuda.h is needed. Under pip it comes from NVIDIA's runtime wheel, a build requirement.
+find_package(Python COMPONENTS Interpreter QUIET)
+if(Python_FOUND)
+  execute_process(
+    COMMAND ${Python_EXECUTABLE} -c "import sys; print(';'.join(filter(None, sys.path)), end='')"
+    OUTPUT_VARIABLE python_path)
+endif()
+find_path(CUDA_HEADER_DIR cuda.h
+  HINTS ${python_path} ENV CUDA_HOME ENV CUDA_PATH
+  PATHS /usr/local/cuda
+  PATH_SUFFIXES nvidia/cu13/include nvidia/cuda_runtime/include include
+  DOC "The folder that holds cuda.h, version 12 or newer")
+if(NOT CUDA_HEADER_DIR)
+  message(FATAL_ERROR "cuda.h was not found. `pip install nvidia-cuda-runtime` provides it.")
+endif()
+
+add_compile_definitions(_GNU_SOURCE PAGEWEAVE_VERSION="${PROJECT_VERSION}")
+add_compile_options(-Wall -Wextra -Wpedantic -Wshadow -Wconversion -Wmissing-prototypes
+                    $<$<BOOL:${PAGEWEAVE_WERROR}>:-Werror>)
+include_directories(. include)
+include_directories(SYSTEM ${CUDA_HEADER_DIR})
+link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
+
+file(GLOB core_sources CONFIGURE_DEPENDS allocator/*.c allocator/base/*.c offload/*.c)
+add_library(core OBJECT ${core_sources})
+add_library(pageweave SHARED $<TARGET_OBJECTS:core>)
+# Never unloaded: blocks, fork handlers and exit handlers outlive any dlclose.
+target_link_options(pageweave PRIVATE LINKER:--no-undefined,-Bsymbolic,-z,nodelete)
+
+# The layout of the wheel: everything relative to site-packages.
+install(TARGETS pageweave LIBRARY DESTINATION pageweave COMPONENT python)
+install(FILES include/pageweave.h DESTINATION pageweave/include COMPONENT python)
+install(DIRECTORY bindings/torch/ DESTINATION pageweave/adapter COMPONENT python)
+install(DIRECTORY bindings/python/ DESTINATION . COMPONENT python PATTERN __pycache__ EXCLUDE)
+
+if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
+  file(GLOB simgpu_sources CONFIGURE_DEPENDS bench/simgpu/driver/*.c)
+  add_library(simgpu SHARED ${simgpu_sources} allocator/base/parse.c allocator/base/table.c)
+  set_target_properties(simgpu PROPERTIES
+    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY simgpu)
+  target_link_options(simgpu PRIVATE LINKER:--no-undefined,-Bsymbolic)
+  add_custom_command(TARGET simgpu POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 simgpu/libnvidia-ml.so.1)
+
+  add_executable(replay bench/replay.c allocator/base/table.c)
+  target_link_libraries(replay pageweave simgpu)
+endif()
+
+if(PAGEWEAVE_TESTS)
+  find_package(PkgConfig REQUIRED)
+  pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
+  file(GLOB test_sources CONFIGURE_DEPENDS tests/c/*.c)
+  add_executable(c_tests ${test_sources} $<TARGET_OBJECTS:core>)
+  target_link_libraries(c_tests simgpu PkgConfig::CHECK)
+endif()

@@ -1,0 +1,135 @@
+#include "allocator/base/context.h"
+
+#include <stdlib.h>
+
+bool pw_forked;
+
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+static pw_context contexts[PW_MAX_DEVICES];
+static atomic_bool is_open[PW_MAX_DEVICES];
+
+static void note_fork(void) { pw_forked = true; }
+
+static void watch_forks(void) { pthread_atfork(NULL, NULL, note_fork); }
+
+static pageweave_status count_devices(int *count) {
+    static pthread_once_t watching = PTHREAD_ONCE_INIT;
+    pthread_once(&watching, watch_forks);
+
+    pthread_mutex_lock(&opening);
+    pageweave_status status = pw_driver_open();
+    pthread_mutex_unlock(&opening);
+    PW_TRY(status);
+    PW_TRY(PW_CALL(device_count, count));
+    if (*count > PW_MAX_DEVICES)
+        *count = PW_MAX_DEVICES;
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status open_context(int ordinal) {
+    if (is_open[ordinal])
+        return PAGEWEAVE_OK;
+    pw_context *context = &contexts[ordinal];
+    PW_TRY(PW_CALL(device_get, &context->device, ordinal));
+    PW_TRY(PW_CALL(context_retain, &context->handle, context->device));
+    context->ordinal = ordinal;
+    pthread_mutex_init(&context->events_lock, NULL);
+    is_open[ordinal] = true;
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_context_get(int ordinal, pw_context **context) {
+    if (ordinal < 0 || ordinal >= PW_MAX_DEVICES || !is_open[ordinal]) {
+        int count = 0;
+        PW_TRY(count_devices(&count));
+        if (ordinal < 0 || ordinal >= count)
+            return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "there is no GPU %d: %d visible", ordinal,
+                           count);
+        pthread_mutex_lock(&opening);
+        pageweave_status status = open_context(ordinal);
+        pthread_mutex_unlock(&opening);
+        PW_TRY(status);
+    }
+    *context = &contexts[ordinal];
+    return PAGEWEAVE_OK;
+}
+
+/* Gives NULL if nothing in the process has started this device's context. */
+static pageweave_status get_if_active(int ordinal, pw_context **context) {
+    int active = is_open[ordinal];
+    if (!active) {
+        CUdevice device = 0;
+        unsigned flags = 0;
+        PW_TRY(PW_CALL(device_get, &device, ordinal));
+        PW_TRY(PW_CALL(context_state, device, &flags, &active));
+    }
+    *context = NULL;
+    return active ? pw_context_get(ordinal, context) : PAGEWEAVE_OK;
+}
+
+pageweave_status pw_context_any(pw_context **context) {
+    int count = 0;
+    PW_TRY(count_devices(&count));
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        PW_TRY(get_if_active(ordinal, context));
+        if (*context)
+            return PAGEWEAVE_OK;
+    }
+    return pw_context_get(0, context);
+}
+
+pageweave_status pw_context_enter(const pw_context *context) {
+    return PW_CALL(context_push, context->handle);
+}
+
+void pw_context_leave(void) {
+    CUcontext left = NULL;
+    pw_driver.context_pop(&left);
+}
+
+pageweave_status pw_context_synchronize(const pw_context *context) {
+    PW_TRY(pw_context_enter(context));
+    CUresult result = pw_driver.context_synchronize();
+    pw_context_leave();
+    return pw_driver_check(result, PW_NAME_OF(context_synchronize));
+}
+
+pageweave_status pw_contexts_synchronize_active(void) {
+    int count = 0;
+    PW_TRY(count_devices(&count));
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        pw_context *context = NULL;
+        PW_TRY(get_if_active(ordinal, &context));
+        if (context)
+            PW_TRY(pw_context_synchronize(context));
+    }
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_event_take(pw_context *context, pw_event **event) {
+    pthread_mutex_lock(&context->events_lock);
+    pw_event *taken = context->spare_events;
+    if (taken)
+        context->spare_events = taken->next;
+    pthread_mutex_unlock(&context->events_lock);
+
+    if (!taken) {
+        taken = malloc(sizeof *taken);
+        if (!taken)
+            return PW_NO_METADATA();
+        pageweave_status status = PW_CALL(event_create, &taken->handle, CU_EVENT_DISABLE_TIMING);
+        if (status != PAGEWEAVE_OK) {
+            free(taken);
+            return status;
+        }
+    }
+    *event = taken;
+    return PAGEWEAVE_OK;
+}
+
+void pw_event_put(pw_context *context, pw_event *event) {
+    pthread_mutex_lock(&context->events_lock);
+    event->next = context->spare_events;
+    context->spare_events = event;
+    pthread_mutex_unlock(&context->events_lock);
+}

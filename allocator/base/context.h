@@ -1,0 +1,49 @@
+/* Each device's primary context, and its stock of events. */
+#pragma once
+
+#include <pthread.h>
+
+#include "allocator/base/driver.h"
+
+enum { PW_MAX_DEVICES = 64 };
+
+typedef struct pw_event {
+    CUevent handle;
+    struct pw_event *next;
+} pw_event;
+
+typedef struct {
+    int ordinal;
+    CUdevice device;
+    CUcontext handle;
+    pthread_mutex_t events_lock; /* taken last, and never held across a driver call */
+    pw_event *spare_events;
+} pw_context;
+
+/* Opens the driver and the context on first use. Contexts are never released. */
+pageweave_status pw_context_get(int ordinal, pw_context **context);
+
+/* A context that the process already has, so that pinning starts none on an unused card. */
+pageweave_status pw_context_any(pw_context **context);
+
+/* Leave only what was entered. */
+pageweave_status pw_context_enter(const pw_context *context);
+void pw_context_leave(void);
+
+/* These block: hold no lock. */
+pageweave_status pw_context_synchronize(const pw_context *context);
+pageweave_status pw_contexts_synchronize_active(void);
+
+/* Needs the context entered. */
+pageweave_status pw_event_take(pw_context *context, pw_event **event);
+void pw_event_put(pw_context *context, pw_event *event);
+
+/* True in the child of a fork after the driver was opened. CUDA is unusable there and a lock
+ * may be held by a thread that no longer exists, so every entry point asks first. */
+extern bool pw_forked;
+#define PW_REFUSE_IN_CHILD()                                                                       \
+    do {                                                                                           \
+        if (pw_forked)                                                                             \
+            return PW_FAIL(PAGEWEAVE_DRIVER_ERROR,                                                 \
+                           "CUDA cannot be used in a forked child; use the spawn start method");   \
+    } while (0)

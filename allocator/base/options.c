@@ -1,0 +1,187 @@
+#include "allocator/base/options.h"
+
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "allocator/base/parse.h"
+#include "allocator/base/units.h"
+
+static bool read_size(pw_text text, void *field) {
+    if (!pw_text_is(text, "auto"))
+        return pw_parse_size(text, field);
+    *(size_t *)field = PW_AUTO;
+    return true;
+}
+
+static bool read_device_limit(pw_text text, void *field) {
+    return read_size(text, field) && *(size_t *)field >= 2 * PW_MIB;
+}
+
+static bool read_page_size(pw_text text, void *field) {
+    const size_t *size = field;
+    return read_size(text, field) &&
+           (*size == PW_AUTO || (*size && *size % (2 * PW_MIB) == 0 && *size <= PW_GIB));
+}
+
+static bool read_switch(pw_text text, void *field) {
+    return pw_parse_switch(text.length ? text : pw_text_of("on"), field);
+}
+
+static bool read_reuse(pw_text text, void *field) {
+    *(int *)field = pw_text_is(text, "sync") ? PW_REUSE_AFTER_SYNC : PW_REUSE_AFTER_EVENTS;
+    return pw_text_is(text, "sync") || pw_text_is(text, "events");
+}
+
+static bool read_path(pw_text text, void *field) {
+    const char *home = getenv("HOME");
+    bool at_home = home && text.length >= 2 && !memcmp(text.start, "~/", 2);
+    if (at_home)
+        text = (pw_text){text.start + 1, text.length - 1};
+    memset(field, 0, PATH_MAX);
+    return text.length &&
+           snprintf(field, PATH_MAX, "%s%.*s", at_home ? home : "", PW_TEXT(text)) < PATH_MAX;
+}
+
+typedef struct {
+    const char *key;
+    size_t offset, size;
+    bool (*read)(pw_text text, void *field);
+    const char *expected;
+} option;
+
+#define FIELD(name) #name, offsetof(pw_options, name), sizeof(((pw_options *)0)->name)
+
+static const option table[] = {
+    {FIELD(device_limit), read_device_limit, "a size of 2M or more, such as 20G"},
+    {FIELD(headroom), read_size, "a size, such as 512M"},
+    {FIELD(stitch), read_switch, "on or off"},
+    {FIELD(page_size), read_page_size, "a multiple of 2M, up to 1G"},
+    {FIELD(pinned_limit), read_size, "a size, such as 1.5G or 0"},
+    {FIELD(pinned_reuse), read_reuse, "events or sync"},
+    {FIELD(trace), read_path, "a file name"},
+    {FIELD(verbose), read_switch, "on or off"},
+};
+
+static const char *const torch_keys[] = {
+    "expandable_segments",
+    "garbage_collection_threshold",
+    "graph_capture_record_stream_reuse",
+    "large_segment_size_mb",
+    "max_non_split_rounding_mb",
+    "max_split_size_mb",
+    "per_process_memory_fraction",
+    "pinned_free_catch_all",
+    "pinned_max_cached_size_mb",
+    "pinned_max_round_threshold_mb",
+    "pinned_num_register_threads",
+    "pinned_reserve_segment_size_mb",
+    "pinned_use_background_threads",
+    "pinned_use_cuda_host_register",
+    "release_lock_on_cudamalloc",
+    "roundup_power2_divisions",
+    "throw_on_cudamalloc_oom",
+};
+
+enum {
+    OPTION_COUNT = sizeof table / sizeof *table,
+    TORCH_KEY_COUNT = sizeof torch_keys / sizeof *torch_keys,
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static bool configured, fixed;
+static pw_options current = {.device_limit = PW_AUTO,
+                             .headroom = PW_AUTO,
+                             .page_size = PW_AUTO,
+                             .pinned_limit = PW_AUTO,
+                             .stitch = true};
+
+static pageweave_status refuse_key(pw_text key) {
+    const char *nearest = "backend";
+    char ours[256] = "";
+    for (size_t i = 0; i < OPTION_COUNT + TORCH_KEY_COUNT; i++) {
+        const char *known = i < OPTION_COUNT ? table[i].key : torch_keys[i - OPTION_COUNT];
+        if (pw_text_distance(key, known) < pw_text_distance(key, nearest))
+            nearest = known;
+        size_t used = strlen(ours);
+        if (i < OPTION_COUNT)
+            snprintf(ours + used, sizeof ours - used, "%s%s", i ? ", " : "", known);
+    }
+    return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                   "unknown option '%.*s'; did you mean '%s'? (pageweave's options are %s)",
+                   PW_TEXT(key), nearest, ours);
+}
+
+/* PyTorch's entries are copied to `skipped`, if there is one. */
+static pageweave_status apply_entry(pw_options *options, pw_text key, pw_text value, char *skipped,
+                                    size_t capacity) {
+    if (pw_text_is(key, "backend"))
+        return PAGEWEAVE_OK;
+    for (const option *known = table; known < table + OPTION_COUNT; known++) {
+        if (!pw_text_is(key, known->key))
+            continue;
+        if (known->read(value, (char *)options + known->offset))
+            return PAGEWEAVE_OK;
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "option %s needs %s, not '%.*s'", known->key,
+                       known->expected, PW_TEXT(value));
+    }
+    for (size_t i = 0; i < TORCH_KEY_COUNT; i++) {
+        if (!pw_text_is(key, torch_keys[i]))
+            continue;
+        bool on = false;
+        if (pw_text_is(value, "true") || pw_text_is(value, "false"))
+            value = pw_text_of(pw_parse_switch(value, &on) && on ? "True" : "False");
+        size_t used = skipped ? strlen(skipped) : 0;
+        if (skipped)
+            snprintf(skipped + used, capacity - used, "%s%s%s%.*s", used ? "," : "", torch_keys[i],
+                     value.length ? ":" : "", PW_TEXT(value));
+        return PAGEWEAVE_OK;
+    }
+    return refuse_key(key);
+}
+
+static pageweave_status apply(pw_options *options, const char *string, char *skipped,
+                              size_t capacity) {
+    pw_text rest = pw_text_unwrap(pw_text_of(string)), key, value;
+    while (pw_next_entry(&rest, &key, &value))
+        PW_TRY(apply_entry(options, key, value, skipped, capacity));
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status configure(const char *string, char *skipped, size_t capacity) {
+    pw_options changed = current;
+    if (!configured && apply(&changed, getenv("PAGEWEAVE_CONF"), NULL, 0) != PAGEWEAVE_OK)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "in PAGEWEAVE_CONF: %s", pageweave_last_error());
+    PW_TRY(apply(&changed, string, skipped, capacity));
+
+    for (const option *known = table; fixed && known < table + OPTION_COUNT; known++)
+        if (memcmp((char *)&changed + known->offset, (char *)&current + known->offset,
+                   known->size) != 0)
+            return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                           "option %s cannot change once memory has been allocated", known->key);
+    if (!fixed)
+        current = changed;
+    configured = true;
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pageweave_configure(const char *options, char *torch_options, size_t capacity) {
+    if (!capacity)
+        torch_options = NULL;
+    if (torch_options)
+        torch_options[0] = '\0';
+    pthread_mutex_lock(&lock);
+    pageweave_status status = configure(options, torch_options, capacity);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+pageweave_status pw_options_fix(const pw_options **options) {
+    pthread_mutex_lock(&lock);
+    pageweave_status status = configured ? PAGEWEAVE_OK : configure("", NULL, 0);
+    fixed = status == PAGEWEAVE_OK;
+    pthread_mutex_unlock(&lock);
+    *options = &current;
+    return status;
+}

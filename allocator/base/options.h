@@ -1,0 +1,22 @@
+/* The options, fixed when the first block is allocated. */
+#pragma once
+
+#include <limits.h>
+#include <stdbool.h>
+
+#include "allocator/base/report.h"
+
+/* A size left to be worked out from the card or the machine. */
+#define PW_AUTO SIZE_MAX
+
+enum { PW_REUSE_AFTER_EVENTS, PW_REUSE_AFTER_SYNC };
+
+typedef struct {
+    size_t device_limit, headroom, page_size, pinned_limit;
+    int pinned_reuse;
+    bool stitch, verbose;
+    char trace[PATH_MAX];
+} pw_options;
+
+/* Reads the environment if pageweave_configure was never called. */
+pageweave_status pw_options_fix(const pw_options **options);

@@ -1,0 +1,151 @@
+#include "allocator/base/parse.h"
+
+#include <string.h>
+
+#include "allocator/base/units.h"
+
+/* None of this uses <ctype.h> or strtod, whose answers depend on the user's locale. */
+static bool is_space(char c) { return c == ' ' || (c >= '\t' && c <= '\r'); }
+
+static bool is_digit(char c) { return c >= '0' && c <= '9'; }
+
+static bool is_quote(char c) { return c == '"' || c == '\''; }
+
+static int fold(char c) { return c == '-' ? '_' : c >= 'A' && c <= 'Z' ? c - 'A' + 'a' : c; }
+
+static pw_text from(pw_text text, size_t offset) {
+    offset = pw_min(offset, text.length);
+    return (pw_text){text.start + offset, text.length - offset};
+}
+
+static pw_text trim(pw_text text) {
+    while (text.length && is_space(text.start[0]))
+        text = from(text, 1);
+    while (text.length && is_space(text.start[text.length - 1]))
+        text.length--;
+    return text;
+}
+
+pw_text pw_text_of(const char *string) {
+    return string ? (pw_text){string, strlen(string)} : (pw_text){"", 0};
+}
+
+pw_text pw_text_unwrap(pw_text text) {
+    text = trim(text);
+    if (text.length >= 2 && is_quote(text.start[0]) &&
+        memchr(text.start + 1, text.start[0], text.length - 1) == text.start + text.length - 1)
+        return trim((pw_text){text.start + 1, text.length - 2});
+    return text;
+}
+
+static size_t entry_length(pw_text text) {
+    char previous = ':';
+    for (size_t at = 0; at < text.length; at++) {
+        char c = text.start[at];
+        if (c == ',')
+            return at;
+        /* Only an opening at the start of a key or value counts: paths hold apostrophes. */
+        if ((previous == ':' || previous == '=') && (c == '[' || is_quote(c))) {
+            const char *end = memchr(text.start + at + 1, c == '[' ? ']' : c, text.length - at - 1);
+            if (end)
+                at = (size_t)(end - text.start);
+        }
+        if (!is_space(c))
+            previous = c;
+    }
+    return text.length;
+}
+
+bool pw_next_entry(pw_text *rest, pw_text *key, pw_text *value) {
+    while (rest->length) {
+        size_t length = entry_length(*rest);
+        pw_text entry = pw_text_unwrap((pw_text){rest->start, length});
+        *rest = from(*rest, length + 1);
+        if (!entry.length)
+            continue;
+        size_t colon = 0;
+        while (colon < entry.length && entry.start[colon] != ':' && entry.start[colon] != '=')
+            colon++;
+        *key = pw_text_unwrap((pw_text){entry.start, colon});
+        *value = pw_text_unwrap(from(entry, colon + 1));
+        return true;
+    }
+    return false;
+}
+
+bool pw_text_is(pw_text text, const char *word) {
+    if (text.length != strlen(word))
+        return false;
+    for (size_t at = 0; at < text.length; at++)
+        if (fold(text.start[at]) != fold(word[at]))
+            return false;
+    return true;
+}
+
+size_t pw_text_distance(pw_text text, const char *word) {
+    enum { LONGEST_WORD = 63 };
+    size_t row[LONGEST_WORD + 1], length = pw_min(strlen(word), LONGEST_WORD);
+    for (size_t j = 0; j <= length; j++)
+        row[j] = j;
+    for (size_t i = 0; i < text.length; i++) {
+        size_t diagonal = row[0]++;
+        for (size_t j = 1; j <= length; j++) {
+            size_t replaced = diagonal + (fold(text.start[i]) != fold(word[j - 1]));
+            diagonal = row[j];
+            row[j] = pw_min(replaced, pw_min(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
+}
+
+static bool parse_unit(pw_text text, double *scale) {
+    *scale = 1;
+    if (!text.length || pw_text_is(text, "b") || pw_text_is(text, "bytes"))
+        return true;
+    pw_text suffix = from(text, 1);
+    if (suffix.length && !pw_text_is(suffix, "b") && !pw_text_is(suffix, "i") &&
+        !pw_text_is(suffix, "ib"))
+        return false;
+    for (const char *prefix = "kmgt"; *prefix; prefix++) {
+        *scale *= 1024;
+        if (fold(text.start[0]) == *prefix)
+            return true;
+    }
+    return false;
+}
+
+bool pw_parse_size(pw_text text, size_t *bytes) {
+    double digits = 0, divisor = 1, scale = 1;
+    bool any_digit = false, after_point = false;
+    for (; text.length; text = from(text, 1)) {
+        char c = text.start[0];
+        if (is_digit(c)) {
+            digits = digits * 10 + (c - '0');
+            divisor *= after_point ? 10 : 1;
+            any_digit = true;
+        } else if (c == '.' && !after_point) {
+            after_point = true;
+        } else {
+            break;
+        }
+    }
+    if (!any_digit || !parse_unit(trim(text), &scale))
+        return false;
+    double size = digits / divisor * scale;
+    /* "0.9" is far more likely a share of something than a number of bytes. */
+    if (!(size <= (double)PW_LARGEST_REQUEST) || (scale == 1 && size != (double)(size_t)size))
+        return false;
+    *bytes = (size_t)size;
+    return true;
+}
+
+bool pw_parse_switch(pw_text text, bool *on) {
+    static const char *const words[] = {"off", "on", "false", "true", "no", "yes", "0", "1"};
+    for (size_t i = 0; i < sizeof words / sizeof *words; i++) {
+        if (pw_text_is(text, words[i])) {
+            *on = i % 2;
+            return true;
+        }
+    }
+    return false;
+}

@@ -1,0 +1,32 @@
+/* Reading "key:value,..." text the way people type it. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+typedef struct {
+    const char *start;
+    size_t length;
+} pw_text;
+
+/* For "%.*s". */
+#define PW_TEXT(text) (int)(text).length, (text).start
+
+pw_text pw_text_of(const char *string);
+
+/* Takes the next entry off `rest`, or returns false. Commas inside [...] or quotes do not end
+ * an entry. Space and enclosing quotes are dropped; a key alone has an empty value. */
+bool pw_next_entry(pw_text *rest, pw_text *key, pw_text *value);
+
+/* Drops the space and quotes that a shell or an env file left around the whole text. */
+pw_text pw_text_unwrap(pw_text text);
+
+/* Ignores letter case, and takes '-' for '_'. */
+bool pw_text_is(pw_text text, const char *word);
+
+/* Edits between `text` and a short `word`, compared as above. */
+size_t pw_text_distance(pw_text text, const char *word);
+
+/* "512M", "1.5 GiB", "2gb", "4096". Every unit is a power of 1024. */
+bool pw_parse_size(pw_text text, size_t *bytes);
+bool pw_parse_switch(pw_text text, bool *on);

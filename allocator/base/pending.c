@@ -1,0 +1,100 @@
+#include "allocator/base/pending.h"
+
+#include <stdlib.h>
+
+pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream) {
+    if (stream == CU_STREAM_PER_THREAD)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                       "the per-thread stream cannot be recorded, since another thread may "
+                       "free the block; create a stream instead");
+    for (const pw_use *use = uses->first; use; use = use->next)
+        if (use->context == context && use->stream == stream)
+            return PAGEWEAVE_OK;
+
+    pw_event *event = NULL;
+    PW_TRY(pw_context_enter(context));
+    pageweave_status status = pw_event_take(context, &event);
+    pw_context_leave();
+    PW_TRY(status);
+
+    pw_use *use = malloc(sizeof *use);
+    if (!use) {
+        pw_event_put(context, event);
+        return PW_NO_METADATA();
+    }
+    *use = (pw_use){.context = context, .stream = stream, .event = event, .next = uses->first};
+    uses->first = use;
+    return PAGEWEAVE_OK;
+}
+
+/* A record that failed is tried again later, when it covers more work, never less. */
+static pageweave_status record(pw_use *use) {
+    if (use->recorded)
+        return PAGEWEAVE_OK;
+    PW_TRY(pw_context_enter(use->context));
+    pageweave_status status = PW_CALL(event_record, use->event->handle, use->stream);
+    pw_context_leave();
+    use->recorded = status == PAGEWEAVE_OK;
+    return status;
+}
+
+static bool has_passed(pw_use *use) {
+    if (record(use) != PAGEWEAVE_OK || pw_context_enter(use->context) != PAGEWEAVE_OK)
+        return false;
+    CUresult result = pw_driver.event_query(use->event->handle);
+    pw_context_leave();
+    return result == CUDA_SUCCESS;
+}
+
+static bool drop_passed(pw_uses *uses) {
+    while (uses->first && has_passed(uses->first)) {
+        pw_use *use = uses->first;
+        uses->first = use->next;
+        pw_event_put(use->context, use->event);
+        free(use);
+    }
+    return !uses->first;
+}
+
+void pw_pending_add(pw_pending *pending, pw_uses *uses) {
+    for (pw_use *use = uses->first; use; use = use->next)
+        record(use);
+    uses->next_pending = NULL;
+    if (pending->last)
+        pending->last->next_pending = uses;
+    else
+        pending->first = uses;
+    pending->last = uses;
+}
+
+void pw_pending_reap(pw_pending *pending, bool thorough, void (*retire)(void *pool, pw_uses *),
+                     void *pool) {
+    pw_uses *kept = NULL;
+    for (pw_uses **link = &pending->first; *link;) {
+        pw_uses *uses = *link;
+        if (drop_passed(uses)) {
+            *link = uses->next_pending;
+            if (pending->last == uses)
+                pending->last = kept;
+            retire(pool, uses);
+        } else if (thorough) {
+            kept = uses;
+            link = &uses->next_pending;
+        } else {
+            return;
+        }
+    }
+}
+
+pageweave_status pw_uses_wait(pw_uses *uses, pthread_mutex_t *lock) {
+    PW_TRY(record(uses->first));
+    /* Another thread may recycle the event once the lock is gone. Events are never destroyed,
+     * so the worst that can follow is a longer wait. */
+    CUevent event = uses->first->event->handle;
+    PW_TRY(pw_context_enter(uses->first->context));
+    pthread_mutex_unlock(lock);
+    pageweave_status status = PW_CALL(event_synchronize, event);
+    pthread_mutex_lock(lock);
+    pw_context_leave();
+    return status;
+}

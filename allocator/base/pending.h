@@ -1,0 +1,41 @@
+/* Blocks that are freed but still in use by streams recorded on them. Device and host blocks
+ * both embed a pw_uses, and their pool keeps a pw_pending under its own lock. */
+#pragma once
+
+#include "allocator/base/context.h"
+
+typedef struct pw_use {
+    pw_context *context;
+    CUstream stream;
+    pw_event *event; /* taken early, so that a free has nothing left to allocate */
+    bool recorded;
+    struct pw_use *next;
+} pw_use;
+
+typedef struct pw_uses {
+    pw_use *first;
+    struct pw_uses *next_pending;
+} pw_uses;
+
+/* Oldest first. */
+typedef struct {
+    pw_uses *first, *last;
+} pw_pending;
+
+pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream);
+
+/* At the free: records an event on each stream, and queues the block. */
+void pw_pending_add(pw_pending *pending, pw_uses *uses);
+
+/* Hands each block whose events have passed to `retire`. Unless `thorough`, stops at the first
+ * that has not, so that the cost does not grow with the queue. */
+void pw_pending_reap(pw_pending *pending, bool thorough, void (*retire)(void *pool, pw_uses *),
+                     void *pool);
+
+/* Waits for one stream of a queued block, with `lock` released meanwhile. */
+pageweave_status pw_uses_wait(pw_uses *uses, pthread_mutex_t *lock);
+
+/* The two names of the legacy default stream are one stream. */
+static inline CUstream pw_stream_canonical(CUstream stream) {
+    return stream == CU_STREAM_LEGACY ? NULL : stream;
+}

@@ -1,0 +1,59 @@
+/* Placement as plain arithmetic.
+ *
+ * A span is a stretch of addresses tiled by ranges. A free range is a hole, and sits in one
+ * pw_holes, ordered by size and then address. Adjacent holes of one pw_holes always merge.
+ * A span's first pw_range record stays its first for as long as the span lives. */
+#pragma once
+
+#include <stdint.h>
+
+#include "allocator/base/report.h"
+#include "allocator/base/stock.h"
+
+typedef struct pw_range {
+    uintptr_t start;
+    size_t size;
+    struct pw_range *smaller, *larger; /* a treap, while a hole */
+    uint32_t priority;
+    struct pw_holes *holes;          /* NULL while taken */
+    struct pw_range *before, *after; /* NULL at the span's ends */
+    uint64_t tick;                   /* the latest free that went into this hole */
+    void *span;                      /* whoever owns the span */
+    struct pw_range *next_piece;     /* while taken: more of the same block */
+} pw_range;
+
+typedef struct pw_holes {
+    pw_range *root;
+    size_t bytes;
+} pw_holes;
+
+static inline uintptr_t pw_range_end(const pw_range *range) { return range->start + range->size; }
+
+static inline bool pw_range_fills_span(const pw_range *range) {
+    return !range->before && !range->after;
+}
+
+/* A new span takes one record, and a carve up to two. */
+static inline bool pw_ranges_reserve(pw_stock *records, size_t count) {
+    return pw_stock_reserve(records, count, sizeof(pw_range));
+}
+
+/* Starts a span as a single hole. */
+pw_range *pw_span_open(pw_stock *records, pw_holes *holes, uintptr_t start, size_t size,
+                       void *span);
+/* Ends a span that is a single hole. */
+void pw_span_close(pw_stock *records, pw_range *hole);
+
+/* The smallest hole of at least `size`, the lowest among equals; or NULL. */
+pw_range *pw_holes_fit(const pw_holes *holes, size_t size);
+pw_range *pw_holes_next(const pw_range *hole);
+
+/* Takes part of a hole. The hole's record stays at the hole's first address. */
+pw_range *pw_holes_carve(pw_stock *records, pw_range *hole, uintptr_t start, size_t size);
+
+/* Makes a taken range, or a hole from elsewhere, a hole here. Returns the merged hole. */
+pw_range *pw_holes_give(pw_stock *records, pw_holes *holes, pw_range *range, uint64_t tick);
+
+/* Checks tiling and merging, and adds the bytes that are taken to `taken`. */
+pageweave_status pw_span_validate(const pw_range *first, size_t size, size_t *taken);
+pageweave_status pw_holes_validate(const pw_holes *holes);

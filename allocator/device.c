@@ -1,0 +1,127 @@
+#include "allocator/device.h"
+
+#include "allocator/base/trace.h"
+#include "allocator/probe.h"
+
+static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+static pw_device *_Atomic devices[PW_MAX_DEVICES];
+static atomic_int ordinals_used;
+
+/* A partly used page wastes memory, and every page costs driver calls. 8 MiB keeps both small
+ * on the cards people train on; a smaller card gets at least a thousand pages. */
+static size_t choose_page_size(const pw_device *device, size_t granularity) {
+    size_t size = device->options->page_size;
+    if (size == PW_AUTO) {
+        size = 8 * PW_MIB;
+        while (size > PW_SLAB_SIZE && device->limit / size < 1000)
+            size /= 2;
+    }
+    return granularity ? pw_round_up(size, granularity) : size;
+}
+
+/* More addresses than memory, so that a large block can find an unbroken gap. */
+static pageweave_status reserve_heap(pw_device *device) {
+    size_t needed = pw_pages_for(device, device->limit);
+    size_t count = needed * (device->ability == PW_STITCHING ? 2 : 4);
+    device->pages = calloc(count, sizeof *device->pages);
+    device->free_runs = calloc(count, sizeof *device->free_runs);
+    if (!device->pages || !device->free_runs || !pw_ranges_reserve(&device->ranges, 1))
+        return PW_NO_METADATA();
+
+    CUdeviceptr base = 0;
+    while (PW_CALL(reserve, &base, count * device->page_size, 0, 0, 0) != PAGEWEAVE_OK) {
+        count /= 2;
+        if (count < needed) {
+            pw_say("GPU %d has no addresses left for a heap (%s); running without stitching, so "
+                   "memory can fragment",
+                   device->context->ordinal, pageweave_last_error());
+            device->ability = PW_SEGMENTS;
+            return PAGEWEAVE_OK;
+        }
+    }
+    device->page_count = count;
+    device->heap =
+        pw_span_open(&device->ranges, &device->gaps, base, count * device->page_size, NULL);
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status set_up(pw_device *device) {
+    const pw_options *options = device->options;
+    size_t driver_free = 0, granularity = 0;
+    PW_TRY(PW_CALL(memory_info, &driver_free, &device->total));
+    PW_TRY(pw_probe(device, &granularity));
+
+    device->limit = pw_min(device->total, options->device_limit);
+    device->headroom = options->headroom != PW_AUTO ? options->headroom
+                                                    : pw_min(256 * PW_MIB, device->total / 16);
+    device->ceiling = SIZE_MAX;
+    device->page_size = choose_page_size(device, granularity);
+    if (device->ability != PW_SEGMENTS)
+        PW_TRY(reserve_heap(device));
+
+    device->stats.page_size = (int64_t)device->page_size;
+    device->stats.stitching = device->ability == PW_STITCHING;
+    if (options->verbose)
+        pw_say("GPU %d: up to %s in pages of %s, stitching %s, headroom %s",
+               device->context->ordinal, PW_SIZE(device->limit), PW_SIZE(device->page_size),
+               device->stats.stitching ? "on" : "off", PW_SIZE(device->headroom));
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status open_device(pw_context *context, const pw_options *options) {
+    if (devices[context->ordinal])
+        return PAGEWEAVE_OK;
+    if (options->trace[0])
+        PW_TRY(pw_trace_open(options->trace));
+    pw_device *device = malloc(sizeof *device);
+    if (!device)
+        return PW_NO_METADATA();
+    *device = (pw_device){.context = context, .options = options};
+
+    pageweave_status status = pw_context_enter(context);
+    if (status == PAGEWEAVE_OK) {
+        status = set_up(device);
+        pw_context_leave();
+    }
+    if (status != PAGEWEAVE_OK) {
+        free(device->pages);
+        free(device->free_runs);
+        free(device);
+        return status;
+    }
+    pthread_mutex_init(&device->lock, NULL);
+    devices[context->ordinal] = device;
+    if (ordinals_used <= context->ordinal)
+        ordinals_used = context->ordinal + 1;
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_device_get(int ordinal, pw_device **device) {
+    PW_REFUSE_IN_CHILD();
+    *device = pw_device_peek(ordinal);
+    if (*device)
+        return PAGEWEAVE_OK;
+
+    const pw_options *options = NULL;
+    pw_context *context = NULL;
+    PW_TRY(pw_options_fix(&options));
+    PW_TRY(pw_context_get(ordinal, &context));
+    pthread_mutex_lock(&opening);
+    pageweave_status status = open_device(context, options);
+    pthread_mutex_unlock(&opening);
+    *device = devices[ordinal];
+    return status;
+}
+
+pw_device *pw_device_peek(int ordinal) {
+    return ordinal >= 0 && ordinal < PW_MAX_DEVICES && !pw_forked ? devices[ordinal] : NULL;
+}
+
+pw_device *pw_device_next(int *ordinal) {
+    while (*ordinal < ordinals_used) {
+        pw_device *device = pw_device_peek((*ordinal)++);
+        if (device)
+            return device;
+    }
+    return NULL;
+}

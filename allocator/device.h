@@ -1,0 +1,13 @@
+/* Opening devices, and finding the open ones. */
+#pragma once
+
+#include "allocator/types.h"
+
+/* Opens the device on first use. Devices are never closed. */
+pageweave_status pw_device_get(int ordinal, pw_device **device);
+
+/* NULL unless it is open. */
+pw_device *pw_device_peek(int ordinal);
+
+/* The first open device from *ordinal on, leaving *ordinal just past it; NULL at the end. */
+pw_device *pw_device_next(int *ordinal);

@@ -1,0 +1,149 @@
+#include "allocator/place.h"
+
+#include "allocator/heap.h"
+#include "allocator/retire.h"
+#include "allocator/segments.h"
+#include "allocator/streams.h"
+#include "allocator/trim.h"
+#include "allocator/views.h"
+
+static bool take_hole(pw_device *device, pw_block *block) {
+    return pw_ranges_reserve(&device->ranges, 1) && pw_heap_take(device, block);
+}
+
+static bool has_free_pages(pw_device *device, const pw_block *block) {
+    return device->ability == PW_STITCHING &&
+           pw_heap_survey(device, block->stream) >= pw_pages_for(device, block->size);
+}
+
+/* Never adds more pages than stitching would need, which is what bounds the memory held. */
+static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_t keep_free) {
+    size_t shortfall =
+        pw_excess(pw_pages_for(device, block->size), pw_heap_survey(device, block->stream));
+    if (shortfall) {
+        pw_window window = pw_heap_cheapest_window(device, block);
+        if (window.missing_pages <= shortfall)
+            return pw_heap_fill_window(device, block, window, keep_free);
+        PW_TRY(pw_heap_grow(device, block->stream, shortfall, keep_free));
+        if (take_hole(device, block))
+            return PAGEWEAVE_OK;
+        pw_heap_survey(device, block->stream);
+    }
+    return pw_views_reuse(device, block) ? PAGEWEAVE_OK : pw_views_build(device, block);
+}
+
+static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_free) {
+    if (take_hole(device, block))
+        return PAGEWEAVE_OK;
+    if (device->ability == PW_STITCHING)
+        return stitch_or_grow(device, block, keep_free);
+    if (device->ability == PW_MAPPING) {
+        pw_window window = pw_heap_cheapest_window(device, block);
+        return window.first ? pw_heap_fill_window(device, block, window, keep_free)
+                            : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+    }
+    PW_TRY(pw_segments_grow(device, block, keep_free));
+    return take_hole(device, block) ? PAGEWEAVE_OK : PW_NO_METADATA();
+}
+
+static pageweave_status attempt_with_everything(pw_device *device, pw_block *block) {
+    if (device->streams->next || device->common.root)
+        pw_streams_borrow(device, block->stream);
+    return attempt(device, block, 0);
+}
+
+static size_t count_waits(const pw_pending *pending) {
+    size_t count = 0;
+    for (const pw_uses *uses = pending->first; uses; uses = uses->next_pending)
+        for (const pw_use *use = uses->first; use; use = use->next)
+            count++;
+    return count;
+}
+
+static pageweave_status place_with_driver(pw_device *device, pw_block *block) {
+    pw_views_enforce_budget(device);
+    pw_retire_finished(device, true);
+    pw_streams_share(device, block->stream);
+    pageweave_status status = attempt(device, block, device->headroom);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        status = attempt_with_everything(device, block);
+
+    /* Counted first, so that other threads' frees cannot keep a hopeless request waiting. */
+    size_t waits = status == PAGEWEAVE_OK ? 0 : count_waits(&device->pending);
+    for (; waits && device->pending.first && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY; waits--) {
+        PW_TRY(pw_uses_wait(device->pending.first, &device->lock));
+        pw_retire_finished(device, true);
+        status = attempt_with_everything(device, block);
+    }
+    if (status == PAGEWEAVE_OK || pw_held(device) == pw_active(device))
+        return status;
+
+    /* Free pages that could not be stitched can still be traded for new ones, and the
+     * addresses of cached views come back with them. */
+    device->stats.retries++;
+    PW_TRY(pw_trim(device, 0));
+    return attempt_with_everything(device, block);
+}
+
+static pageweave_status place_in_heap(pw_device *device, pw_block *block) {
+    if (take_hole(device, block) ||
+        (has_free_pages(device, block) && pw_views_reuse(device, block)))
+        return PAGEWEAVE_OK;
+    PW_TRY(pw_context_enter(device->context));
+    pageweave_status status = place_with_driver(device, block);
+    pw_context_leave();
+    return status;
+}
+
+static bool take_slab_hole(pw_device *device, pw_block *block) {
+    pw_range *hole = pw_holes_fit(&block->stream->slab_holes, block->size);
+    if (!hole || !pw_ranges_reserve(&device->ranges, 1))
+        return false;
+    block->address = hole->start;
+    block->pieces = pw_holes_carve(&device->ranges, hole, hole->start, block->size);
+    return true;
+}
+
+/* Slabs keep small, long-lived blocks from each pinning a page of their own. */
+static pageweave_status place_in_new_slab(pw_device *device, pw_block *block) {
+    pw_stock records = {0};
+    if (!pw_ranges_reserve(&device->ranges, 2) ||
+        !pw_stock_reserve(&device->blocks, 1, sizeof(pw_block)))
+        return PW_NO_METADATA();
+    /* Set aside, because other threads may use the stock while this one waits. */
+    pw_stock_put(&records, pw_stock_take(&device->ranges));
+    pw_stock_put(&records, pw_stock_take(&device->ranges));
+    pw_block *slab = pw_stock_take(&device->blocks);
+    *slab = (pw_block){.size = PW_SLAB_SIZE, .stream = block->stream};
+
+    pageweave_status status = place_in_heap(device, slab);
+    while (records.count)
+        pw_stock_put(&device->ranges, pw_stock_take(&records));
+    if (status != PAGEWEAVE_OK) {
+        pw_stock_put(&device->blocks, slab);
+        return status;
+    }
+    pw_range *hole =
+        pw_span_open(&device->ranges, &block->stream->slab_holes, slab->address, slab->size, slab);
+    block->address = hole->start;
+    block->pieces = pw_holes_carve(&device->ranges, hole, hole->start, block->size);
+    pw_count_down(&device->stats.held_bytes[PAGEWEAVE_LARGE], slab->size);
+    pw_count_up(&device->stats.held_bytes[PAGEWEAVE_SMALL], slab->size);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_place(pw_device *device, pw_block *block) {
+    if (device->pending.first)
+        pw_retire_finished(device, false);
+    if (block->size > device->limit)
+        return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+    if (pw_size_class(block) == PAGEWEAVE_LARGE)
+        return place_in_heap(device, block);
+    if (take_slab_hole(device, block))
+        return PAGEWEAVE_OK;
+    pageweave_status status = place_in_new_slab(device, block);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
+        (take_slab_hole(device, block) || take_hole(device, block)))
+        return PAGEWEAVE_OK;
+    return status;
+}

@@ -1,0 +1,8 @@
+/* The way of an allocation: what is tried, and in which order. */
+#pragma once
+
+#include "allocator/types.h"
+
+/* Gives the block an address. Enters the context only on a miss, and may release the lock
+ * while it waits. Running out of device memory sets no last error. */
+pageweave_status pw_place(pw_device *device, pw_block *block);

@@ -1,0 +1,134 @@
+#include "allocator/streams.h"
+
+/* Unlike a pthread_t, never given to a later thread. */
+static uint64_t thread_number(void) {
+    static atomic_uint_fast64_t last;
+    static _Thread_local uint64_t number;
+    if (!number)
+        number = ++last;
+    return number;
+}
+
+pw_stream *pw_stream_hold(pw_device *device, CUstream handle, bool permanent) {
+    handle = pw_stream_canonical(handle);
+    uint64_t thread = handle == CU_STREAM_PER_THREAD ? thread_number() : 0;
+
+    pw_stream **link = &device->streams;
+    while (*link && ((*link)->handle != handle || (*link)->thread != thread))
+        link = &(*link)->next;
+    pw_stream *stream = *link;
+    if (!stream) {
+        stream = calloc(1, sizeof *stream);
+        if (!stream)
+            return NULL;
+        stream->handle = handle;
+        stream->thread = thread;
+        *link = stream;
+    }
+    stream->permanent |= !handle || (permanent && !thread);
+    stream->references++;
+    return stream;
+}
+
+static pw_fence *latest_fence(pw_stream *stream) {
+    return &stream->fences[stream->fences[1].tick > stream->fences[0].tick];
+}
+
+/* An older fence is left alone until it passes, or a busy stream would never settle anything.
+ * If this fails, the frees stay uncovered until a later fence or a synchronisation. */
+static void record_fence(pw_device *device, pw_stream *stream) {
+    pw_fence *fence = latest_fence(stream);
+    if (fence->tick == stream->last_tick || (stream->thread && stream->thread != thread_number()))
+        return;
+    pw_fence *older = &stream->fences[fence == stream->fences];
+    if (pw_stream_has_settled(device, stream, older->tick))
+        fence = older;
+    if (!fence->event && pw_event_take(device->context, &fence->event) != PAGEWEAVE_OK)
+        return;
+    if (pw_driver.event_record(fence->event->handle, stream->handle) == CUDA_SUCCESS)
+        fence->tick = stream->last_tick;
+}
+
+uint64_t pw_stream_tick(pw_device *device, pw_stream *stream) {
+    stream->last_tick = ++device->clock;
+    if (!stream->permanent && pw_context_enter(device->context) == PAGEWEAVE_OK) {
+        record_fence(device, stream);
+        pw_context_leave();
+    }
+    return stream->last_tick;
+}
+
+void pw_stream_poll(pw_device *device, pw_stream *stream) {
+    for (const pw_fence *fence = stream->fences; fence < stream->fences + 2; fence++)
+        if (!pw_stream_has_settled(device, stream, fence->tick) &&
+            pw_driver.event_query(fence->event->handle) == CUDA_SUCCESS)
+            stream->settled = fence->tick;
+
+    if (!stream->permanent || pw_stream_has_settled(device, stream, stream->last_tick))
+        return;
+    if (pw_driver.stream_query(stream->handle) == CUDA_SUCCESS)
+        stream->settled = stream->last_tick;
+    else
+        record_fence(device, stream);
+}
+
+static void move_holes(pw_device *device, pw_holes *from, uint64_t up_to, pw_holes *to,
+                       uint64_t tick) {
+    for (pw_range *hole = pw_holes_fit(from, 0), *next = NULL; hole; hole = next) {
+        next = pw_holes_next(hole);
+        if (hole->tick <= up_to)
+            pw_holes_give(&device->ranges, to, hole, tick);
+    }
+}
+
+static uint64_t settled_tick(const pw_device *device, const pw_stream *stream) {
+    return stream->settled > device->settled ? stream->settled : device->settled;
+}
+
+void pw_streams_share(pw_device *device, const pw_stream *except) {
+    for (pw_stream **link = &device->streams; *link;) {
+        pw_stream *stream = *link;
+        if (stream != except && stream->holes.root) {
+            pw_stream_poll(device, stream);
+            move_holes(device, &stream->holes, settled_tick(device, stream), &device->common, 0);
+        }
+        if (stream->references || stream->holes.root) {
+            link = &stream->next;
+            continue;
+        }
+        *link = stream->next;
+        for (const pw_fence *fence = stream->fences; fence < stream->fences + 2; fence++)
+            if (fence->event)
+                pw_event_put(device->context, fence->event);
+        free(stream);
+    }
+}
+
+void pw_streams_borrow(pw_device *device, pw_stream *borrower) {
+    /* pw_stream_tick below hands out this tick, after all the waits have been queued. */
+    uint64_t tick = device->clock + 1;
+    for (pw_stream *lender = device->streams; lender; lender = lender->next) {
+        if (lender == borrower || !lender->holes.root)
+            continue;
+        pw_stream_poll(device, lender);
+        uint64_t covered = settled_tick(device, lender);
+        const pw_fence *fence = latest_fence(lender);
+        if (fence->tick > covered &&
+            pw_driver.stream_wait(borrower->handle, fence->event->handle, 0) == CUDA_SUCCESS)
+            covered = fence->tick;
+        move_holes(device, &lender->holes, covered, &borrower->holes, tick);
+    }
+    move_holes(device, &device->common, 0, &borrower->holes, 0);
+    pw_stream_tick(device, borrower);
+}
+
+pageweave_status pw_streams_synchronize(pw_device *device) {
+    uint64_t reached = device->clock;
+    device->stats.synchronizations++;
+    pthread_mutex_unlock(&device->lock);
+    pageweave_status status = pw_context_synchronize(device->context);
+    pthread_mutex_lock(&device->lock);
+    if (status == PAGEWEAVE_OK && reached > device->settled)
+        device->settled = reached;
+    return status;
+}

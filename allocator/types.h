@@ -1,0 +1,147 @@
+/* The device allocator's state, and its vocabulary.
+ *
+ * page     One physical allocation, the unit of remapping.
+ * heap     One reservation in which each page is mapped once and stays put.
+ * gap      Heap addresses with no page behind them.
+ * hole     Free heap bytes. It belongs to the stream that freed it, which may reuse it at once,
+ *          and becomes common once that stream is known to have got past the free.
+ * view     Whole pages from several holes, mapped a second time side by side.
+ * slab     A heap block that is carved into small blocks.
+ * segment  A plain driver allocation, which stands in for the heap where nothing can be mapped.
+ * tick     The device's count of frees. A stream has settled a tick when all that it was given
+ *          before that free has finished.
+ *
+ * pw_device.lock guards all of it. Functions outside device.h and blocks.h expect it held, and
+ * those that call the driver expect the context entered. */
+#pragma once
+
+#include "allocator/base/counter.h"
+#include "allocator/base/options.h"
+#include "allocator/base/pending.h"
+#include "allocator/base/ranges.h"
+#include "allocator/base/table.h"
+
+#define PW_SMALL_LIMIT PW_MIB
+#define PW_SLAB_SIZE (2 * PW_MIB)
+
+typedef struct {
+    pw_event *event;
+    uint64_t tick; /* settled once the event has passed */
+} pw_fence;
+
+typedef struct pw_stream {
+    CUstream handle;
+    uint64_t thread; /* for the per-thread handle, whose stream it names; otherwise 0 */
+    bool permanent;  /* if not, the handle is valid only during the caller's call */
+    pw_holes holes, slab_holes;
+    uint64_t last_tick, settled;
+    pw_fence fences[2];
+    size_t references; /* from blocks and views */
+    struct pw_stream *next;
+} pw_stream;
+
+typedef struct {
+    size_t first, count;
+} pw_run;
+
+typedef struct pw_view {
+    uintptr_t address;
+    size_t reserved_pages, mapped_pages;
+    bool usable; /* false when a failed build could not be undone */
+    bool busy;
+    pw_stream *stream; /* with tick: the last free */
+    uint64_t tick;
+    struct pw_view *newer, *older;
+    size_t run_count;
+    pw_run runs[];
+} pw_view;
+
+typedef struct {
+    pw_uses uses; /* first, so that a queued pw_uses leads back to its block */
+    uintptr_t address;
+    size_t requested, size;
+    pw_stream *stream;
+    uint64_t tick;
+    pw_range *pieces;
+    pw_view *view;
+} pw_block;
+
+typedef struct {
+    CUmemGenericAllocationHandle handle;
+    bool created, mapped;
+    bool leaving; /* only during a trim */
+} pw_page;
+
+typedef struct pw_segment {
+    pw_range *first;
+    size_t size;
+    struct pw_segment *next;
+} pw_segment;
+
+/* Whole free pages, and a range at or before the first of them. */
+typedef struct {
+    pw_run pages;
+    pw_range *from;
+} pw_free_run;
+
+typedef enum { PW_SEGMENTS, PW_MAPPING, PW_STITCHING } pw_ability;
+
+typedef struct {
+    pthread_mutex_t lock;
+    pw_context *context;
+    const pw_options *options;
+    pw_ability ability;
+    size_t page_size, total, limit, headroom;
+    uint64_t peers; /* a bit for each other device with access */
+
+    pw_range *heap;
+    pw_page *pages;
+    size_t page_count;
+    pw_holes gaps, common;
+    bool stranded_pages; /* the driver would not take back some page in a gap */
+    pw_segment *segments;
+
+    pw_free_run *free_runs; /* the last survey, by address; room for page_count */
+    size_t free_run_count;
+
+    pw_view *newest_view, *oldest_view;
+    size_t view_pages;
+
+    pw_stream *streams;
+    uint64_t clock, settled;
+
+    pw_table live;
+    pw_pending pending;
+    pw_stock ranges, blocks;
+
+    size_t ceiling; /* holding more than this eats into headroom */
+    uint64_t next_trim, trim_interval;
+
+    pageweave_device_stats stats;
+} pw_device;
+
+static inline size_t pw_held(const pw_device *device) {
+    return (size_t)device->stats.held_bytes[PAGEWEAVE_ALL].current;
+}
+
+static inline size_t pw_active(const pw_device *device) {
+    return (size_t)device->stats.active_bytes[PAGEWEAVE_ALL].current;
+}
+
+static inline size_t pw_pages_for(const pw_device *device, size_t bytes) {
+    return (bytes + device->page_size - 1) / device->page_size;
+}
+
+static inline uintptr_t pw_page_address(const pw_device *device, size_t page) {
+    return device->heap->start + page * device->page_size;
+}
+
+/* The pages that lie wholly between two heap addresses. */
+static inline pw_run pw_whole_pages(const pw_device *device, uintptr_t start, uintptr_t end) {
+    size_t first = pw_pages_for(device, start - device->heap->start);
+    return (pw_run){first, pw_excess((end - device->heap->start) / device->page_size, first)};
+}
+
+static inline int pw_size_class(const pw_block *block) {
+    return block->size < PW_SMALL_LIMIT ? PAGEWEAVE_SMALL : PAGEWEAVE_LARGE;
+}

@@ -1,0 +1,6 @@
+#pragma once
+
+#include "allocator/types.h"
+
+/* Recounts the device from scratch, and names the first mismatch. */
+pageweave_status pw_device_validate(const pw_device *device);

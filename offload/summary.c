@@ -1,0 +1,113 @@
+/* Reports that cover the devices and the host pool together. */
+#include "offload/summary.h"
+
+#include <inttypes.h>
+#include <stdarg.h>
+#include <stdio.h>
+
+#include "allocator/device.h"
+#include "allocator/validate.h"
+#include "offload/host_pool.h"
+
+typedef struct {
+    char *buffer;
+    size_t capacity, length;
+} writer;
+
+PW_PRINTF(2) static void put(writer *out, const char *format, ...) {
+    size_t room = pw_excess(out->capacity, out->length);
+    va_list arguments;
+    va_start(arguments, format);
+    out->length +=
+        (size_t)vsnprintf(room ? out->buffer + out->length : NULL, room, format, arguments);
+    va_end(arguments);
+}
+
+static void put_number(writer *out, const char *name, int64_t value) {
+    put(out, "\"%s\":%" PRId64 ",", name, value);
+}
+
+static void put_counter(writer *out, const char *name, pageweave_counter counter) {
+    put(out, "\"%s\":%" PRId64 ",\"peak_%s\":%" PRId64 ",", name, counter.current, name,
+        counter.peak);
+}
+
+static void put_device(writer *out, int ordinal) {
+    pageweave_device_stats stats;
+    pageweave_get_device_stats(ordinal, &stats, sizeof stats);
+    put(out, "\"%d\":{", ordinal);
+    put_counter(out, "blocks", stats.blocks[PAGEWEAVE_ALL]);
+    put_counter(out, "requested_bytes", stats.requested_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "allocated_bytes", stats.allocated_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "active_bytes", stats.active_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "held_bytes", stats.held_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "views", stats.views);
+    put_number(out, "stitched_blocks", stats.stitched_blocks);
+    put_number(out, "map_calls", stats.map_calls);
+    put_number(out, "unmap_calls", stats.unmap_calls);
+    put_number(out, "synchronizations", stats.synchronizations);
+    put_number(out, "failures", stats.failures);
+    put_number(out, "page_size", stats.page_size);
+    put(out, "\"stitching\":%s}", stats.stitching ? "true" : "false");
+}
+
+size_t pageweave_stats_json(char *buffer, size_t capacity) {
+    writer out = {.capacity = capacity};
+    out.buffer = buffer;
+    put(&out, "{\"devices\":{");
+    for (int ordinal = 0, count = 0; pw_device_next(&ordinal); count++) {
+        put(&out, "%s", count ? "," : "");
+        put_device(&out, ordinal - 1);
+    }
+    pageweave_host_stats host;
+    pageweave_get_host_stats(&host, sizeof host);
+    put(&out, "},\"host\":{");
+    put_counter(&out, "blocks", host.blocks);
+    put_counter(&out, "live_bytes", host.live_bytes);
+    put_counter(&out, "pinned_bytes", host.pinned_bytes);
+    put_counter(&out, "pageable_bytes", host.pageable_bytes);
+    put_number(&out, "pin_calls", host.pinned_chunks.added);
+    put_number(&out, "refused_pins", host.refused_pins);
+    put_number(&out, "pageable_blocks", host.pageable_blocks);
+    put_number(&out, "waits", host.waits);
+    put(&out, "\"pinned_limit\":%" PRId64 "}}", host.pinned_limit);
+    return out.length;
+}
+
+static void summarize(void) {
+    if (pw_forked)
+        return;
+    for (int ordinal = 0; pw_device_next(&ordinal);) {
+        pageweave_device_stats stats;
+        pageweave_get_device_stats(ordinal - 1, &stats, sizeof stats);
+        pw_say("GPU %d: peak %s allocated, %s held; %" PRId64 " blocks stitched, %" PRId64
+               " pages mapped, %" PRId64 " unmapped, %" PRId64 " requests failed",
+               ordinal - 1, PW_SIZE(stats.allocated_bytes[PAGEWEAVE_ALL].peak),
+               PW_SIZE(stats.held_bytes[PAGEWEAVE_ALL].peak), stats.stitched_blocks,
+               stats.map_calls, stats.unmap_calls, stats.failures);
+    }
+    pageweave_host_stats host;
+    pageweave_get_host_stats(&host, sizeof host);
+    pw_say("host pool: peak %s live, %s pinned, %s pageable; %" PRId64 " pins, %" PRId64 " refused",
+           PW_SIZE(host.live_bytes.peak), PW_SIZE(host.pinned_bytes.peak),
+           PW_SIZE(host.pageable_bytes.peak), host.pinned_chunks.added, host.refused_pins);
+}
+
+static void register_summary(void) { atexit(summarize); }
+
+void pw_summarize_at_exit(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, register_summary);
+}
+
+pageweave_status pageweave_validate(void) {
+    PW_REFUSE_IN_CHILD();
+    pw_device *device = NULL;
+    for (int ordinal = 0; (device = pw_device_next(&ordinal));) {
+        pthread_mutex_lock(&device->lock);
+        pageweave_status status = pw_device_validate(device);
+        pthread_mutex_unlock(&device->lock);
+        PW_TRY(status);
+    }
+    return pw_host_pool_validate();
+}
