@@ -1,0 +1,50 @@
+"""Runs an unchanged Python script on the simulated GPU."""
+
+import argparse
+import json
+import os
+import runpy
+import sys
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from . import counter, environment, hazard, is_active
+
+_REPORTED = ("held_peak", "pinned_peak", "cuMemMap", "cuMemUnmap", "cuMemHostAlloc")
+
+
+def _numerics(wanted: bool) -> AbstractContextManager[object]:
+    if not wanted:
+        return nullcontext()
+    from .numerics import RealNumerics
+
+    return RealNumerics()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m simgpu", description=__doc__)
+    parser.add_argument("--set", default="", metavar="SETTINGS", help="such as card:p40,pinned:1G")
+    parser.add_argument("--numerics", action="store_true", help="compute real values, on the CPU")
+    parser.add_argument("--counters", type=Path, metavar="FILE", help="write counters as JSON")
+    parser.add_argument("script", type=Path)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER)
+    options = parser.parse_args()
+
+    if not is_active():
+        data = "real" if options.numerics else "sparse"
+        command = [sys.executable, "-m", "simgpu", *sys.argv[1:]]
+        os.execve(sys.executable, command, environment(f"data:{data},{options.set}"))
+
+    sys.argv = [str(options.script), *options.arguments]
+    sys.path[0] = str(options.script.resolve().parent)
+    try:
+        with _numerics(options.numerics):
+            runpy.run_path(str(options.script), run_name="__main__")
+    finally:
+        if options.counters:
+            options.counters.write_text(json.dumps({name: counter(name) for name in _REPORTED}))
+    if hazard():
+        sys.exit(f"simgpu: {hazard()}")
+
+
+main()

@@ -1,0 +1,63 @@
+"""Starting a process on the simulated GPU, and reading its counters from inside."""
+
+import ctypes
+import functools
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+_CHECKOUT = Path(__file__).resolve().parents[2]
+
+
+def _prepend(variables: dict[str, str], name: str, value: object) -> None:
+    variables[name] = os.pathsep.join(filter(None, [str(value), variables.get(name)]))
+
+
+def environment(settings: str = "", base: Mapping[str, str] | None = None) -> dict[str, str]:
+    """The environment in which a child process finds the simulated GPU instead of a driver."""
+    folder = Path(os.environ.get("SIMGPU_DIR", _CHECKOUT / "build" / "simgpu"))
+    if not (folder / "libcuda.so.1").exists():
+        raise FileNotFoundError(f"the simulated GPU is not in {folder}; run `make build`")
+    variables = dict(os.environ if base is None else base, SIMGPU=settings)
+    _prepend(variables, "LD_LIBRARY_PATH", folder)
+    # By name, because LD_PRELOAD cannot hold a path with a space in it.
+    _prepend(variables, "LD_PRELOAD", "libcuda.so.1")
+    _prepend(variables, "PYTHONPATH", _CHECKOUT / "bench")
+    return variables
+
+
+def is_active() -> bool:
+    """Whether this process runs on the simulated GPU."""
+    return hasattr(ctypes.CDLL(None), "simgpu_counter")
+
+
+@functools.cache
+def driver() -> ctypes.CDLL:
+    if not is_active():
+        raise RuntimeError("this process was not started on the simulated GPU")
+    library = ctypes.CDLL(None)
+    library.simgpu_counter.restype = ctypes.c_int64
+    library.simgpu_hazard.restype = ctypes.c_char_p
+    return library
+
+
+def configure(settings: str) -> None:
+    driver().simgpu_configure(settings.encode())
+
+
+def counter(name: str, device: int = 0) -> int:
+    return int(driver().simgpu_counter(name.encode(), device))
+
+
+def reset_peaks() -> None:
+    driver().simgpu_reset_peaks()
+
+
+def fail(function: str | None, nth: int = 1, lasting: bool = False, error: int = 999) -> None:
+    """Makes the nth call from now fail. An nth of 0 turns faults off."""
+    driver().simgpu_fail(function and function.encode(), nth, ctypes.c_bool(lasting), error)
+
+
+def hazard() -> str:
+    """The first thing that would have gone wrong on a card, or an empty string."""
+    return str(driver().simgpu_hazard().decode())

@@ -1,0 +1,157 @@
+/* Work on streams: copies, fills, kernels and host functions. */
+#include "bench/simgpu/driver/state.h"
+
+/* With data:sparse, larger copies and fills are checked and counted but move nothing. */
+#define SPARSE_LIMIT (256 * PW_KIB)
+
+enum { ANY_DEVICE = -1 };
+
+static bool is_reachable(uintptr_t address, size_t size, int device, bool by_copy) {
+    sim_extent extent;
+    for (size_t done = 0; done < size; done += extent.size) {
+        if (!sim_resolve(address + done, &extent) || !extent.access)
+            return false;
+        if (device != ANY_DEVICE && !(extent.access >> device & 1) &&
+            !(extent.plain && (by_copy || sim_peer_enabled(device, extent.device))))
+            return false;
+    }
+    return true;
+}
+
+static bool moves_data(size_t size) { return sim.real_data || size <= SPARSE_LIMIT; }
+
+static CUresult check_end(uintptr_t address, size_t size, int device, bool *pageable) {
+    if (sim_is_device_address(address))
+        return is_reachable(address, size, device, true) ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    sim_pinning pinning = sim_pinning_of(address, size);
+    *pageable = pinning == SIM_PAGEABLE;
+    return address && pinning != SIM_STRADDLING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bool peer) {
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(stream, sim_current_device(), &lane));
+    if (!size)
+        return CUDA_SUCCESS;
+    bool to_device = sim_is_device_address(to), from_device = sim_is_device_address(from);
+    bool to_pageable = false, from_pageable = false;
+    int device = peer ? ANY_DEVICE : sim_lane_device(lane);
+    SIM_TRY(check_end(to, size, device, &to_pageable));
+    SIM_TRY(check_end(from, size, device, &from_pageable));
+
+    const char *name = to_device == from_device ? "a copy"
+                       : to_device              ? "a copy to the device"
+                                                : "a copy to the host";
+    sim_lane_advance(lane);
+    /* The driver reads pageable memory before it returns, and may finish the copy later. */
+    SIM_TRY(sim_touch(from_pageable ? NULL : lane, name, (simgpu_access){from, size, false}));
+    SIM_TRY(sim_touch(lane, name, (simgpu_access){to, size, true}));
+    if (moves_data(size)) {
+        sim_work work = {.to = (void *)to, .from = (const void *)from, .size = size};
+        if (from_pageable)
+            work.from = work.staging = memcpy(sim_resize(NULL, size), work.from, size);
+        sim_defer(lane, work);
+    }
+    if (to_pageable || (!to_device && !from_device)) {
+        sim_count.host_waits++;
+        sim_finish(sim_lane_clock(lane));
+    }
+    if (to_device != from_device) {
+        *(to_device ? &sim_count.bytes_to_device : &sim_count.bytes_to_host) += (int64_t)size;
+        sim_count.pageable_copies += to_pageable || from_pageable;
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_copy_blocking(uintptr_t to, uintptr_t from, size_t size) {
+    SIM_TRY(sim_copy(to, from, size, NULL, false));
+    bool waits = !sim_is_device_address(to) || sim_pinning_of(from, 1) == SIM_PINNED;
+    return waits ? cuStreamSynchronize(NULL) : CUDA_SUCCESS;
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount, CUstream hStream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    return sim_copy(dst, src, ByteCount, hStream, false);
+}
+
+CUresult cuMemcpyHtoDAsync(CUdeviceptr dstDevice, const void *srcHost, size_t ByteCount,
+                           CUstream hStream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    return sim_copy(dstDevice, (uintptr_t)srcHost, ByteCount, hStream, false);
+}
+
+CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCount,
+                           CUstream hStream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    return sim_copy((uintptr_t)dstHost, srcDevice, ByteCount, hStream, false);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr dstDevice, CUcontext dstContext, CUdeviceptr srcDevice,
+                           CUcontext srcContext, size_t ByteCount, CUstream hStream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    (void)dstContext, (void)srcContext;
+    return sim_copy(dstDevice, srcDevice, ByteCount, hStream, true);
+}
+
+CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    return sim_copy_blocking(dst, src, ByteCount);
+}
+
+CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(hStream, sim_current_device(), &lane));
+    if (sim_pinning_of(dstDevice, N) != SIM_PINNED &&
+        !is_reachable(dstDevice, N, sim_lane_device(lane), true))
+        return CUDA_ERROR_INVALID_VALUE;
+    sim_lane_advance(lane);
+    SIM_TRY(sim_touch(lane, "a fill", (simgpu_access){dstDevice, N, true}));
+    if (N && moves_data(N))
+        sim_defer(lane, (sim_work){.to = (void *)dstDevice, .size = N, .fill = uc});
+    return CUDA_SUCCESS;
+}
+
+CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(hStream, sim_current_device(), &lane));
+    sim_lane_advance(lane);
+    sim_defer(lane, (sim_work){.function = fn, .to = userData});
+    return CUDA_SUCCESS;
+}
+
+/* Compiled kernels cannot run here. They only keep their stream busy. */
+CUresult sim_launch(CUstream stream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(stream, sim_current_device(), &lane));
+    sim_lane_advance(lane);
+    return CUDA_SUCCESS;
+}
+
+int simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,
+                  size_t count) {
+    SIM_LOCK();
+    if (simgpu_hazard()[0])
+        return CUDA_ERROR_ILLEGAL_ADDRESS;
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(stream, device, &lane));
+    sim_lane_advance(lane);
+    for (const simgpu_access *access = accesses; access < accesses + count; access++) {
+        if (!is_reachable(access->address, access->size, sim_lane_device(lane), false) &&
+            sim_pinning_of(access->address, access->size) != SIM_PINNED)
+            return sim_hazard("%s touches 0x%zx, which GPU %d cannot reach", name, access->address,
+                              sim_lane_device(lane));
+        SIM_TRY(sim_touch(lane, name, *access));
+    }
+    sim_run_up_to(sim_lane_clock(lane));
+    return CUDA_SUCCESS;
+}
+
+int simgpu_host_access(const char *name, const simgpu_access *accesses, size_t count) {
+    SIM_LOCK();
+    for (size_t i = 0; i < count; i++)
+        SIM_TRY(sim_touch(NULL, name, accesses[i]));
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,196 @@
+/* Happens-before between streams and the host, by vector clocks.
+ *
+ * Work is unfinished until the host has seen it end. Two unfinished accesses to the same
+ * physical bytes, one of them a write, are a hazard unless the rules order them. That is
+ * decided when the second is queued, so it does not depend on the schedule. */
+#include "bench/simgpu/driver/state.h"
+
+/* Host addresses and offsets into device memory share one number line. */
+#define HOST_SPACE ((uint64_t)1 << 62)
+
+/* A program may poll until an event passes, so even the latest schedule gives in. */
+enum { PATIENCE = 1000, NAME_BYTES = 48 };
+
+typedef struct {
+    uint64_t position, physical;
+    uintptr_t address;
+    size_t size;
+    bool writes;
+    char name[NAME_BYTES];
+} touch;
+
+struct sim_lane {
+    bool open, blocking, legacy;
+    int device;
+    sim_clock clock;
+    touch *touches; /* the unfinished ones, oldest first */
+    size_t touch_count, touch_capacity;
+};
+
+static sim_lane lanes[SIM_MAX_LANES];
+static size_t lane_count;
+static sim_clock finished;
+static sim_work *deferred, **deferred_end = &deferred;
+
+static size_t index_of(const sim_lane *lane) { return (size_t)(lane - lanes); }
+
+static void join(sim_clock *clock, const sim_clock *other) {
+    for (size_t i = 0; i < lane_count; i++)
+        if (other->at[i] > clock->at[i])
+            clock->at[i] = other->at[i];
+}
+
+static bool one_in(unsigned odds) {
+    sim.seed = sim.seed * 6364136223846793005ULL + 1442695040888963407ULL;
+    return (sim.seed >> 33) % odds == 0;
+}
+
+sim_lane *sim_lane_open(int device, bool blocking, bool legacy) {
+    size_t i = 0;
+    while (i < lane_count && (lanes[i].open || lanes[i].clock.at[i] > finished.at[i]))
+        i++;
+    if (i == SIM_MAX_LANES)
+        return NULL;
+    lane_count = pw_max(lane_count, i + 1);
+    /* The position carries on, so that old events keep their meaning. */
+    sim_lane *lane = &lanes[i];
+    lane->clock = finished;
+    lane->open = true;
+    lane->blocking = blocking;
+    lane->legacy = legacy;
+    lane->device = device;
+    return lane;
+}
+
+void sim_lane_close(sim_lane *lane) { lane->open = false; }
+
+int sim_lane_device(const sim_lane *lane) { return lane->device; }
+
+const sim_clock *sim_lane_clock(const sim_lane *lane) { return &lane->clock; }
+
+void sim_lane_advance(sim_lane *lane) {
+    for (const sim_lane *other = lanes; other < lanes + lane_count; other++)
+        if (other->device == lane->device &&
+            ((lane->legacy && other->blocking) || (lane->blocking && other->legacy)))
+            join(&lane->clock, &other->clock);
+    lane->clock.at[index_of(lane)]++;
+}
+
+void sim_lane_wait(sim_lane *lane, const sim_clock *clock) { join(&lane->clock, clock); }
+
+void sim_defer(sim_lane *lane, sim_work work) {
+    work.lane = index_of(lane);
+    work.position = lane->clock.at[work.lane];
+    work.next = NULL;
+    *deferred_end = memcpy(sim_zeroed(sizeof work), &work, sizeof work);
+    deferred_end = &(*deferred_end)->next;
+    if (sim.schedule == SIM_EAGER || (sim.schedule == SIM_RANDOM && one_in(4)))
+        sim_run_up_to(&lane->clock);
+}
+
+void sim_run_up_to(const sim_clock *clock) {
+    sim_work **link = &deferred;
+    while (*link) {
+        sim_work *work = *link;
+        if (work->position > clock->at[work->lane]) {
+            link = &work->next;
+            continue;
+        }
+        if (work->function)
+            work->function(work->to);
+        else if (work->from)
+            memmove(work->to, work->from, work->size);
+        else
+            memset(work->to, work->fill, work->size);
+        *link = work->next;
+        free(work->staging);
+        free(work);
+    }
+    deferred_end = link;
+}
+
+void sim_finish(const sim_clock *clock) {
+    sim_run_up_to(clock);
+    join(&finished, clock);
+    for (sim_lane *lane = lanes; lane < lanes + lane_count; lane++) {
+        size_t done = 0;
+        while (done < lane->touch_count &&
+               lane->touches[done].position <= finished.at[index_of(lane)])
+            done++;
+        lane->touch_count -= done;
+        if (done)
+            memmove(lane->touches, lane->touches + done, lane->touch_count * sizeof(touch));
+    }
+}
+
+void sim_finish_device(int device) {
+    for (const sim_lane *lane = lanes; lane < lanes + lane_count; lane++)
+        if (lane->device == device)
+            sim_finish(&lane->clock);
+}
+
+CUresult sim_poll(const sim_clock *clock, unsigned *asked) {
+    bool done = true;
+    for (size_t i = 0; i < lane_count; i++)
+        done &= clock->at[i] <= finished.at[i];
+    if (!done && sim.schedule != SIM_EAGER && ++*asked < PATIENCE &&
+        !(sim.schedule == SIM_RANDOM && one_in(4)))
+        return CUDA_ERROR_NOT_READY;
+    *asked = 0;
+    if (!done)
+        sim_finish(clock);
+    return CUDA_SUCCESS;
+}
+
+static bool overlap(uint64_t a, size_t a_size, uint64_t b, size_t b_size) {
+    return a < b + b_size && b < a + a_size;
+}
+
+static CUresult check_race(const sim_lane *lane, const touch *mine) {
+    for (const sim_lane *other = lanes; other < lanes + lane_count; other++) {
+        uint64_t ordered = lane ? lane->clock.at[index_of(other)] : 0;
+        for (size_t i = other->touch_count; i-- && other->touches[i].position > ordered;) {
+            const touch *theirs = &other->touches[i];
+            if ((mine->writes || theirs->writes) &&
+                overlap(mine->physical, mine->size, theirs->physical, theirs->size))
+                return sim_hazard("race: %s %s 0x%zx on %s without waiting for %s, which %s 0x%zx",
+                                  mine->name, mine->writes ? "writes" : "reads", mine->address,
+                                  lane ? "its stream" : "the host", theirs->name,
+                                  theirs->writes ? "writes" : "reads", theirs->address);
+        }
+    }
+    return CUDA_SUCCESS;
+}
+
+static void remember(sim_lane *lane, touch made) {
+    if (lane->touch_count == lane->touch_capacity) {
+        lane->touch_capacity = 2 * lane->touch_capacity + 64;
+        lane->touches = sim_resize(lane->touches, lane->touch_capacity * sizeof made);
+    }
+    made.position = lane->clock.at[index_of(lane)];
+    lane->touches[lane->touch_count++] = made;
+}
+
+CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
+    touch made = {.address = access.address, .writes = access.writes};
+    memcpy(made.name, name, pw_min(strlen(name), NAME_BYTES - 1));
+    for (size_t left = access.size; left; left -= made.size, made.address += made.size) {
+        sim_extent extent = {.physical = HOST_SPACE + made.address, .size = left};
+        sim_resolve(made.address, &extent);
+        made.physical = extent.physical;
+        made.size = pw_min(extent.size, left);
+        SIM_TRY(check_race(lane, &made));
+        if (lane)
+            remember(lane, made);
+    }
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_require_idle(const char *action, uintptr_t address, size_t size) {
+    for (const sim_lane *lane = lanes; lane < lanes + lane_count; lane++)
+        for (const touch *each = lane->touches; each < lane->touches + lane->touch_count; each++)
+            if (overlap(address, size, each->address, each->size))
+                return sim_hazard("0x%zx was %s while %s may still use it", each->address, action,
+                                  each->name);
+    return CUDA_SUCCESS;
+}

@@ -1,0 +1,102 @@
+/* Pinned host memory, under a cap such as WSL's. */
+#include <sys/mman.h>
+
+#include "bench/simgpu/driver/state.h"
+
+enum { HOST_PAGE = 4096 };
+
+typedef struct pin {
+    uintptr_t address;
+    size_t size;
+    bool allocated; /* by the driver, rather than registered */
+    struct pin *next;
+} pin;
+
+static pin *pins;
+
+sim_pinning sim_pinning_of(uintptr_t address, size_t size) {
+    for (const pin *each = pins; each; each = each->next)
+        if (address < each->address + each->size && each->address < address + size)
+            return each->address <= address && address + size <= each->address + each->size
+                       ? SIM_PINNED
+                       : SIM_STRADDLING;
+    return SIM_PAGEABLE;
+}
+
+static bool has_room(size_t size) {
+    return size <= pw_min(sim.largest_pin, PW_LARGEST_REQUEST) &&
+           pw_round_up(size, HOST_PAGE) <= pw_excess(sim.pinned, (size_t)sim_count.pinned.now);
+}
+
+static void add(const void *memory, size_t size, bool allocated) {
+    pin *added = sim_zeroed(sizeof *added);
+    *added = (pin){(uintptr_t)memory, size, allocated, pins};
+    pins = added;
+    sim_level_add(&sim_count.pinned, (int64_t)pw_round_up(size, HOST_PAGE));
+}
+
+static CUresult unpin(void *memory, bool allocated) {
+    pin **link = &pins;
+    while (*link && (*link)->address != (uintptr_t)memory)
+        link = &(*link)->next;
+    pin *found = *link;
+    if (!found)
+        return allocated ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
+    if (found->allocated != allocated)
+        return CUDA_ERROR_INVALID_VALUE;
+    SIM_TRY(sim_require_idle("unpinned", found->address, found->size));
+    if (allocated)
+        munmap(memory, found->size);
+    sim_level_add(&sim_count.pinned, -(int64_t)pw_round_up(found->size, HOST_PAGE));
+    *link = found->next;
+    free(found);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    (void)Flags;
+    *pp = NULL;
+    if (!bytesize)
+        return CUDA_SUCCESS;
+    void *memory = has_room(bytesize) ? mmap(NULL, bytesize, PROT_READ | PROT_WRITE,
+                                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                                      : MAP_FAILED;
+    if (memory == MAP_FAILED)
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    if (sim.real_data)
+        memset(memory, 0xFF, bytesize);
+    add(memory, bytesize, true);
+    *pp = memory;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemFreeHost(void *p) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    return p ? unpin(p, true) : CUDA_SUCCESS;
+}
+
+CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    (void)Flags;
+    if (!p || !bytesize)
+        return CUDA_ERROR_INVALID_VALUE;
+    if (sim_pinning_of((uintptr_t)p, bytesize) != SIM_PAGEABLE)
+        return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
+    if (!has_room(bytesize))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    add(p, bytesize, false);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuMemHostUnregister(void *p) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    return unpin(p, false);
+}
+
+CUresult cuMemHostGetDevicePointer(CUdeviceptr *pdptr, void *p, unsigned Flags) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    *pdptr = (uintptr_t)p;
+    return !Flags && sim_pinning_of((uintptr_t)p, 1) == SIM_PINNED ? CUDA_SUCCESS
+                                                                   : CUDA_ERROR_INVALID_VALUE;
+}

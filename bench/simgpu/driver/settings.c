@@ -1,0 +1,112 @@
+/* Card profiles and the SIMGPU settings. */
+#include <stdio.h>
+
+#include "allocator/base/parse.h"
+#include "bench/simgpu/driver/state.h"
+
+#define TIB (1024 * PW_GIB)
+
+/* Context sizes are assumptions, not measurements. */
+static const sim_card cards[] = {
+    {"m40", "Simulated Tesla M40 24GB", 5, 2, 24, 24 * PW_GIB, 128 * PW_MIB, TIB},
+    {"p40", "Simulated Tesla P40", 6, 1, 30, 24 * PW_GIB, 160 * PW_MIB, 64 * TIB},
+    {"t4", "Simulated Tesla T4", 7, 5, 40, 15 * PW_GIB, 160 * PW_MIB, 64 * TIB},
+    {"h100", "Simulated H100 80GB", 9, 0, 132, 80 * PW_GIB, 512 * PW_MIB, 64 * TIB},
+};
+
+sim_settings sim;
+
+static bool read_card(pw_text value) {
+    for (size_t i = 0; i < sizeof cards / sizeof *cards; i++) {
+        if (pw_text_is(value, cards[i].key)) {
+            sim.card = cards[i];
+            return true;
+        }
+    }
+    return false;
+}
+
+/* `words` ends with NULL. Returns -1 for none of them. */
+static int choice(pw_text value, const char *const *words) {
+    for (int i = 0; words[i]; i++)
+        if (pw_text_is(value, words[i]))
+            return i;
+    return -1;
+}
+
+/* One size for each device, separated by '/'. */
+static bool read_others(pw_text value) {
+    memset(sim.others, 0, sizeof sim.others);
+    for (size_t device = 0; device < SIM_MAX_DEVICES; device++) {
+        const char *slash = memchr(value.start, '/', value.length);
+        pw_text size = {value.start, slash ? (size_t)(slash - value.start) : value.length};
+        if (!pw_parse_size(size, &sim.others[device]))
+            return false;
+        if (!slash)
+            return true;
+        value = (pw_text){slash + 1, value.length - size.length - 1};
+    }
+    return false;
+}
+
+static bool apply(pw_text key, pw_text value) {
+    static const struct {
+        const char *key;
+        size_t *field;
+    } sizes[] = {
+        {"memory", &sim.card.memory},    {"context", &sim.card.context},
+        {"addresses", &sim.card.addresses}, {"pinned", &sim.pinned},
+        {"largest_pin", &sim.largest_pin},  {"driver", &sim.driver_version},
+        {"seed", &sim.seed},
+    };
+    for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
+        if (pw_text_is(key, sizes[i].key))
+            return pw_parse_size(value, sizes[i].field);
+    if (pw_text_is(key, "card"))
+        return read_card(value);
+    if (pw_text_is(key, "devices"))
+        return pw_parse_size(value, &sim.devices) && sim.devices <= SIM_MAX_DEVICES;
+    if (pw_text_is(key, "others"))
+        return read_others(value);
+    if (pw_text_is(key, "vmm"))
+        return pw_parse_switch(value, &sim.vmm);
+    if (pw_text_is(key, "peers"))
+        return pw_parse_switch(value, &sim.peers);
+
+    int chosen = -1;
+    if (pw_text_is(key, "data")) {
+        chosen = choice(value, (const char *[]){"sparse", "real", NULL});
+        sim.real_data = chosen == 1;
+    } else if (pw_text_is(key, "alias")) {
+        chosen = choice(value, (const char *[]){"works", "refused", "incoherent", NULL});
+        sim.aliasing = (sim_aliasing)chosen;
+    } else if (pw_text_is(key, "schedule")) {
+        chosen = choice(value, (const char *[]){"late", "eager", "random", NULL});
+        sim.schedule = (sim_schedule)chosen;
+    }
+    return chosen >= 0;
+}
+
+void simgpu_configure(const char *settings) {
+    SIM_LOCK();
+    pw_text rest = pw_text_of(settings), key, value;
+    while (pw_next_entry(&rest, &key, &value)) {
+        if (!apply(key, value)) {
+            fprintf(stderr, "simgpu: cannot read the setting '%.*s:%.*s'\n", PW_TEXT(key),
+                    PW_TEXT(value));
+            exit(2);
+        }
+    }
+}
+
+void sim_read_environment(void) {
+    sim = (sim_settings){.card = cards[0],
+                         .devices = 1,
+                         .driver_version = 13000,
+                         .pinned = SIZE_MAX,
+                         .largest_pin = SIZE_MAX,
+                         .vmm = true,
+                         .peers = true,
+                         .real_data = true};
+    simgpu_configure(getenv("SIMGPU"));
+}

@@ -1,0 +1,192 @@
+/* What the parts of the simulated driver share. One recursive lock guards all of it. */
+#pragma once
+
+#pragma GCC visibility push(default)
+#include <cuda.h>
+#pragma GCC visibility pop
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "allocator/base/units.h"
+#include "bench/simgpu/driver/simgpu.h"
+
+#define SIM_EXPORT __attribute__((visibility("default")))
+#define SIM_GRANULE (2 * PW_MIB)
+
+enum { SIM_MAX_DEVICES = 8 };
+
+/* settings.c */
+
+typedef struct {
+    const char *key, *name;
+    int major, minor, multiprocessors;
+    size_t memory, context, addresses;
+} sim_card;
+
+typedef enum { SIM_LATE, SIM_EAGER, SIM_RANDOM } sim_schedule;
+typedef enum { SIM_ALIAS_WORKS, SIM_ALIAS_REFUSED, SIM_ALIAS_INCOHERENT } sim_aliasing;
+
+typedef struct {
+    sim_card card;
+    size_t devices, driver_version, seed;
+    size_t pinned, largest_pin;
+    size_t others[SIM_MAX_DEVICES];
+    bool vmm, peers, real_data;
+    sim_aliasing aliasing;
+    sim_schedule schedule;
+} sim_settings;
+
+extern sim_settings sim;
+
+void sim_read_environment(void);
+
+/* calls.c */
+
+typedef struct sim_site {
+    const char *name;
+    int64_t calls;
+    struct sim_site *next;
+} sim_site;
+
+typedef enum {
+    SIM_ALWAYS,       /* works before cuInit, and is never made to fail */
+    SIM_FALLIBLE,     /* can be made to fail */
+    SIM_NEEDS_INIT,   /* and needs cuInit */
+    SIM_NEEDS_HEALTH, /* and fails after a hazard */
+    SIM_NEEDS_CONTEXT /* and needs a current context */
+} sim_needs;
+
+CUresult sim_enter(sim_site *site, sim_needs needs);
+void sim_leave(const CUresult *entered);
+
+/* Holds the lock to the end of the function. */
+#define SIM_LOCK()                                                                                 \
+    __attribute__((cleanup(sim_leave), unused)) const CUresult locked = sim_enter(NULL, SIM_ALWAYS)
+
+/* The same for a driver function, which it counts, and fails if that is due. */
+#define SIM_CALL(needs)                                                                            \
+    static sim_site site = {.name = __func__};                                                     \
+    __attribute__((cleanup(sim_leave))) const CUresult entered = sim_enter(&site, needs);          \
+    if (entered != CUDA_SUCCESS)                                                                   \
+    return entered
+
+#define SIM_TRY(call)                                                                              \
+    do {                                                                                           \
+        CUresult tried = (call);                                                                   \
+        if (tried != CUDA_SUCCESS)                                                                 \
+            return tried;                                                                          \
+    } while (0)
+
+/* Records a hazard, and returns the error that calls give from now on. */
+__attribute__((format(printf, 1, 2))) CUresult sim_hazard(const char *format, ...);
+
+/* realloc that ends the process rather than fail. */
+void *sim_resize(void *memory, size_t size);
+void *sim_zeroed(size_t size);
+
+typedef struct {
+    int64_t now, peak;
+} sim_level;
+
+typedef struct {
+    sim_level held[SIM_MAX_DEVICES], pinned, addresses, mappings, handles, events;
+    size_t overhead[SIM_MAX_DEVICES]; /* the context and library handles */
+    int64_t host_waits, bytes_to_host, bytes_to_device, pageable_copies;
+} sim_counters;
+
+extern sim_counters sim_count;
+extern bool sim_initialized;
+
+static inline void sim_level_add(sim_level *level, int64_t amount) {
+    level->now += amount;
+    if (level->now > level->peak)
+        level->peak = level->now;
+}
+
+/* devices.c */
+
+/* The device of this thread's current context, or -1. */
+int sim_current_device(void);
+bool sim_peer_enabled(int device, int owner);
+size_t sim_free_memory(int device);
+CUresult sim_charge_overhead(int device, size_t bytes);
+
+/* memory.c */
+
+/* Device bytes that are contiguous both at `address` and physically. */
+typedef struct {
+    uint64_t physical;
+    size_t size;
+    int device;
+    uint32_t access; /* a bit for each device that may touch them */
+    bool plain;      /* from cuMemAlloc */
+} sim_extent;
+
+bool sim_is_device_address(uintptr_t address);
+bool sim_resolve(uintptr_t address, sim_extent *extent);
+
+/* pinned.c */
+
+typedef enum { SIM_PAGEABLE, SIM_PINNED, SIM_STRADDLING } sim_pinning;
+
+sim_pinning sim_pinning_of(uintptr_t address, size_t size);
+
+/* order.c: a lane is a stream's place in the vector clocks. */
+
+enum { SIM_MAX_LANES = 256 };
+
+typedef struct {
+    uint64_t at[SIM_MAX_LANES];
+} sim_clock;
+
+typedef struct sim_lane sim_lane;
+
+/* A deferred copy, fill or host function. */
+typedef struct sim_work {
+    void *to;
+    const void *from;
+    size_t size;
+    int fill;
+    void (*function)(void *);
+    void *staging; /* freed afterwards */
+    size_t lane;
+    uint64_t position;
+    struct sim_work *next;
+} sim_work;
+
+sim_lane *sim_lane_open(int device, bool blocking, bool legacy);
+void sim_lane_close(sim_lane *lane);
+int sim_lane_device(const sim_lane *lane);
+const sim_clock *sim_lane_clock(const sim_lane *lane);
+
+/* Starts the lane's next operation. Touches and deferred work that follow belong to it. */
+void sim_lane_advance(sim_lane *lane);
+void sim_lane_wait(sim_lane *lane, const sim_clock *clock);
+void sim_defer(sim_lane *lane, sim_work work);
+
+/* Checks one access against all unfinished ones, and records it. A NULL lane is the host. */
+CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access);
+
+/* Moves the data of all work up to `clock`, which the host still may not count on. */
+void sim_run_up_to(const sim_clock *clock);
+
+/* The host waits for, or has seen the end of, all work up to `clock`. */
+void sim_finish(const sim_clock *clock);
+void sim_finish_device(int device);
+
+/* Answers a query, as late as the schedule says. `asked` counts the askings. */
+CUresult sim_poll(const sim_clock *clock, unsigned *asked);
+
+/* A hazard if unfinished work touches these addresses. */
+CUresult sim_require_idle(const char *action, uintptr_t address, size_t size);
+
+/* streams.c */
+
+CUresult sim_lane_of(CUstream stream, int device, sim_lane **lane);
+
+/* copies.c */
+
+CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bool peer);
+CUresult sim_copy_blocking(uintptr_t to, uintptr_t from, size_t size);
+CUresult sim_launch(CUstream stream);

@@ -1,0 +1,217 @@
+"""Real numerics: each CUDA operator runs on the CPU, over the simulated device's own bytes.
+
+A block that is shared by mistake, lost in a remap or restored wrongly therefore changes results.
+Each operator is also announced to the simulator, which treats it as a kernel still in flight.
+"""
+
+import ctypes
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from .control import driver, hazard
+
+aten = torch.ops.aten
+
+# These touch no element, so PyTorch's own CUDA code can run them.
+_BOOKKEEPING = {
+    aten._pin_memory,
+    aten._unsafe_view,
+    aten.empty,
+    aten.empty_like,
+    aten.empty_strided,
+    aten.is_pinned,
+    aten.is_set_to,
+    aten.new_empty,
+    aten.new_empty_strided,
+    aten.record_stream,
+    aten.resize_,
+    aten.set_,
+}
+
+
+class HazardError(RuntimeError):
+    """Something that would have gone wrong on a card."""
+
+
+class _Access(ctypes.Structure):
+    _fields_ = (("address", ctypes.c_size_t), ("size", ctypes.c_size_t), ("writes", ctypes.c_bool))
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    if not tensor.numel():
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def _accesses(reads: Iterable[torch.Tensor], writes: Iterable[torch.Tensor]) -> tuple[Any, Any]:
+    listed = [
+        _Access(tensor.data_ptr(), _extent(tensor), writing)
+        for writing, tensors in ((False, reads), (True, writes))
+        for tensor in tensors
+    ]
+    return (_Access * len(listed))(*listed), ctypes.c_size_t(len(listed))
+
+
+def _announce_kernel(
+    name: str, device: torch.device, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
+) -> None:
+    stream = torch.cuda.current_stream(device)
+    if driver().simgpu_kernel(
+        name.encode(),
+        stream.device_index,
+        ctypes.c_void_p(stream.cuda_stream),
+        *_accesses((t for t in reads if t.is_cuda), (t for t in writes if t.is_cuda)),
+    ):
+        raise HazardError(hazard())
+
+
+def _announce_host(name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+    def plain(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
+        return (t for t in tensors if t.is_cpu and t.layout == torch.strided)
+
+    if driver().simgpu_host_access(name.encode(), *_accesses(plain(reads), plain(writes))):
+        raise HazardError(hazard())
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    """The same bytes, seen as a CPU tensor."""
+    if not tensor.is_cuda:
+        return tensor
+    storage = tensor.untyped_storage()
+    if not storage.nbytes():
+        return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+    alias = torch._C._construct_storage_from_data_pointer(
+        storage.data_ptr(), torch.device("cpu"), storage.nbytes()
+    )
+    seen = torch.empty(0, dtype=tensor.dtype, device="cpu")
+    seen.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    torch._C._set_conj(seen, tensor.is_conj())
+    return seen
+
+
+def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    return _tensors(
+        [
+            args[position] if position < len(args) else kwargs.get(parameter.name)
+            for position, parameter in enumerate(operator._schema.arguments)
+            if parameter.alias_info and parameter.alias_info.is_write
+        ]
+    )
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    order = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.permute(order).is_contiguous()
+
+
+class RealNumerics(TorchDispatchMode):
+    """While this mode is active, CUDA operators give the results that the CPU's would."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if (
+            operator.is_view
+            or operator.overloadpacket in _BOOKKEEPING
+            or torch.Tag.inplace_view in operator.tags
+            or operator.namespace == "profiler"
+        ):
+            return operator(*args, **kwargs)
+
+        inputs = _tensors((args, kwargs))
+        devices = [t.device for t in inputs if t.is_cuda]
+        if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda":
+            devices.insert(0, torch.device(kwargs["device"]))
+        if not devices:
+            _announce_host(str(operator), inputs, _written(operator, args, kwargs))
+            return operator(*args, **kwargs)
+        if operator is aten._to_copy.default:
+            return self._to_copy(args[0], **kwargs)
+        if operator is aten.copy_.default:
+            return self._copy(*args, **kwargs)
+        if operator is aten._local_scalar_dense.default:
+            return operator(*args)
+        return self._compute(operator, devices[0], args, kwargs)
+
+    def _to_copy(self, source: torch.Tensor, non_blocking: bool = False, **options: Any) -> Any:
+        target = torch.device(options.get("device") or source.device)
+        options["pin_memory"] = non_blocking and source.is_cuda and target.type == "cpu"
+        return self._copy(torch.empty_like(source, **options), source, non_blocking)
+
+    def _copy(self, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> Any:
+        """Transfers take PyTorch's own path, once the kernel it would launch has been done here."""
+        if target.device == source.device:
+            return self._compute(aten.copy_.default, target.device, (target, source), {})
+
+        def alike(model: torch.Tensor, device: torch.device) -> torch.Tensor:
+            return torch.empty_like(model, dtype=target.dtype, device=device)
+
+        if target.is_cuda and not _is_dense(target):
+            staged = self._copy(alike(target, target.device), source, non_blocking)
+            return self._copy(target, staged)
+        same_layout = source.shape == target.shape and source.stride() == target.stride()
+        if source.is_cuda and not (same_layout and source.dtype == target.dtype):
+            source = self._copy(alike(target, source.device), source)
+        elif source.is_cuda and not _is_dense(source):
+            source = self._copy(alike(source, source.device), source)
+        elif source.is_cpu and source.dtype != target.dtype:
+            source = source.to(target.dtype)
+        return aten.copy_.default(target, source, non_blocking)
+
+    def _compute(
+        self, operator: Any, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Any:
+        name = str(operator)
+        written = _written(operator, args, kwargs)
+        _announce_kernel(name, device, _tensors((args, kwargs)), written)
+
+        stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+
+        def to_host(value: Any) -> Any:
+            if isinstance(value, torch.device) and value.type == "cuda":
+                return torch.device("cpu")
+            if isinstance(value, torch.Generator) and value.device.type == "cuda":
+                return _cpu_generator(value)
+            if not isinstance(value, torch.Tensor):
+                return value
+            # An empty out= tensor has to grow, which borrowed bytes cannot.
+            seen = _on_host(value)
+            stand_ins[id(seen)] = (seen, value)
+            return seen
+
+        def to_device(result: torch.Tensor) -> torch.Tensor:
+            original = stand_ins.get(id(result), (None, None))[1]
+            if original is not None and original.shape == result.shape:
+                return original
+            if original is not None:
+                placed = original.resize_(result.shape)
+            else:
+                placed = torch.empty_strided(
+                    result.shape, result.stride(), dtype=result.dtype, device=device
+                )
+            _announce_kernel(name, device, [], [placed])
+            if placed.numel():
+                ctypes.memmove(placed.data_ptr(), result.data_ptr(), _extent(result))
+            return placed
+
+        results = operator(*tree_map(to_host, args), **tree_map(to_host, kwargs))
+        if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu":
+            return results
+        return tree_map_only(torch.Tensor, to_device, results)
+
+
+def _cpu_generator(generator: torch.Generator) -> torch.Generator:
+    """A CPU generator seeded from a CUDA one, which moves on as if it had been used."""
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)
+    return torch.Generator().manual_seed((generator.initial_seed() + offset) % 2**63)
