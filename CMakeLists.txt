@@ -69,5 +69,7 @@ if(PAGEWEAVE_TESTS)
   pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/c/*.c)
   add_executable(c_tests ${test_sources} $<TARGET_OBJECTS:core>)
+  # Check's macros compare everything as intmax_t.
+  set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -Wno-sign-conversion)
   target_link_libraries(c_tests simgpu PkgConfig::CHECK)
 endif()

@@ -124,3 +124,14 @@ pageweave_status pageweave_record_stream(void *pointer, int stream_device,
     pthread_mutex_unlock(&device->lock);
     return status;
 }
+
+pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info, size_t size) {
+    pw_device *device = NULL;
+    pw_block *block = NULL;
+    PW_TRY(lock_owner(pointer, &device, &block));
+    pageweave_block_info found = {block->requested, block->size, device->context->ordinal,
+                                  block->stream->handle};
+    pthread_mutex_unlock(&device->lock);
+    pw_copy_stats(info, size, &found, sizeof found);
+    return PAGEWEAVE_OK;
+}

@@ -57,6 +57,16 @@ PAGEWEAVE_API pageweave_status pageweave_release(void *pointer);
 PAGEWEAVE_API pageweave_status pageweave_record_stream(void *pointer, int stream_device,
                                                        pageweave_stream stream);
 
+typedef struct {
+    size_t requested, size; /* size is rounded up to 512 */
+    int device;
+    pageweave_stream stream;
+} pageweave_block_info;
+
+/* Describes a live block. Pass sizeof the struct, whose fields are only ever appended. */
+PAGEWEAVE_API pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info,
+                                                  size_t size);
+
 /* Waits for every device in use, then gives all wholly free pages back to the driver. */
 PAGEWEAVE_API pageweave_status pageweave_empty_cache(void);
 

@@ -66,6 +66,8 @@ static const option table[] = {
 
 static const char *const torch_keys[] = {
     "expandable_segments",
+    "expandable_segments_reserve",
+    "expandable_segments_reserve_by_class",
     "garbage_collection_threshold",
     "graph_capture_record_stream_reuse",
     "large_segment_size_mb",

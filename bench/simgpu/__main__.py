@@ -5,20 +5,11 @@ import json
 import os
 import runpy
 import sys
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-from . import counter, environment, hazard, is_active
+from . import counter, environment, hazard, is_active, numerics_if
 
 _REPORTED = ("held_peak", "pinned_peak", "cuMemMap", "cuMemUnmap", "cuMemHostAlloc")
-
-
-def _numerics(wanted: bool) -> AbstractContextManager[object]:
-    if not wanted:
-        return nullcontext()
-    from .numerics import RealNumerics
-
-    return RealNumerics()
 
 
 def main() -> None:
@@ -38,7 +29,7 @@ def main() -> None:
     sys.argv = [str(options.script), *options.arguments]
     sys.path[0] = str(options.script.resolve().parent)
     try:
-        with _numerics(options.numerics):
+        with numerics_if(options.numerics):
             runpy.run_path(str(options.script), run_name="__main__")
     finally:
         if options.counters:

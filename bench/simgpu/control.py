@@ -4,6 +4,7 @@ import ctypes
 import functools
 import os
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
 _CHECKOUT = Path(__file__).resolve().parents[2]
@@ -61,3 +62,12 @@ def fail(function: str | None, nth: int = 1, lasting: bool = False, error: int =
 def hazard() -> str:
     """The first thing that would have gone wrong on a card, or an empty string."""
     return str(driver().simgpu_hazard().decode())
+
+
+def numerics_if(wanted: bool) -> AbstractContextManager[object]:
+    """Real numerics, which import torch, or nothing."""
+    if not wanted:
+        return nullcontext()
+    from .numerics import RealNumerics
+
+    return RealNumerics()

@@ -88,6 +88,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
         return tensor
     storage = tensor.untyped_storage()
     if not storage.nbytes():
+        # An empty out= tensor has to grow, which borrowed bytes cannot.
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
     alias = torch._C._construct_storage_from_data_pointer(
         storage.data_ptr(), torch.device("cpu"), storage.nbytes()
@@ -184,7 +185,6 @@ class RealNumerics(TorchDispatchMode):
                 return _cpu_generator(value)
             if not isinstance(value, torch.Tensor):
                 return value
-            # An empty out= tensor has to grow, which borrowed bytes cannot.
             seen = _on_host(value)
             stand_ins[id(seen)] = (seen, value)
             return seen

@@ -1,0 +1,1 @@
+"""Ordinary training scripts. None of them knows about pageweave or the simulator."""

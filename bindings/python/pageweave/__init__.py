@@ -1,0 +1,27 @@
+"""A CUDA caching allocator for PyTorch that remaps pages and offloads to the host.
+
+This runs at the start of every interpreter, so it imports its parts only when they are named.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from ._activation import install
+    from ._library import stats
+
+__all__ = ["install", "stats"]
+
+_HOMES = {"install": "_activation", "stats": "_library"}
+
+
+def __getattr__(name: str) -> object:
+    from importlib import import_module
+
+    if name == "__version__":
+        return import_module("importlib.metadata").version(__name__)
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,134 @@
+"""Turning pageweave on: options to the library, then the adapter into PyTorch."""
+
+import ctypes
+import os
+import sys
+from pathlib import Path
+
+from . import _adapter, _library, _setting
+
+_installed: ctypes.CDLL | None = None
+_gave_up = False
+_rewriting = False
+
+
+def adapter() -> ctypes.CDLL | None:
+    """The adapter, if pageweave is PyTorch's allocator."""
+    return _installed
+
+
+def _apply(setting: str) -> str:
+    """Gives the library its options, and returns what PyTorch may see."""
+    path = _library.path_in(setting)
+    _library.load(path)
+    theirs = _library.configure(setting)
+    # A child may start in another folder.
+    relative = _setting.is_path(_setting.backend_in(setting)) and _setting.backend_in(setting) != path
+    _setting.remember(f'{_setting.unwrap(setting)},backend:"{path}"' if relative else setting, theirs)
+    return theirs
+
+
+def configure(setting: str) -> None:
+    global _rewriting
+    names = [name for name in _setting.VARIABLES if name in os.environ]
+    first = os.environ[names[0]] if names else ""
+    theirs = _apply(setting)
+    # Keys that the script wrote over the user's setting stay.
+    kept = theirs if _setting.backend_in(first) or not first else _library.configure(first)
+    _rewriting = True
+    try:
+        for name in names or _setting.VARIABLES[:1]:
+            os.environ[name] = kept
+    finally:
+        _rewriting = False
+    _setting.remember(_setting.current(), kept)
+
+
+def _load_adapter() -> ctypes.CDLL:
+    import torch
+
+    if not torch.version.cuda:
+        raise _adapter.AdapterError("it is not a CUDA build")
+    target = _adapter.Target(
+        str(torch.__version__), torch._C._GLIBCXX_USE_CXX11_ABI, Path(torch.__file__).parent
+    )
+    try:
+        return ctypes.CDLL(str(_adapter.obtain(target)))
+    except OSError:
+        # The cache is damaged, or was filled by a different machine.
+        return ctypes.CDLL(str(_adapter.obtain(target, rebuild=True)))
+
+
+def _install_adapter() -> None:
+    global _installed
+    import torch
+
+    if torch.cuda.is_initialized():
+        raise RuntimeError(
+            "it was turned on too late: CUDA is already in use. Set PYTORCH_CUDA_ALLOC_CONF "
+            "before the first CUDA tensor is made; in a notebook, restart the kernel first"
+        )
+    try:
+        loaded = _load_adapter()
+    except (_adapter.AdapterError, OSError) as error:
+        raise RuntimeError(f"it cannot be used with PyTorch {torch.__version__}: {error}") from None
+    loaded.pageweave_adapter_install.restype = ctypes.c_char_p
+    refusal = loaded.pageweave_adapter_install()
+    if refusal:
+        raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
+    _installed = loaded
+
+
+def attach() -> None:
+    """Becomes PyTorch's allocator, or says once why not and lets the job run."""
+    global _gave_up
+    if _installed or _gave_up:
+        return
+    try:
+        _install_adapter()
+    except RuntimeError as error:
+        _gave_up = True
+        _library.say(f"off, and PyTorch's own allocator is in use, because {error}")
+
+
+def variable_changes(setting: str) -> str:
+    """The script assigns to a public variable after importing torch. Returns what PyTorch sees."""
+    if _rewriting:
+        return setting
+    if _setting.is_ours(setting):
+        theirs = _apply(setting)
+        attach()
+        return theirs
+    if _setting.backend_in(setting):
+        if _installed:
+            _library.say("still on: PyTorch's allocator cannot change once torch is imported")
+        return setting
+    theirs = _library.configure(setting)
+    _setting.remember(_setting.current(), setting)
+    return theirs
+
+
+def _spell(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    return f"'{text}'" if '"' in text else f'"{text}"'
+
+
+def install(**options: object) -> None:
+    """Does what `backend:pageweave` does, with options as keywords: `install(headroom="1G")`.
+
+    Call it before CUDA is first used. Unlike the variable, it raises if it cannot take effect.
+    """
+    entries = [f"{key}:{_spell(value)}" for key, value in options.items()]
+    earlier = _setting.unwrap(_setting.current()) or "backend:pageweave"
+    torch = sys.modules.get("torch")
+    if _installed or not (torch and torch.cuda.is_initialized()):
+        configure(",".join([earlier, *entries]))
+    import torch  # noqa: F811
+
+    if not _installed:
+        try:
+            _install_adapter()
+        except RuntimeError as error:
+            raise RuntimeError(f"pageweave is off, because {error}") from None

@@ -1,0 +1,128 @@
+"""Compiling the C++ adapter against the user's PyTorch, once for all processes."""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ._library import say
+
+_PACKAGE = Path(__file__).resolve().parent
+_SOURCES = _PACKAGE / "adapter"
+_OLDEST_MINOR = 3
+_LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
+
+
+class AdapterError(RuntimeError):
+    """There can be no adapter for this PyTorch on this machine."""
+
+
+class Target(NamedTuple):
+    version: str
+    new_abi: bool
+    folder: Path
+
+    @property
+    def minor(self) -> int:
+        major, minor = (int(part) for part in self.version.split(".")[:2])
+        return 100 * (major - 2) + minor
+
+
+def compile_flags(target: Target) -> list[str]:
+    return [
+        "-std=c++20" if target.minor >= 14 else "-std=c++17",
+        f"-DTORCH_MINOR={target.minor}",
+        f"-D_GLIBCXX_USE_CXX11_ABI={int(target.new_abi)}",
+        "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
+        "-DNDEBUG",
+        f"-I{_PACKAGE / 'include'}",
+        f"-I{_SOURCES / 'cuda'}",
+        f"-I{_SOURCES}",
+        *("-isystem", str(target.folder / "include")),
+    ]
+
+
+def _compiler() -> list[str]:
+    for command in (shlex.split(os.environ.get("CXX", "")), ["c++"], ["g++"], ["clang++"]):
+        if command and shutil.which(command[0]):
+            return command
+    raise AdapterError("no C++ compiler was found; install g++, or set CXX")
+
+
+def build(target: Target, output: Path) -> None:
+    """Never leaves a partly written file under the final name."""
+    with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
+        built = Path(scratch, output.name)
+        command = [
+            *_compiler(),
+            *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(built)),
+            *compile_flags(target),
+            *("-x", "c++", "-", "-x", "none"),
+            f"-L{target.folder / 'lib'}",
+            # A conda build keeps its libraries at the top of the environment.
+            f"-L{target.folder.parents[2]}",
+            *(f"-l{name}" for name in _LIBRARIES),
+        ]
+        # One unit, because PyTorch's headers take nearly all of the time.
+        unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cpp")))
+        done = subprocess.run(command, input=unit.encode(), capture_output=True, check=False)
+        if done.returncode:
+            log = output.with_suffix(".log")
+            log.write_bytes(os.fsencode(shlex.join(command)) + b"\n" + done.stderr)
+            raise AdapterError(f"the adapter does not compile for it; see {log}")
+        built.replace(output)
+
+
+def _file_name(target: Target) -> str:
+    digest = hashlib.sha256(repr((target.new_abi, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))).encode())
+    # Builds from source can differ under one version number.
+    interface = target.folder / "include/c10/cuda/CUDACachingAllocator.h"
+    if not interface.is_file():
+        raise AdapterError(f"its headers are missing from {target.folder / 'include'}")
+    for file in [interface, _PACKAGE / "include/pageweave.h", *sorted(_SOURCES.rglob("*.[ch]*"))]:
+        digest.update(file.read_bytes())
+    return f"adapter-{target.version}-{digest.hexdigest()[:16]}.so"
+
+
+def _cache_folders() -> Iterator[Path]:
+    yield Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pageweave")
+    # Anyone can create this name, and what lies in it gets loaded.
+    shared = Path(tempfile.gettempdir(), f"pageweave-{os.getuid()}")
+    with contextlib.suppress(OSError):
+        shared.mkdir(mode=0o700, exist_ok=True)
+        status = shared.lstat()
+        if status.st_uid == os.getuid() and not status.st_mode & 0o022:
+            yield shared
+
+
+def obtain(target: Target, rebuild: bool = False) -> Path:
+    """The adapter's path. Of several ranks, one compiles and the others wait for it."""
+    if target.minor < _OLDEST_MINOR:
+        raise AdapterError(f"version 2.{_OLDEST_MINOR} or newer is needed")
+    name = _file_name(target)
+    problem = None
+    for folder in _cache_folders():
+        adapter = folder / name
+        try:
+            if adapter.exists() and not rebuild:
+                return adapter
+            folder.mkdir(parents=True, exist_ok=True)
+            with adapter.with_suffix(".lock").open("w") as lock:
+                # Some network file systems have no locks, which only wastes work.
+                with contextlib.suppress(OSError):
+                    fcntl.flock(lock, fcntl.LOCK_EX)
+                if rebuild or not adapter.exists():
+                    say(f"compiling the adapter for PyTorch {target.version}; this happens once")
+                    build(target, adapter)
+            return adapter
+        except OSError as error:
+            problem = error
+    raise AdapterError(f"there is nowhere to keep the adapter ({problem}); set XDG_CACHE_HOME")

@@ -1,0 +1,170 @@
+#include "tests/c/support.h"
+
+#include <ftw.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { STAMP_STEP = 1 << 16, MAX_TESTS = 512 };
+
+static _Thread_local int current_device;
+static bool hazard_expected;
+static char scratch[32];
+
+void use_device(int device) {
+    CUcontext context = NULL;
+    DRIVER(cuDevicePrimaryCtxRetain(&context, device));
+    DRIVER(cuCtxSetCurrent(context));
+    current_device = device;
+}
+
+void start(const char *card, const char *options) {
+    simgpu_configure("context:0");
+    simgpu_configure(card);
+    OK(pageweave_configure(options, NULL, 0));
+    DRIVER(cuInit(0));
+    use_device(0);
+}
+
+CUstream new_stream(void) {
+    CUstream stream = NULL;
+    DRIVER(cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING));
+    return stream;
+}
+
+void expect_hazard(const char *part) {
+    CONTAINS(simgpu_hazard(), part);
+    hazard_expected = true;
+}
+
+int64_t counter(const char *name) { return simgpu_counter(name, 0); }
+
+pageweave_device_stats device_stats(void) {
+    pageweave_device_stats stats;
+    pageweave_get_device_stats(0, &stats, sizeof stats);
+    return stats;
+}
+
+pageweave_host_stats host_stats(void) {
+    pageweave_host_stats stats;
+    pageweave_get_host_stats(&stats, sizeof stats);
+    return stats;
+}
+
+void *allocate(size_t size, CUstream stream) {
+    void *block = NULL;
+    OK(pageweave_allocate(&block, size, 0, stream, PAGEWEAVE_PERMANENT_STREAM));
+    return block;
+}
+
+void *allocate_host(size_t size) {
+    void *block = NULL;
+    OK(pageweave_host_allocate(&block, size));
+    return block;
+}
+
+static void launch(const void *block, size_t size, bool writes, CUstream stream) {
+    simgpu_access access = {(uintptr_t)block, size, writes};
+    if (simgpu_kernel(writes ? "stamp" : "check", current_device, stream, &access, 1) != CUDA_SUCCESS)
+        ck_abort_msg("%s", simgpu_hazard());
+}
+
+void stamp(void *block, size_t size, uint64_t mark, CUstream stream) {
+    launch(block, size, true, stream);
+    for (size_t at = 0; at + sizeof mark <= size; at += STAMP_STEP)
+        memcpy((char *)block + at, &(uint64_t){mark + at}, sizeof mark);
+}
+
+void check_stamp(const void *block, size_t size, uint64_t mark, CUstream stream) {
+    launch(block, size, false, stream);
+    for (size_t at = 0; at + sizeof mark <= size; at += STAMP_STEP)
+        if (memcmp((const char *)block + at, &(uint64_t){mark + at}, sizeof mark) != 0)
+            ck_abort_msg("byte %zu of a block of %zu has lost its mark", at, size);
+}
+
+const char *said(void) {
+    static int file = -1;
+    static char text[8192];
+    if (file < 0) {
+        file = memfd_create("said", 0);
+        dup2(file, STDERR_FILENO);
+    }
+    ssize_t length = pread(file, text, sizeof text - 1, 0);
+    text[length > 0 ? length : 0] = '\0';
+    return text;
+}
+
+size_t draw(uint64_t *seed, size_t bound) {
+    *seed = *seed * 6364136223846793005ULL + 1442695040888963407ULL;
+    return (size_t)(*seed >> 24) % bound;
+}
+
+int in_child(void (*body)(void *), void *argument) {
+    int status = 0;
+    pid_t child = check_fork();
+    if (!child) {
+        body(argument);
+        _exit(0);
+    }
+    ck_assert_int_eq(waitpid(child, &status, 0), child);
+    return status;
+}
+
+void enter_scratch_folder(void) {
+    strcpy(scratch, "/tmp/pageweave-test-XXXXXX");
+    ck_assert_ptr_nonnull(mkdtemp(scratch));
+    ck_assert_int_eq(chdir(scratch), 0);
+}
+
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    (void)status, (void)kind, (void)place;
+    return remove(path);
+}
+
+static void after_each(void) {
+    if (scratch[0])
+        nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    simgpu_fail(NULL, 0, false, 0);
+    if (!hazard_expected)
+        ck_assert_str_eq(simgpu_hazard(), "");
+    OK(pageweave_validate());
+}
+
+static struct {
+    const char *file;
+    const TTest *test;
+    int runs;
+} tests[MAX_TESTS];
+static size_t test_count;
+
+void add_test(const char *file, const TTest *test, int runs) {
+    if (test_count == MAX_TESTS)
+        abort();
+    tests[test_count].file = strrchr(file, '/') + 1;
+    tests[test_count].test = test;
+    tests[test_count++].runs = runs;
+}
+
+/* CK_RUN_CASE=test_heap.c runs one file. */
+int main(void) {
+    unsetenv("SIMGPU");
+    unsetenv("PAGEWEAVE_CONF");
+    Suite *suite = suite_create("pageweave");
+    TCase *group = NULL;
+    for (size_t i = 0; i < test_count; i++) {
+        if (!i || strcmp(tests[i].file, tests[i - 1].file) != 0) {
+            group = tcase_create(tests[i].file);
+            tcase_set_timeout(group, 300);
+            tcase_add_checked_fixture(group, NULL, after_each);
+            suite_add_tcase(suite, group);
+        }
+        tcase_add_loop_test(group, tests[i].test, 0, tests[i].runs);
+    }
+    SRunner *runner = srunner_create(suite);
+    srunner_run_all(runner, CK_ENV);
+    bool passed = srunner_ntests_run(runner) && !srunner_ntests_failed(runner);
+    srunner_free(runner);
+    return !passed;
+}

@@ -1,0 +1,59 @@
+/* Each test runs in a process of its own, on a fresh simulated GPU. */
+#pragma once
+
+#include <check.h>
+#include <cuda.h>
+#include <string.h>
+
+#include "allocator/base/units.h"
+#include "bench/simgpu/driver/simgpu.h"
+#include "pageweave.h"
+
+#define KIB PW_KIB
+#define MIB PW_MIB
+#define GIB PW_GIB
+#define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
+
+/* Defines a test that runs `runs` times, with _i counting from 0, and adds it to the suite. */
+#define TEST_LOOP(name, runs) \
+    static const TTest *name; \
+    __attribute__((constructor)) static void add_##name(void) { add_test(__FILE__, name, runs); } \
+    START_TEST(name)
+#define TEST(name) TEST_LOOP(name, 1)
+
+void add_test(const char *file, const TTest *test, int runs);
+
+#define OK(call) ck_assert_msg((call) == PAGEWEAVE_OK, "%s: %s", #call, pageweave_last_error())
+#define DRIVER(call) ck_assert_int_eq(call, CUDA_SUCCESS)
+#define CONTAINS(text, part) ck_assert_msg(strstr(text, part), "'%s' lacks '%s'", text, part)
+
+/* Sets up a card whose context takes no memory, and makes its context current. */
+void start(const char *card, const char *options);
+void use_device(int device);
+CUstream new_stream(void);
+
+/* The first hazard is expected to contain `part`. Any other hazard fails the test at its end. */
+void expect_hazard(const char *part);
+
+int64_t counter(const char *name);
+pageweave_device_stats device_stats(void);
+pageweave_host_stats host_stats(void);
+
+void *allocate(size_t size, CUstream stream);
+void *allocate_host(size_t size);
+
+/* Kernels on the current device that write, and check, a mark in every 64 KiB of a block. */
+void stamp(void *block, size_t size, uint64_t mark, CUstream stream);
+void check_stamp(const void *block, size_t size, uint64_t mark, CUstream stream);
+
+/* What the library has written to standard error since the first call. */
+const char *said(void);
+
+/* A number below `bound`, from a generator that a seed replays. */
+size_t draw(uint64_t *seed, size_t bound);
+
+/* Runs `body` in a child, and returns its wait status. */
+int in_child(void (*body)(void *), void *argument);
+
+/* Moves to a new folder, which is removed after the test. */
+void enter_scratch_folder(void);

@@ -1,0 +1,77 @@
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "allocator/base/options.h"
+#include "tests/c/support.h"
+
+static const pw_options *fixed(void) {
+    const pw_options *options = NULL;
+    OK(pw_options_fix(&options));
+    return options;
+}
+
+static const char *const spellings[] = {
+    "headroom:1536M",       "headroom:1.5GiB",    " Headroom = 1.5 gb , ", "'headroom:1610612736'",
+    "HEADROOM:\"1536 MiB\"", "headroom:1,headroom:1.5G", "backend:'/a,b/lib.so',,headroom:1.5g\r\n",
+};
+
+TEST_LOOP(sizes_are_read_as_people_type_them, COUNT(spellings)) {
+    OK(pageweave_configure(spellings[_i], NULL, 0));
+    ck_assert_uint_eq(fixed()->headroom, 1536 * MIB);
+}
+END_TEST
+
+static const char *const mistakes[][2] = {
+    {"pined_limit:1G", "did you mean 'pinned_limit'"},
+    {"expandable_segment:True", "did you mean 'expandable_segments'"},
+    {"headroom:lots", "headroom needs a size"},
+    {"headroom:-1", "headroom needs a size"},
+    {"headroom:1e99G", "headroom needs a size"},
+    {"device_limit:0.9", "device_limit needs a size"},
+    {"page_size:3M", "a multiple of 2M"},
+    {"stitch:maybe", "on or off"},
+    {"trace:", "a file name"},
+};
+
+TEST_LOOP(a_mistake_is_named_and_changes_nothing, COUNT(mistakes)) {
+    char options[128];
+    snprintf(options, sizeof options, "verbose:on,%s", mistakes[_i][0]);
+    ck_assert_int_eq(pageweave_configure(options, NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), mistakes[_i][1]);
+    ck_assert(!fixed()->verbose);
+}
+END_TEST
+
+TEST(the_keys_of_pytorch_are_handed_back) {
+    char theirs[128];
+    OK(pageweave_configure("backend:pageweave,expandable_segments:true,stitch:off,"
+                           "roundup_power2_divisions:[32:256,>:1]", theirs, sizeof theirs));
+    ck_assert_str_eq(theirs, "expandable_segments:True,roundup_power2_divisions:[32:256,>:1]");
+    ck_assert(!fixed()->stitch);
+}
+END_TEST
+
+TEST(the_string_wins_over_the_variable) {
+    setenv("PAGEWEAVE_CONF", "headroom:1M,pinned_limit:2M", 1);
+    OK(pageweave_configure("headroom:3M", NULL, 0));
+    ck_assert_uint_eq(fixed()->headroom, 3 * MIB);
+    ck_assert_uint_eq(fixed()->pinned_limit, 2 * MIB);
+}
+END_TEST
+
+TEST(a_bad_variable_is_spoken_by_the_plain_function) {
+    setenv("PAGEWEAVE_CONF", "stich:off", 1);
+    said();
+    ck_assert_ptr_null(pageweave_malloc(100, 0, NULL));
+    CONTAINS(said(), "in PAGEWEAVE_CONF: unknown option 'stich'; did you mean 'stitch'");
+}
+END_TEST
+
+TEST(options_are_fixed_by_the_first_block) {
+    start("", "headroom:1M");
+    allocate(100, NULL);
+    OK(pageweave_configure("headroom:1M", NULL, 0));
+    ck_assert_int_eq(pageweave_configure("headroom:2M", NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "headroom cannot change");
+}
+END_TEST

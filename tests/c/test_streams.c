@@ -1,0 +1,81 @@
+/* Stream order and several devices. The simulator fails a test on any race. */
+#include "tests/c/support.h"
+
+TEST(a_stream_reuses_its_own_block_at_once) {
+    start("", "");
+    CUstream stream = new_stream();
+    void *block = allocate(4 * MIB, stream);
+    stamp(block, 4 * MIB, 1, stream);
+    OK(pageweave_release(block));
+    ck_assert_ptr_eq(allocate(4 * MIB, stream), block);
+}
+END_TEST
+
+TEST_LOOP(a_recorded_block_waits_for_the_other_stream, 2) {
+    size_t size = _i ? 4 * MIB : 4 * KIB;
+    start("", "");
+    CUstream other = new_stream();
+    void *block = allocate(size, NULL);
+    stamp(block, size, 1, other);
+    OK(pageweave_record_stream(block, 0, other));
+    OK(pageweave_release(block));
+    void *next = allocate(size, NULL);
+    ck_assert_ptr_ne(next, block);
+    ck_assert_int_eq(device_stats().active_blocks[PAGEWEAVE_ALL].current, 2);
+    DRIVER(cuStreamSynchronize(other));
+    ck_assert_ptr_eq(allocate(size, NULL), block);
+}
+END_TEST
+
+TEST(a_request_waits_for_recorded_blocks_before_it_fails) {
+    start("memory:64M", "");
+    CUstream other = new_stream();
+    void *block = allocate(64 * MIB, NULL);
+    stamp(block, 64 * MIB, 1, other);
+    OK(pageweave_record_stream(block, 0, other));
+    OK(pageweave_release(block));
+    stamp(allocate(64 * MIB, NULL), 64 * MIB, 2, NULL);
+    ck_assert_int_eq(device_stats().failures, 0);
+}
+END_TEST
+
+TEST(a_full_card_lends_one_stream_the_memory_of_another_without_a_host_wait) {
+    start("memory:64M", "headroom:0");
+    CUstream first = new_stream(), second = new_stream();
+    void *block = allocate(64 * MIB, first);
+    stamp(block, 64 * MIB, 1, first);
+    OK(pageweave_release(block));
+    int64_t waits = counter("host_waits");
+    stamp(allocate(64 * MIB, second), 64 * MIB, 2, second);
+    ck_assert_int_eq(counter("host_waits"), waits);
+}
+END_TEST
+
+TEST(a_stream_may_be_destroyed_once_its_blocks_are_freed) {
+    start("memory:64M", "");
+    for (uint64_t i = 0; i < 20; i++) {
+        CUstream stream = new_stream();
+        void *block = pageweave_malloc(48 * MIB, 0, stream);
+        stamp(block, 48 * MIB, i, stream);
+        pageweave_free(block, 48 * MIB, 0, stream);
+        DRIVER(cuStreamDestroy(stream));
+    }
+    OK(pageweave_empty_cache());
+    ck_assert_int_eq(counter("held"), 0);
+}
+END_TEST
+
+TEST(devices_are_separate_until_peer_access_is_enabled) {
+    start("devices:2", "");
+    void *early = pageweave_malloc(4 * MIB, 1, NULL);
+    ck_assert_int_eq(simgpu_counter("held", 0), 0);
+    ck_assert_int_eq(simgpu_counter("held", 1), 8 * MIB);
+    OK(pageweave_enable_peer(1, 0));
+    void *late = pageweave_malloc(64 * MIB, 1, NULL);
+    stamp(early, 4 * MIB, 1, NULL);
+    stamp(late, 64 * MIB, 2, NULL);
+    OK(pageweave_record_stream(late, 0, NULL));
+    OK(pageweave_release(late));
+    ck_assert_ptr_ne(pageweave_malloc(64 * MIB, 1, NULL), late);
+}
+END_TEST

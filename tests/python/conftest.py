@@ -1,0 +1,13 @@
+from harness import REAL_GPU
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out, rather than skips, the tests that are meant for the other kind of GPU."""
+
+    def belongs(item):
+        if item.get_closest_marker("card_only"):
+            return REAL_GPU
+        return not REAL_GPU or item.get_closest_marker("card")
+
+    config.hook.pytest_deselected(items=[item for item in items if not belongs(item)])
+    items[:] = filter(belongs, items)

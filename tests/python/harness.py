@@ -1,0 +1,101 @@
+"""Running test code in a child process, since an allocator is chosen once for a process.
+
+Children use the simulated GPU, or the machine's own if PAGEWEAVE_TEST_GPU is set.
+"""
+
+import functools
+import importlib
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import simgpu
+
+REAL_GPU = bool(os.environ.get("PAGEWEAVE_TEST_GPU"))
+HERE = Path(__file__).resolve().parent
+CHECKOUT = HERE.parents[1]
+WORKLOADS = CHECKOUT / "bench" / "workloads"
+OURS = "backend:pageweave"
+NATIVE = None
+MIB, GIB = 2**20, 2**30
+
+
+def environment(conf=OURS, card="", numerics=False, **extra):
+    variables = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.endswith("ALLOC_CONF") and name != "PAGEWEAVE_CONF"
+    }
+    variables.update(
+        PYTHONPATH=os.pathsep.join([str(HERE), str(CHECKOUT / "bench")]),
+        OMP_NUM_THREADS="1",
+        CUBLAS_WORKSPACE_CONFIG=":4096:8" if REAL_GPU else ":16:8",
+        HF_HUB_OFFLINE="1",
+    )
+    if conf is not None:
+        variables["PYTORCH_CUDA_ALLOC_CONF"] = conf
+    variables.update({name: str(value) for name, value in extra.items()})
+    if REAL_GPU:
+        return variables
+    return simgpu.environment(f"data:{'real' if numerics else 'sparse'},{card}", variables)
+
+
+def python(*arguments, check=True, cwd=None, **settings):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=environment(**settings),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    if check:
+        assert done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-8000:]}"
+    return done
+
+
+def notices(done):
+    """The lines that pageweave printed, but for the one about its first compilation."""
+    lines = done.stderr.splitlines()
+    return [line for line in lines if line.startswith("pageweave:") and "compiling" not in line]
+
+
+def call(function, *args, keywords=None, **settings):
+    """Returns function(*args), as computed in a child, and pageweave's notices."""
+    with tempfile.NamedTemporaryFile() as file:
+        numerics = settings.get("numerics") and not REAL_GPU
+        request = (function.__module__, function.__name__, args, keywords or {}, numerics)
+        Path(file.name).write_bytes(pickle.dumps(request))
+        done = python(__file__, file.name, **settings)
+        return pickle.loads(Path(file.name).read_bytes()), notices(done)
+
+
+def in_child(**settings):
+    """Makes a test's body run in a child. A `conf` or `card` parameter also sets the child up."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**parameters):
+            chosen = {name: parameters[name] for name in ("conf", "card") if name in parameters}
+            call(test, keywords=parameters, **{**settings, **chosen})
+
+        return launch
+
+    return decorate
+
+
+def serve(path):
+    module, name, args, keywords, numerics = pickle.loads(path.read_bytes())
+    function = getattr(importlib.import_module(module), name)
+    function = getattr(function, "__wrapped__", function)
+    with simgpu.numerics_if(numerics):
+        result = function(*args, **keywords)
+    assert REAL_GPU or not simgpu.hazard(), simgpu.hazard()
+    path.write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    serve(Path(sys.argv[1]))
