@@ -74,9 +74,9 @@ pageweave_status pageweave_largest_block(int device, size_t *size) {
     PW_TRY(pw_device_get(device, &target));
     PW_TRY(enter(target));
     pageweave_status status = PW_CALL(memory_info, &driver_free, &total);
-    size_t growth = pw_round_down(pw_min(pw_excess(driver_free, target->headroom),
-                                         pw_excess(target->limit, pw_held(target))),
-                                  target->page_size);
+    size_t growth = pw_round_down(
+        pw_min(pw_excess(driver_free, target->headroom), pw_excess(target->limit, pw_held(target))),
+        target->page_size);
     *size = growth;
     for (const pw_stream *stream = target->streams; stream; stream = stream->next) {
         if (target->heap)

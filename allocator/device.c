@@ -52,8 +52,8 @@ static pageweave_status set_up(pw_device *device) {
     PW_TRY(pw_probe(device, &granularity));
 
     device->limit = pw_min(device->total, options->device_limit);
-    device->headroom = options->headroom != PW_AUTO ? options->headroom
-                                                    : pw_min(256 * PW_MIB, device->total / 16);
+    device->headroom =
+        options->headroom != PW_AUTO ? options->headroom : pw_min(256 * PW_MIB, device->total / 16);
     device->ceiling = SIZE_MAX;
     device->page_size = choose_page_size(device, granularity);
     if (device->ability != PW_SEGMENTS)

@@ -25,5 +25,4 @@ pageweave_status pw_heap_fill_window(pw_device *device, pw_block *block, pw_wind
                                      size_t keep_free);
 
 /* Adds pages for the stream wherever there are gaps: all of them, or none. */
-pageweave_status pw_heap_grow(pw_device *device, pw_stream *stream, size_t pages,
-                              size_t keep_free);
+pageweave_status pw_heap_grow(pw_device *device, pw_stream *stream, size_t pages, size_t keep_free);

@@ -85,7 +85,8 @@ static pageweave_status count_pages(const pw_device *device, size_t *backed) {
     for (const pw_range *range = device->heap; range; range = range->after) {
         bool gap = range->holes == &device->gaps;
         size_t offset = range->start - device->heap->start;
-        PW_VERIFY(!gap || (offset % device->page_size == 0 && range->size % device->page_size == 0));
+        PW_VERIFY(!gap ||
+                  (offset % device->page_size == 0 && range->size % device->page_size == 0));
         for (size_t index = pw_pages_for(device, offset);
              index < pw_pages_for(device, offset + range->size); index++) {
             const pw_page *page = &device->pages[index];

@@ -123,8 +123,9 @@ static bool run(const trace *work, size_t card, bool report) {
             calls[steps++] = mapping_calls() - before;
             before = mapping_calls();
         } else {
-            pageweave_status status = pageweave_allocate(
-                &each->pointer, each->bytes, 0, stream_for(each->stream), PAGEWEAVE_PERMANENT_STREAM);
+            pageweave_status status =
+                pageweave_allocate(&each->pointer, each->bytes, 0, stream_for(each->stream),
+                                   PAGEWEAVE_PERMANENT_STREAM);
             if (status != PAGEWEAVE_OK && status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
                 stop(0, pageweave_last_error());
             fits = status == PAGEWEAVE_OK;

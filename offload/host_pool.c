@@ -112,8 +112,8 @@ static pageweave_status place_in_tier(pw_tier tier, size_t size, pw_range **rang
     if (*range || room < pw_chunk_least(size))
         return PAGEWEAVE_OK;
 
-    size_t chunk_size = pw_chunk_preferred(size) <= room ? pw_chunk_preferred(size)
-                                                         : pw_chunk_least(size);
+    size_t chunk_size =
+        pw_chunk_preferred(size) <= room ? pw_chunk_preferred(size) : pw_chunk_least(size);
     pw_chunks_shed(&chunks, tier, pw_excess(ceiling, chunk_size));
     if (chunks.committed[tier] + chunk_size <= limit &&
         pw_chunks_add(&chunks, tier, chunk_size, size) == PAGEWEAVE_OK)

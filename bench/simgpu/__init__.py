@@ -1,5 +1,23 @@
 """The simulated GPU, from Python. docs/simulator.md describes it."""
 
-from .control import configure, counter, environment, fail, hazard, is_active, numerics_if, reset_peaks
+from .control import (
+    configure,
+    counter,
+    environment,
+    fail,
+    hazard,
+    is_active,
+    numerics_if,
+    reset_peaks,
+)
 
-__all__ = ["configure", "counter", "environment", "fail", "hazard", "is_active", "numerics_if", "reset_peaks"]
+__all__ = [
+    "configure",
+    "counter",
+    "environment",
+    "fail",
+    "hazard",
+    "is_active",
+    "numerics_if",
+    "reset_peaks",
+]

@@ -74,7 +74,9 @@ def _announce_kernel(
         raise HazardError(hazard())
 
 
-def _announce_host(name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]) -> None:
+def _announce_host(
+    name: str, reads: Sequence[torch.Tensor], writes: Sequence[torch.Tensor]
+) -> None:
     def plain(tensors: Sequence[torch.Tensor]) -> Iterator[torch.Tensor]:
         return (t for t in tensors if t.is_cpu and t.layout == torch.strided)
 

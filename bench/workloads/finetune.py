@@ -17,14 +17,16 @@ SHAPES = {
     # layers, hidden, intermediate, heads, key-value heads, vocabulary
     "3b": (28, 3072, 8192, 24, 8, 128256),
     "1b": (16, 2048, 8192, 32, 8, 128256),
-    "tiny": (4, 256, 688, 4, 2, 4096),
+    "tiny": (3, 128, 1024, 8, 2, 2048),
 }
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 
 
 class HostCheckpoint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, layer: Callable[..., Any], hidden_states: torch.Tensor, *rest: Any) -> Any:
+    def forward(
+        ctx: Any, layer: Callable[..., Any], hidden_states: torch.Tensor, *rest: Any
+    ) -> Any:
         ctx.save_for_backward(hidden_states.to("cpu", non_blocking=True))
         ctx.layer, ctx.rest, ctx.device = layer, rest, hidden_states.device
         return layer(hidden_states, *rest)
@@ -47,7 +49,9 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--accumulate", type=int, default=4)
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--tokens", type=int, nargs=2, default=(256, 2048), metavar=("MIN", "MAX"))
-    parser.add_argument("--checkpointing", choices=["host", "reentrant", "nonreentrant", "none"], default="host")
+    parser.add_argument(
+        "--checkpointing", choices=["host", "reentrant", "nonreentrant", "none"], default="host"
+    )
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args(arguments)
 
@@ -83,7 +87,9 @@ def build(options: argparse.Namespace) -> Any:
     torch.manual_seed(options.seed)
     base = base_model(options.shape, options.device)
     if options.checkpointing != "none":
-        base.gradient_checkpointing_enable({"use_reentrant": options.checkpointing != "nonreentrant"})
+        base.gradient_checkpointing_enable(
+            {"use_reentrant": options.checkpointing != "nonreentrant"}
+        )
         base.enable_input_require_grads()
     if options.checkpointing == "host":
         base._set_gradient_checkpointing(gradient_checkpointing_func=HostCheckpoint.apply)

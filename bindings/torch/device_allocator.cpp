@@ -108,7 +108,8 @@ class DeviceAllocator final : public caching::CUDAAllocator {
         fraction_is_due_ &= ~(uint64_t{1} << device);
     }
 
-    SINCE_2_6(double getMemoryFraction(DeviceIndex device) override { return fractions_.at(device); })
+    SINCE_2_6(double getMemoryFraction(DeviceIndex device)
+                  override { return fractions_.at(device); })
 
     DeviceStats getDeviceStats(DeviceIndex device) override {
         auto ours = device_stats(device);
@@ -173,14 +174,18 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     /* Accepted, with nothing to do: no segment is registered, and no request rejected early. */
 
     void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {}
-    SINCE_2_12(void attachOomRejectionObserver(caching::OomRejectionObserver) override {})
+    SINCE_2_12(void attachOomRejectionObserver(caching::OomRejectionObserver) override{})
     SINCE_2_6(bool isEnabled() const override { return true; })
     bool isHistoryEnabled() override { return false; }
-    SINCE_2_10(std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex) override { return {}; })
+    SINCE_2_10(std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex)
+                   override { return {}; })
 
     /* Unsupported */
 
-    SINCE_2_6(void enable(bool caching) override { if (!caching) refuse("turning the cache off"); })
+    SINCE_2_6(void enable(bool caching) override {
+        if (!caching)
+            refuse("turning the cache off");
+    })
 
     caching::SnapshotInfo snapshot(SINCE_2_8(PoolId) SINCE_2_11(, bool)) override {
         refuse("memory snapshots");
@@ -203,11 +208,13 @@ class DeviceAllocator final : public caching::CUDAAllocator {
         refuse("CUDA graphs or MemPool");
     }
 
-    caching::CheckpointDelta setCheckpointPoolState(DeviceIndex, std::shared_ptr<caching::AllocatorState>) override {
+    caching::CheckpointDelta
+    setCheckpointPoolState(DeviceIndex, std::shared_ptr<caching::AllocatorState>) override {
         refuse("CUDA graphs or MemPool");
     }
 
-    SINCE_2_5(caching::ShareableHandle shareIpcHandle(void *) override { refuse("sharing CUDA tensors between processes"); })
+    SINCE_2_5(caching::ShareableHandle shareIpcHandle(void *)
+                  override { refuse("sharing CUDA tensors between processes"); })
 
     std::shared_ptr<void> getIpcDevPtr(std::string) override {
         refuse("sharing CUDA tensors between processes");

@@ -35,7 +35,9 @@ template <typename Base> struct HostBlocks : Base {
 
     c10::DeleterFnPtr raw_deleter() const override { return release_host_block; }
 
-    void copy_data(void *to, const void *from, size_t size) const override { std::memcpy(to, from, size); }
+    void copy_data(void *to, const void *from, size_t size) const override {
+        std::memcpy(to, from, size);
+    }
 };
 
 #if HAS_HOST_ALLOCATOR_API
@@ -70,7 +72,8 @@ void replace_pinned_allocator() { at::setHostAllocator(c10::kCUDA, new HostAlloc
 
 #else
 
-constexpr const char *RECORD_EVENT = "_ZN2at4cuda32CachingHostAllocator_recordEventEPvS1_N3c104cuda10CUDAStreamE";
+constexpr const char *RECORD_EVENT =
+    "_ZN2at4cuda32CachingHostAllocator_recordEventEPvS1_N3c104cuda10CUDAStreamE";
 constexpr const char *EMPTY_CACHE = "_ZN2at4cuda31CachingHostAllocator_emptyCacheEv";
 
 void replace_pinned_allocator() {
@@ -79,7 +82,8 @@ void replace_pinned_allocator() {
     if (!redirect_imports("libtorch_cuda", RECORD_EVENT, reinterpret_cast<void *>(record_copy))) {
         check(pageweave_configure("pinned_reuse:sync", nullptr, 0));
         std::fputs("pageweave: this build of PyTorch cannot report its copies, so pinned memory "
-                   "is reused only after a synchronisation\n", stderr);
+                   "is reused only after a synchronisation\n",
+                   stderr);
     }
     redirect_imports("libtorch_python", RECORD_EVENT, reinterpret_cast<void *>(record_copy));
     redirect_imports("libtorch_", EMPTY_CACHE, reinterpret_cast<void *>(empty_host_cache));
@@ -87,7 +91,8 @@ void replace_pinned_allocator() {
     /* PyTorch keeps using its own object, which from now on behaves as ours. It is static, so
      * its destructor is still called directly. */
     HostBlocks<c10::Allocator> ours;
-    std::memcpy(static_cast<void *>(at::cuda::getCachingHostAllocator()), static_cast<void *>(&ours), sizeof(void *));
+    std::memcpy(static_cast<void *>(at::cuda::getCachingHostAllocator()),
+                static_cast<void *>(&ours), sizeof(void *));
 }
 
 #endif

@@ -19,7 +19,8 @@ struct Search {
 
 /* The loader relocates these addresses in place on most machines, but not on all. */
 template <typename T> const T *dynamic_table(const dl_phdr_info &object, ElfW(Addr) address) {
-    return reinterpret_cast<const T *>(address < object.dlpi_addr ? address + object.dlpi_addr : address);
+    return reinterpret_cast<const T *>(address < object.dlpi_addr ? address + object.dlpi_addr
+                                                                  : address);
 }
 
 void redirect_in(const dl_phdr_info &object, const ElfW(Dyn) * dynamic, Search &search) {
@@ -36,8 +37,9 @@ void redirect_in(const dl_phdr_info &object, const ElfW(Dyn) * dynamic, Search &
         for (const auto *end = entry + value[table[1]] / sizeof *entry; entry < end; entry++) {
             size_t index = ELF64_R_SYM(entry->r_info);
             if (index && !std::strcmp(names + symbols[index].st_name, search.symbol))
-                search.changed += overwrite_pointer(
-                    reinterpret_cast<void **>(object.dlpi_addr + entry->r_offset), search.replacement);
+                search.changed +=
+                    overwrite_pointer(reinterpret_cast<void **>(object.dlpi_addr + entry->r_offset),
+                                      search.replacement);
         }
     }
 }
@@ -47,20 +49,27 @@ int visit_for_imports(dl_phdr_info *object, size_t /*size*/, void *data) {
     const char *slash = std::strrchr(object->dlpi_name, '/');
     if (!std::strstr(slash ? slash : object->dlpi_name, search.library))
         return 0;
-    for (const auto *header = object->dlpi_phdr; header < object->dlpi_phdr + object->dlpi_phnum; header++)
+    for (const auto *header = object->dlpi_phdr; header < object->dlpi_phdr + object->dlpi_phnum;
+         header++)
         if (header->p_type == PT_DYNAMIC)
-            redirect_in(*object, reinterpret_cast<const ElfW(Dyn) *>(object->dlpi_addr + header->p_vaddr), search);
+            redirect_in(*object,
+                        reinterpret_cast<const ElfW(Dyn) *>(object->dlpi_addr + header->p_vaddr),
+                        search);
     return 0;
 }
 
-uintptr_t page_of(uintptr_t address) { return address & ~static_cast<uintptr_t>(sysconf(_SC_PAGESIZE) - 1); }
+uintptr_t page_of(uintptr_t address) {
+    return address & ~static_cast<uintptr_t>(sysconf(_SC_PAGESIZE) - 1);
+}
 
 /* The loader protects only the whole pages of this segment. */
 int visit_for_protection(dl_phdr_info *object, size_t /*size*/, void *slot) {
     auto address = reinterpret_cast<uintptr_t>(slot);
-    for (const auto *header = object->dlpi_phdr; header < object->dlpi_phdr + object->dlpi_phnum; header++) {
+    for (const auto *header = object->dlpi_phdr; header < object->dlpi_phdr + object->dlpi_phnum;
+         header++) {
         uintptr_t start = object->dlpi_addr + header->p_vaddr;
-        if (header->p_type == PT_GNU_RELRO && address >= page_of(start) && address < page_of(start + header->p_memsz))
+        if (header->p_type == PT_GNU_RELRO && address >= page_of(start) &&
+            address < page_of(start + header->p_memsz))
             return 1;
     }
     return 0;

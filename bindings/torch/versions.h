@@ -57,9 +57,11 @@ using PoolId = c10::cuda::MempoolId_t;
 using DeviceStats = decltype(caching::getDeviceStats(0));
 
 #if TORCH_MINOR >= 10
-#define HOST_STATS(stats) stats.active_requests, stats.active_bytes, stats.allocations, stats.allocated_bytes
+#define HOST_STATS(stats)                                                                          \
+    stats.active_requests, stats.active_bytes, stats.allocations, stats.allocated_bytes
 #else
-#define HOST_STATS(stats) stats.allocation, stats.allocated_bytes, stats.segment, stats.reserved_bytes
+#define HOST_STATS(stats)                                                                          \
+    stats.allocation, stats.allocated_bytes, stats.segment, stats.reserved_bytes
 #endif
 
 /* The share of the card that PyTorch's own options allow. */

@@ -67,7 +67,8 @@ void *allocate_host(size_t size) {
 
 static void launch(const void *block, size_t size, bool writes, CUstream stream) {
     simgpu_access access = {(uintptr_t)block, size, writes};
-    if (simgpu_kernel(writes ? "stamp" : "check", current_device, stream, &access, 1) != CUDA_SUCCESS)
+    if (simgpu_kernel(writes ? "stamp" : "check", current_device, stream, &access, 1) !=
+        CUDA_SUCCESS)
         ck_abort_msg("%s", simgpu_hazard());
 }
 

@@ -15,9 +15,9 @@
 #define COUNT(array) ((int)(sizeof(array) / sizeof *(array)))
 
 /* Defines a test that runs `runs` times, with _i counting from 0, and adds it to the suite. */
-#define TEST_LOOP(name, runs) \
-    static const TTest *name; \
-    __attribute__((constructor)) static void add_##name(void) { add_test(__FILE__, name, runs); } \
+#define TEST_LOOP(name, runs)                                                                      \
+    static const TTest *name;                                                                      \
+    __attribute__((constructor)) static void add_##name(void) { add_test(__FILE__, name, runs); }  \
     START_TEST(name)
 #define TEST(name) TEST_LOOP(name, 1)
 

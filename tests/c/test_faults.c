@@ -84,11 +84,13 @@ static void run_plan(void *argument) {
     _exit(counter("faults") ? 0 : NO_FAULT_FIRED);
 }
 
-static const char *const cards[] = {"memory:40M,data:sparse", "memory:40M,data:sparse,alias:refused",
+static const char *const cards[] = {"memory:40M,data:sparse",
+                                    "memory:40M,data:sparse,alias:refused",
                                     "memory:40M,data:sparse,vmm:off"};
 
 TEST_LOOP(every_driver_call_fails_in_turn, 4 * COUNT(cards)) {
-    plan faults = {cards[_i / 4], 0, _i & 1, _i & 2 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_UNKNOWN};
+    plan faults = {cards[_i / 4], 0, _i & 1,
+                   _i & 2 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_UNKNOWN};
     int status = 0;
     while (!status) {
         faults.nth++;

@@ -159,7 +159,8 @@ TEST(device_limit_and_the_memory_fraction_cap_what_is_held) {
     ck_assert_ptr_null(pageweave_malloc(130 * MIB, 0, NULL));
     CONTAINS(pageweave_last_error(), "device_limit");
     OK(pageweave_set_memory_fraction(0, 0.25));
-    ck_assert_int_eq(pageweave_allocate(&block, 66 * MIB, 0, NULL, 0), PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
+    ck_assert_int_eq(pageweave_allocate(&block, 66 * MIB, 0, NULL, 0),
+                     PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
     ck_assert_int_eq(pageweave_set_memory_fraction(0, 1.5), PAGEWEAVE_INVALID_ARGUMENT);
     ck_assert_int_eq(counter("held_peak"), 128 * MIB);
 }

@@ -58,7 +58,7 @@ static const struct {
     const char *card, *options;
     int64_t cap;
 } caps[] = {
-    {"pinned:100M", "", 100 * MIB},     {"pinned:0", "", 0},
+    {"pinned:100M", "", 100 * MIB},       {"pinned:0", "", 0},
     {"", "pinned_limit:100M", 100 * MIB}, {"", "pinned_limit:0", 0},
     {"largest_pin:4M", "", 100 * MIB},
 };

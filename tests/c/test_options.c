@@ -11,8 +11,13 @@ static const pw_options *fixed(void) {
 }
 
 static const char *const spellings[] = {
-    "headroom:1536M",       "headroom:1.5GiB",    " Headroom = 1.5 gb , ", "'headroom:1610612736'",
-    "HEADROOM:\"1536 MiB\"", "headroom:1,headroom:1.5G", "backend:'/a,b/lib.so',,headroom:1.5g\r\n",
+    "headroom:1536M",
+    "headroom:1.5GiB",
+    " Headroom = 1.5 gb , ",
+    "'headroom:1610612736'",
+    "HEADROOM:\"1536 MiB\"",
+    "headroom:1,headroom:1.5G",
+    "backend:'/a,b/lib.so',,headroom:1.5g\r\n",
 };
 
 TEST_LOOP(sizes_are_read_as_people_type_them, COUNT(spellings)) {
@@ -45,7 +50,8 @@ END_TEST
 TEST(the_keys_of_pytorch_are_handed_back) {
     char theirs[128];
     OK(pageweave_configure("backend:pageweave,expandable_segments:true,stitch:off,"
-                           "roundup_power2_divisions:[32:256,>:1]", theirs, sizeof theirs));
+                           "roundup_power2_divisions:[32:256,>:1]",
+                           theirs, sizeof theirs));
     ck_assert_str_eq(theirs, "expandable_segments:True,roundup_power2_divisions:[32:256,>:1]");
     ck_assert(!fixed()->stitch);
 }

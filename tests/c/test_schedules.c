@@ -27,8 +27,9 @@ static void fill(player *self, slot *block) {
     *block = (slot){.size = 8 + draw(&self->seed, bounds[draw(&self->seed, COUNT(bounds))]),
                     .mark = self->seed,
                     .stream = self->streams[draw(&self->seed, STREAMS)]};
-    pageweave_status status = pageweave_allocate(&block->pointer, block->size, self->device, block->stream,
-                                                 block->stream == self->streams[1] ? PAGEWEAVE_PERMANENT_STREAM : 0);
+    pageweave_status status =
+        pageweave_allocate(&block->pointer, block->size, self->device, block->stream,
+                           block->stream == self->streams[1] ? PAGEWEAVE_PERMANENT_STREAM : 0);
     if (status == PAGEWEAVE_OK)
         stamp(block->pointer, block->size, block->mark, block->stream);
     else if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
@@ -36,7 +37,8 @@ static void fill(player *self, slot *block) {
 }
 
 static void empty(player *self, slot *block) {
-    CUstream reader = draw(&self->seed, 4) ? block->stream : self->streams[draw(&self->seed, STREAMS)];
+    CUstream reader =
+        draw(&self->seed, 4) ? block->stream : self->streams[draw(&self->seed, STREAMS)];
     if (reader != block->stream) {
         DRIVER(cuEventRecord(self->event, block->stream));
         DRIVER(cuStreamWaitEvent(reader, self->event, 0));
@@ -71,9 +73,11 @@ static void *play(void *argument) {
 }
 
 static void start_variant(int seed, const char *size) {
-    static const char *const cards[] = {"schedule:late", "schedule:random", "schedule:random,vmm:off", "schedule:random,alias:refused"};
+    static const char *const cards[] = {"schedule:late", "schedule:random",
+                                        "schedule:random,vmm:off", "schedule:random,alias:refused"};
     char card[128];
-    snprintf(card, sizeof card, "%s,%s,data:sparse,seed:%d", cards[seed % COUNT(cards)], size, seed);
+    snprintf(card, sizeof card, "%s,%s,data:sparse,seed:%d", cards[seed % COUNT(cards)], size,
+             seed);
     start(card, "");
     said();
 }

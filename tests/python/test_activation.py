@@ -5,8 +5,8 @@ import subprocess
 import sys
 
 import pytest
-from harness import NATIVE, OURS, environment, notices, python
 
+from harness import NATIVE, OURS, environment, notices, python
 from pageweave import _library, _setting
 
 REPORT = """
@@ -72,7 +72,10 @@ WAYS = {
         "del os.environ['PYTORCH_CUDA_ALLOC_CONF']",
     ),
     "install": ({"conf": NATIVE}, "import pageweave; pageweave.install(pinned_limit='1M')"),
-    "install after the import": ({"conf": NATIVE}, "import torch, pageweave; pageweave.install(pinned_limit=2**20, stitch=True)"),
+    "install after the import": (
+        {"conf": NATIVE},
+        "import torch, pageweave; pageweave.install(pinned_limit=2**20, stitch=True)",
+    ),
 }
 
 
@@ -88,7 +91,7 @@ def test_a_library_named_by_path_is_the_only_copy_in_children_too(tmp_path):
     copy = tmp_path / "my libs" / "libpageweave.so"
     copy.parent.mkdir()
     shutil.copy(_library.PACKAGED, copy)
-    show = "print({line.split(None, 5)[5].strip() for line in open('/proc/self/maps') if 'libpageweave' in line})"
+    show = "print({m[m.index('/') : -1] for m in open('/proc/self/maps') if 'libpageweave' in m})"
     script = f"""{REPORT}{show}
 import os, subprocess, sys
 sys.stdout.flush()
@@ -96,7 +99,9 @@ subprocess.run([sys.executable, "-c", {REPORT + show!r}], cwd="/", check=True)
 baseline = dict(os.environ, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")
 subprocess.run([sys.executable, "-c", {REPORT!r}], env=baseline, check=True)
 """
-    done = python("-c", script, conf="backend:my libs/libpageweave.so,pinned_limit:1M", cwd=tmp_path)
+    done = python(
+        "-c", script, conf="backend:my libs/libpageweave.so,pinned_limit:1M", cwd=tmp_path
+    )
     assert done.stdout.splitlines() == 2 * ["pageweave 1048576", str({str(copy)})] + ["native 0"]
 
 

@@ -1,11 +1,11 @@
 """What PyTorch's memory calls do on pageweave."""
 
 import pytest
-import simgpu
 import torch
-from harness import MIB, NATIVE, OURS, call, in_child
 
 import pageweave
+import simgpu
+from harness import MIB, NATIVE, OURS, call, in_child
 
 
 def block(size, device="cuda"):
@@ -41,7 +41,10 @@ def test_a_request_larger_than_the_card_raises_and_work_goes_on():
     seen = []
     total = torch.cuda.mem_get_info()[1]
     torch._C._cuda_attach_out_of_memory_observer(lambda *figures: seen.append(figures))
-    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"^CUDA out of memory\. Tried to allocate .* larger than the whole card"):
+    with pytest.raises(
+        torch.cuda.OutOfMemoryError,
+        match=r"^CUDA out of memory\. Tried to allocate .* larger than the whole card",
+    ):
         block(2 * total)
     assert [figures[:3] for figures in seen] == [(0, 2 * total, total)]
     assert torch.cuda.memory_stats()["num_ooms"] == 1
@@ -62,7 +65,9 @@ def test_the_memory_fraction_is_a_limit():
 @in_child()
 def test_the_profiler_sees_memory():
     block(1)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
+    ) as profile:
         block(3 * MIB)
     changes = [event.self_device_memory_usage for event in profile.events()]
     assert sorted(filter(None, changes)) == [-3 * MIB, 3 * MIB]
@@ -97,7 +102,9 @@ def test_pinned_blocks_are_not_reused_under_a_copy(conf):
         staged = torch.empty(MIB, pin_memory=True).fill_(value)
         assert staged.is_pinned() == ("pinned_limit" not in conf)
         copies.append(staged[1000:].to("cuda", non_blocking=True))
-    assert [(copy.min().item(), copy.max().item()) for copy in copies] == [(n, n) for n in range(40)]
+    assert [(copy.min().item(), copy.max().item()) for copy in copies] == [
+        (n, n) for n in range(40)
+    ]
     host = pageweave.stats()["host"]
     assert 0 < host["peak_pinned_bytes"] + host["peak_pageable_bytes"] < 32 * MIB
 

@@ -4,10 +4,10 @@ import json
 import subprocess
 
 import pytest
-import simgpu
-from harness import CHECKOUT, GIB, MIB, NATIVE, OURS, WORKLOADS, call, notices, python
 
 import pageweave
+import simgpu
+from harness import CHECKOUT, GIB, MIB, NATIVE, OURS, WORKLOADS, call, notices, python
 
 SCRIPT = WORKLOADS / "finetune.py"
 HIDDEN_STATES_PER_TOKEN = 28 * 4 * 3072 * 2
@@ -24,7 +24,9 @@ def test_pytorch_alone_dies_at_the_copy_to_the_host():
 @pytest.mark.parametrize(("cap", "by_path"), [("1G", False), ("200M", True), ("0", False)])
 def test_it_finishes_under_any_pinned_cap(cap, by_path):
     path = python("-m", "pageweave", "path").stdout.strip()
-    done = python(SCRIPT, "--steps=4", conf=f"backend:{path}" if by_path else OURS, card=f"pinned:{cap}")
+    done = python(
+        SCRIPT, "--steps=4", conf=f"backend:{path}" if by_path else OURS, card=f"pinned:{cap}"
+    )
     assert "finished" in done.stdout
     [notice] = notices(done)
     assert "pageable memory" in notice
@@ -60,12 +62,21 @@ def test_with_no_cap_it_pins_little_and_holds_little(tmp_path):
 
 def small_llama(device):
     import torch
+
     from workloads import finetune
 
     torch.use_deterministic_algorithms(True, warn_only=True)
     torch.utils.deterministic.fill_uninitialized_memory = False
     options = finetune.parse(
-        ["--shape=tiny", f"--device={device}", "--tokens", "64", "256", "--accumulate=2", "--steps=12"]
+        [
+            "--shape=tiny",
+            f"--device={device}",
+            "--tokens",
+            "64",
+            "320",
+            "--accumulate=2",
+            "--steps=8",
+        ]
     )
     losses = [loss for _, loss in finetune.train(finetune.build(options), options)]
     return losses, pageweave.stats()["devices"].get(0)
@@ -78,7 +89,7 @@ def cpu_losses():
     return losses
 
 
-TIGHT = 92 * MIB
+TIGHT = 72 * MIB
 
 
 @pytest.mark.parametrize(
@@ -86,7 +97,11 @@ TIGHT = 92 * MIB
 )
 def test_a_small_llama_on_a_tight_card_matches_the_cpu(cpu_losses, options, card):
     (losses, device), _ = call(
-        small_llama, "cuda", conf=f"{OURS},{options}", card=f"context:0,memory:{TIGHT},{card}", numerics=True
+        small_llama,
+        "cuda",
+        conf=f"{OURS},{options}",
+        card=f"context:0,memory:{TIGHT},{card}",
+        numerics=True,
     )
     assert losses == cpu_losses
     assert device["stitched_blocks"] > 10

@@ -201,7 +201,8 @@ CUresult cuMemGetInfo(size_t *free, size_t *total) {
 }
 
 static CUresult describe(CUresult error, bool in_words, const char **text) {
-#define ERROR(name, words) {CUDA_##name, "CUDA_" #name, words}
+#define ERROR(name, words)                                                                         \
+    { CUDA_##name, "CUDA_" #name, words }
     static const struct {
         CUresult error;
         const char *name, *words;

@@ -81,8 +81,8 @@ bool sim_resolve(uintptr_t address, sim_extent *extent) {
 
 static void *map_or_die(uintptr_t address, size_t size, int protection, int flags, int descriptor,
                         uint64_t offset) {
-    void *memory = mmap((void *)address, size, protection, flags | MAP_NORESERVE, descriptor,
-                        (off_t)offset);
+    void *memory =
+        mmap((void *)address, size, protection, flags | MAP_NORESERVE, descriptor, (off_t)offset);
     if (memory == MAP_FAILED) {
         perror("simgpu: mmap (is vm.max_map_count too low?)");
         abort();
@@ -121,8 +121,8 @@ static void unreserve(reservation *space) {
 static handle *create(size_t size, int device) {
     if (size > sim_free_memory(device))
         return NULL;
-    if (file < 0 && ((file = memfd_create("simgpu", MFD_CLOEXEC)) < 0 ||
-                     ftruncate(file, FILE_SIZE) != 0)) {
+    if (file < 0 &&
+        ((file = memfd_create("simgpu", MFD_CLOEXEC)) < 0 || ftruncate(file, FILE_SIZE) != 0)) {
         perror("simgpu: memfd");
         abort();
     }

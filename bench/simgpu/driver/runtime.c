@@ -118,7 +118,8 @@ CUresult cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
 /* cudaDeviceProp lost several fields in CUDA 13. Its size_t fields are written as ints, over
  * zeros, which is right on the little-endian machines that CUDA runs on. */
 static CUresult describe_device(char *properties, int device, bool cuda_13) {
-#define AT(before_13, since_13, name) {{before_13, since_13}, CU_DEVICE_ATTRIBUTE_##name}
+#define AT(before_13, since_13, name)                                                              \
+    { {before_13, since_13}, CU_DEVICE_ATTRIBUTE_##name }
     static const struct {
         size_t offset[2];
         CUdevice_attribute attribute;
@@ -178,7 +179,9 @@ CUresult cudaMalloc(CUdeviceptr *pointer, size_t size) {
     WITH_CONTEXT(size ? cuMemAlloc(pointer, size) : CUDA_SUCCESS);
 }
 
-CUresult cudaFree(CUdeviceptr pointer) { WITH_CONTEXT(pointer ? cuMemFree(pointer) : CUDA_SUCCESS); }
+CUresult cudaFree(CUdeviceptr pointer) {
+    WITH_CONTEXT(pointer ? cuMemFree(pointer) : CUDA_SUCCESS);
+}
 
 CUresult cudaHostAlloc(void **pointer, size_t size, unsigned flags) {
     WITH_CONTEXT(cuMemHostAlloc(pointer, size, flags));

@@ -54,9 +54,12 @@ static bool apply(pw_text key, pw_text value) {
         const char *key;
         size_t *field;
     } sizes[] = {
-        {"memory", &sim.card.memory},    {"context", &sim.card.context},
-        {"addresses", &sim.card.addresses}, {"pinned", &sim.pinned},
-        {"largest_pin", &sim.largest_pin},  {"driver", &sim.driver_version},
+        {"memory", &sim.card.memory},
+        {"context", &sim.card.context},
+        {"addresses", &sim.card.addresses},
+        {"pinned", &sim.pinned},
+        {"largest_pin", &sim.largest_pin},
+        {"driver", &sim.driver_version},
         {"seed", &sim.seed},
     };
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)

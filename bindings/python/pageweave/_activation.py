@@ -3,7 +3,6 @@
 import ctypes
 import os
 import sys
-from pathlib import Path
 
 from . import _adapter, _library, _setting
 
@@ -23,8 +22,12 @@ def _apply(setting: str) -> str:
     _library.load(path)
     theirs = _library.configure(setting)
     # A child may start in another folder.
-    relative = _setting.is_path(_setting.backend_in(setting)) and _setting.backend_in(setting) != path
-    _setting.remember(f'{_setting.unwrap(setting)},backend:"{path}"' if relative else setting, theirs)
+    relative = (
+        _setting.is_path(_setting.backend_in(setting)) and _setting.backend_in(setting) != path
+    )
+    _setting.remember(
+        f'{_setting.unwrap(setting)},backend:"{path}"' if relative else setting, theirs
+    )
     return theirs
 
 
@@ -45,13 +48,7 @@ def configure(setting: str) -> None:
 
 
 def _load_adapter() -> ctypes.CDLL:
-    import torch
-
-    if not torch.version.cuda:
-        raise _adapter.AdapterError("it is not a CUDA build")
-    target = _adapter.Target(
-        str(torch.__version__), torch._C._GLIBCXX_USE_CXX11_ABI, Path(torch.__file__).parent
-    )
+    target = _adapter.this_torch()
     try:
         return ctypes.CDLL(str(_adapter.obtain(target)))
     except OSError:
@@ -125,7 +122,7 @@ def install(**options: object) -> None:
     torch = sys.modules.get("torch")
     if _installed or not (torch and torch.cuda.is_initialized()):
         configure(",".join([earlier, *entries]))
-    import torch  # noqa: F811
+    import torch
 
     if not _installed:
         try:

@@ -36,6 +36,21 @@ class Target(NamedTuple):
         return 100 * (major - 2) + minor
 
 
+def this_torch() -> Target:
+    import torch
+
+    if not torch.version.cuda:
+        raise AdapterError("it is not a CUDA build")
+    return Target(
+        str(torch.__version__), torch._C._GLIBCXX_USE_CXX11_ABI, Path(torch.__file__).parent
+    )
+
+
+def translation_unit() -> str:
+    """All sources as one, because PyTorch's headers take nearly all of the time."""
+    return "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cpp")))
+
+
 def compile_flags(target: Target) -> list[str]:
     return [
         "-std=c++20" if target.minor >= 14 else "-std=c++17",
@@ -71,9 +86,9 @@ def build(target: Target, output: Path) -> None:
             f"-L{target.folder.parents[2]}",
             *(f"-l{name}" for name in _LIBRARIES),
         ]
-        # One unit, because PyTorch's headers take nearly all of the time.
-        unit = "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cpp")))
-        done = subprocess.run(command, input=unit.encode(), capture_output=True, check=False)
+        done = subprocess.run(
+            command, input=translation_unit().encode(), capture_output=True, check=False
+        )
         if done.returncode:
             log = output.with_suffix(".log")
             log.write_bytes(os.fsencode(shlex.join(command)) + b"\n" + done.stderr)
@@ -82,7 +97,9 @@ def build(target: Target, output: Path) -> None:
 
 
 def _file_name(target: Target) -> str:
-    digest = hashlib.sha256(repr((target.new_abi, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))).encode())
+    digest = hashlib.sha256(
+        repr((target.new_abi, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))).encode()
+    )
     # Builds from source can differ under one version number.
     interface = target.folder / "include/c10/cuda/CUDACachingAllocator.h"
     if not interface.is_file():

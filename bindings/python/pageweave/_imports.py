@@ -28,7 +28,11 @@ class _Finder:
         # Other finders of this kind search again from the top.
         self._searching.add(name)
         try:
-            specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+            specs = (
+                finder.find_spec(name, path, target)
+                for finder in sys.meta_path
+                if hasattr(finder, "find_spec")
+            )
             spec = next(filter(None, specs), None)
         finally:
             self._searching.discard(name)

@@ -69,7 +69,7 @@ def configure(options: str) -> str:
 
 
 def stats() -> dict[str, Any]:
-    """Counters for each device in use and for the host. docs/python.md lists them."""
+    """Counters for each device in use and for the host. docs/interfaces.md lists them."""
     length = 4095
     while True:
         text = ctypes.create_string_buffer(length + 1)

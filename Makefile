@@ -1,0 +1,63 @@
+# Every target does its own set-up. Python environments are kept outside the checkout.
+PYTHON ?= python3
+ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pageweave/envs
+STACKS := 2.5.1 2.11.0
+DEMO_STACK ?= 2.5.1
+export PYTHON
+export PATH := $(ENVS)/tools/bin:$(PATH)
+
+C_FILES = $(shell find allocator offload include bench bindings tests -name '*.[ch]' -o -name '*.cpp')
+CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(CI),ON,OFF) \
+	-DPython_EXECUTABLE="$(ENVS)/tools/bin/python" --log-level=WARNING
+
+.PHONY: build tools demo test test-c test-gpu lint format clean
+.NOTPARALLEL:
+
+build: tools
+	$(CONFIGURE) -B build
+	cmake --build build
+
+tools:
+	@scripts/system-packages.sh g++
+	@scripts/environment.sh "$(ENVS)" tools
+
+install-%: tools
+	@scripts/environment.sh "$(ENVS)" $*
+	"$(ENVS)/$*/bin/python" -m pip install -q --disable-pip-version-check --force-reinstall .
+
+demo: build install-$(DEMO_STACK)
+	"$(ENVS)/$(DEMO_STACK)/bin/python" bench/demo.py
+
+test: test-c lint $(STACKS:%=test-torch-%)
+
+test-c: tools
+	@scripts/system-packages.sh check pkg-config
+	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
+	cmake --build build
+	build/c_tests
+
+test-torch-%: build install-%
+	"$(ENVS)/$*/bin/python" -m pytest -q -n auto --maxprocesses 4 $(TESTS)
+
+# Sets nothing up, because the machine may have no network.
+test-gpu: PATH := $(subst $(ENVS)/tools/bin:,,$(PATH))
+test-gpu:
+	@tests/gpu/run.sh
+
+lint: tools install-2.11.0
+	@scripts/system-packages.sh clang-format clang-tidy check pkg-config
+	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
+	@clang-format --dry-run --Werror $(C_FILES)
+	ruff format --check .
+	ruff check .
+	mypy --python-executable "$(ENVS)/2.11.0/bin/python"
+	@printf '%s\n' $(filter %.c,$(C_FILES)) | xargs -P "$$(nproc)" -n 8 clang-tidy --quiet -p build
+	"$(ENVS)/2.11.0/bin/python" scripts/check_adapter.py --tidy
+
+format: tools
+	@clang-format -i $(C_FILES)
+	ruff check --fix-only --quiet .
+	ruff format .
+
+clean:
+	rm -rf build dist

@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Usage: environment.sh FOLDER NAME
+# Makes FOLDER/NAME a Python environment with scripts/stacks/NAME.txt in it, unless it is one.
+set -euo pipefail
+folder=$1/$2
+list=$(dirname "$0")/stacks/$2.txt
+
+cmp -s "$list" "$folder/installed.txt" && "$folder/bin/python" -c '' && exit 0
+echo "Setting up $folder"
+if [[ $2 == tools ]]; then
+    "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || "$(dirname "$0")/system-packages.sh" python3-venv
+    "${PYTHON:-python3}" -m venv --clear "$folder"
+    "$folder/bin/python" -m pip install -q --disable-pip-version-check -r "$list"
+else
+    # uv is several times faster at unpacking PyTorch, but does not read pip's settings.
+    index=${PIP_INDEX_URL:-$("$1/tools/bin/python" -m pip config get global.index-url 2>/dev/null || true)}
+    [[ -z $index ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
+    "$1/tools/bin/python" -m venv --clear "$folder"
+    "$1/tools/bin/uv" pip install -q --python "$folder/bin/python" -r "$list" pytest pytest-xdist
+fi
+cp "$list" "$folder/installed.txt"

@@ -1,0 +1,148 @@
+"""The CUDA driver through ctypes, as far as the probes need it."""
+
+import ctypes
+import functools
+import struct
+import time
+from ctypes import byref, c_int, c_uint64
+from pathlib import Path
+
+MIB, GIB = 2**20, 2**30
+DEVICE, HOST, HOST_NUMA = 1, 2, 3
+OUT_OF_MEMORY, NOT_READY = 2, 600
+THREADS = 256
+
+
+class DriverError(RuntimeError):
+    pass
+
+
+@functools.cache
+def library():
+    return ctypes.CDLL("libcuda.so.1")
+
+
+def code(name, *arguments):
+    """Calls the driver. Every integer goes in a whole register, which suits any width."""
+    wide = [c_uint64(each) if isinstance(each, int) else each for each in arguments]
+    return getattr(library(), name)(*wide)
+
+
+def call(name, *arguments):
+    result = code(name, *arguments)
+    if result:
+        raise DriverError(f"{name} gave {result}")
+
+
+def get(name, *arguments):
+    """Calls a function whose first parameter is its result."""
+    result = c_uint64()
+    call(name, byref(result), *arguments)
+    return result.value
+
+
+def start():
+    call("cuInit", 0)
+    context = get("cuDevicePrimaryCtxRetain", 0)
+    call("cuCtxSetCurrent", context)
+    return context
+
+
+def attribute(number):
+    value = c_int()
+    result = code("cuDeviceGetAttribute", byref(value), number, 0)
+    return f"error {result}" if result else value.value
+
+
+def free_memory():
+    return get("cuMemGetInfo_v2", byref(c_uint64()))
+
+
+def seconds(action, *arguments):
+    began = time.perf_counter()
+    action(*arguments)
+    return time.perf_counter() - began
+
+
+def properties(location=DEVICE):
+    return struct.pack("iiii16x", 1, 0, location, 0)
+
+
+def granularity(location=DEVICE):
+    return get("cuMemGetAllocationGranularity", properties(location), 0)
+
+
+def reserve(size):
+    return get("cuMemAddressReserve", size, 0, 0, 0)
+
+
+def create(size, location=DEVICE):
+    return get("cuMemCreate", size, properties(location), 0)
+
+
+READ_WRITE = struct.pack("iii", DEVICE, 0, 3)
+
+
+def grant(address, size):
+    call("cuMemSetAccess", address, size, READ_WRITE, 1)
+
+
+def mapped(handles, size):
+    """The handles, each of that size, side by side at a new address."""
+    address = reserve(len(handles) * size)
+    for index, handle in enumerate(handles):
+        call("cuMemMap", address + index * size, size, 0, handle, 0)
+    grant(address, len(handles) * size)
+    return address
+
+
+def new_stream():
+    return get("cuStreamCreate", 1)
+
+
+def read_word(address):
+    word = ctypes.c_uint32()
+    call("cuCtxSynchronize")
+    call("cuMemcpy", byref(word), address, 4)
+    return word.value
+
+
+@functools.cache
+def kernel(name, overlapping=False):
+    text = Path(__file__).with_name("kernels.ptx").read_text()
+    if overlapping:
+        text = text.replace(".version 6.0", ".version 7.8").replace("sm_50", "sm_90")
+        text = text.replace("// OVERLAP", "griddepcontrol.launch_dependents; griddepcontrol.wait;")
+    return get("cuModuleGetFunction", get("cuModuleLoadData", text.encode()), name.encode())
+
+
+def launch(name, threads, stream, *arguments, overlapping=False):
+    """An overlapping kernel starts while the one before it still runs, as Hopper allows."""
+    values = [c_uint64(each) for each in arguments]
+    pointers = (c_uint64 * len(values))(*map(ctypes.addressof, values))
+    width = min(threads, THREADS)
+    overlap = ctypes.create_string_buffer(struct.pack("i4xi60x", 6, 1))
+    config = struct.pack(
+        "7I4xQQI4x", threads // width, 1, 1, width, 1, 1, 0, stream, ctypes.addressof(overlap), 1
+    )
+    if overlapping:
+        call("cuLaunchKernelEx", config, kernel(name, True), pointers, 0)
+    else:
+        call(
+            "cuLaunchKernel",
+            kernel(name),
+            threads // width,
+            1,
+            1,
+            width,
+            1,
+            1,
+            0,
+            stream,
+            pointers,
+            0,
+        )
+
+
+def spin(stream, duration):
+    launch("spin", 1, stream, int(duration * 1e9))

@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# Builds pageweave and tests it on this machine's GPU, with no network. PYTHON names an
+# interpreter that has torch, transformers, peft and pytest; nothing is installed into it.
+set -euo pipefail
+cd "$(dirname "$0")/../.."
+python=${PYTHON:-python3}
+work=$PWD/build/gpu
+results=${RESULTS:-$work}
+
+if ! "$python" bench/has_gpu.py; then
+    echo "make test-gpu needs an NVIDIA GPU, and this machine has none." >&2
+    exit 1
+fi
+if ! "$python" -c 'import peft, pytest, torch, transformers'; then
+    echo "Set PYTHON to an interpreter that has torch, transformers, peft and pytest." >&2
+    exit 1
+fi
+
+cmake -S . -B "$work" -DPAGEWEAVE_BENCH=ON -DPython_EXECUTABLE="$(command -v "$python")" >/dev/null
+cmake --build "$work" --parallel
+
+# An environment that holds pageweave alone, and sees the packages of the given one.
+"$python" -m venv --clear --without-pip "$work/env"
+site=$("$work/env/bin/python" -c 'import sysconfig; print(sysconfig.get_path("purelib"))')
+"$python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' >"$site/outer.pth"
+cmake --install "$work" --component python --prefix "$site" >/dev/null
+
+export SIMGPU_DIR=$work/simgpu PYTHONPATH=$PWD/bench PAGEWEAVE_TEST_GPU=1 PYTHONUNBUFFERED=1
+mkdir -p "$results"
+status=0
+timeout 130 "$work/env/bin/python" tests/gpu/probe.py --report "$results/probes.json" || status=1
+timeout 320 "$work/env/bin/python" -m pytest -v --tb=short --junitxml="$results/tests.xml" || status=1
+echo "The answers are in $results."
+exit $status
