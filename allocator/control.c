@@ -105,10 +105,14 @@ void pageweave_reset_device_stats(int device, unsigned what) {
         return;
     pthread_mutex_lock(&target->lock);
     pageweave_device_stats *stats = &target->stats;
-    pageweave_counter *by_class[] = {stats->blocks,          stats->requested_bytes,
-                                     stats->allocated_bytes, stats->active_blocks,
-                                     stats->active_bytes,    stats->held_bytes};
-    for (size_t i = 0; i < sizeof by_class / sizeof *by_class; i++)
+    pageweave_counter *by_class[] = {stats->blocks,
+                                     stats->requested_bytes,
+                                     stats->allocated_bytes,
+                                     stats->active_blocks,
+                                     stats->active_bytes,
+                                     stats->held_bytes,
+                                     NULL};
+    for (size_t i = 0; by_class[i]; i++)
         pw_counters_reset(by_class[i], PAGEWEAVE_CLASSES, what);
     pw_counters_reset(&stats->handles, 1, what);
     pw_counters_reset(&stats->views, 1, what);

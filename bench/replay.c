@@ -79,6 +79,7 @@ static trace read_trace(FILE *file, uintptr_t device) {
             if (!position)
                 stop(number, "this id is not allocated");
             next.allocation = position - 1;
+            /* NOLINTNEXTLINE(clang-analyzer-core.uninitialized.Assign): realloc kept it */
             live_bytes -= result.operations[next.allocation].bytes;
         }
         result.operations[result.count++] = next;

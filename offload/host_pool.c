@@ -290,9 +290,10 @@ void pageweave_reset_host_stats(unsigned what) {
         return;
     pthread_mutex_lock(&chunks.lock);
     pageweave_host_stats *stats = &chunks.stats;
-    pageweave_counter *counters[] = {&stats->blocks, &stats->live_bytes, &stats->pinned_chunks,
-                                     &stats->pinned_bytes, &stats->pageable_bytes};
-    for (size_t i = 0; i < sizeof counters / sizeof *counters; i++)
+    pageweave_counter *counters[] = {&stats->blocks,         &stats->live_bytes,
+                                     &stats->pinned_chunks,  &stats->pinned_bytes,
+                                     &stats->pageable_bytes, NULL};
+    for (size_t i = 0; counters[i]; i++)
         pw_counters_reset(counters[i], 1, what);
     if (what & PAGEWEAVE_RESET_TOTALS)
         stats->pageable_blocks = stats->refused_pins = stats->waits = 0;

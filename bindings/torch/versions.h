@@ -58,10 +58,10 @@ using DeviceStats = decltype(caching::getDeviceStats(0));
 
 #if TORCH_MINOR >= 10
 #define HOST_STATS(stats)                                                                          \
-    stats.active_requests, stats.active_bytes, stats.allocations, stats.allocated_bytes
+    (stats).active_requests, (stats).active_bytes, (stats).allocations, (stats).allocated_bytes
 #else
 #define HOST_STATS(stats)                                                                          \
-    stats.allocation, stats.allocated_bytes, stats.segment, stats.reserved_bytes
+    (stats).allocation, (stats).allocated_bytes, (stats).segment, (stats).reserved_bytes
 #endif
 
 /* The share of the card that PyTorch's own options allow. */

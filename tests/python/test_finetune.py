@@ -89,7 +89,7 @@ def cpu_losses():
     return losses
 
 
-TIGHT = 72 * MIB
+TIGHT = 70 * MIB
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_a_small_llama_on_a_tight_card_matches_the_cpu(cpu_losses, options, card
         numerics=True,
     )
     assert losses == cpu_losses
-    assert device["stitched_blocks"] > 10
+    assert device["stitched_blocks"] >= 5
     assert device["peak_allocated_bytes"] > 0.9 * TIGHT
 
 

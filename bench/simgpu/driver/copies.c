@@ -130,8 +130,8 @@ CUresult sim_launch(CUstream stream) {
     return CUDA_SUCCESS;
 }
 
-int simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,
-                  size_t count) {
+CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,
+                       size_t count) {
     SIM_LOCK();
     if (simgpu_hazard()[0])
         return CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -149,7 +149,7 @@ int simgpu_kernel(const char *name, int device, void *stream, const simgpu_acces
     return CUDA_SUCCESS;
 }
 
-int simgpu_host_access(const char *name, const simgpu_access *accesses, size_t count) {
+CUresult simgpu_host_access(const char *name, const simgpu_access *accesses, size_t count) {
     SIM_LOCK();
     for (size_t i = 0; i < count; i++)
         SIM_TRY(sim_touch(NULL, name, accesses[i]));

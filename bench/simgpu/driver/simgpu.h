@@ -6,6 +6,7 @@
 #include <stdint.h>
 
 #pragma GCC visibility push(default)
+#include <cuda.h>
 
 /* Applies settings on top of the SIMGPU variable. A mistake ends the process, naming it. */
 void simgpu_configure(const char *settings);
@@ -28,11 +29,11 @@ typedef struct {
 } simgpu_access;
 
 /* Announces a kernel whose work the caller then does at once, on the CPU. Its accesses count as
- * unfinished until the host has waited for them. Returns a CUresult. */
-int simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,
-                  size_t count);
+ * unfinished until the host has waited for them. */
+CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,
+                       size_t count);
 
-/* Announces that the CPU is about to touch host memory. Returns a CUresult. */
-int simgpu_host_access(const char *name, const simgpu_access *accesses, size_t count);
+/* Announces that the CPU is about to touch host memory. */
+CUresult simgpu_host_access(const char *name, const simgpu_access *accesses, size_t count);
 
 #pragma GCC visibility pop

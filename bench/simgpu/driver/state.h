@@ -1,10 +1,6 @@
 /* What the parts of the simulated driver share. One recursive lock guards all of it. */
 #pragma once
 
-#pragma GCC visibility push(default)
-#include <cuda.h>
-#pragma GCC visibility pop
-
 #include <stdlib.h>
 #include <string.h>
 

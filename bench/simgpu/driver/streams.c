@@ -4,8 +4,8 @@
 struct CUstream_st {
     int device, priority;
     bool non_blocking, destroyed;
-    sim_lane *lane; /* opened on first use: PyTorch creates many streams that it never uses */
     unsigned asked;
+    sim_lane *lane; /* opened on first use: PyTorch creates many streams that it never uses */
     struct CUstream_st *made_before; /* destroyed streams are kept, to catch their later use */
 };
 
