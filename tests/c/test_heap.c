@@ -19,11 +19,11 @@ TEST(scattered_pages_serve_one_block) {
     void *kept[8];
     start("memory:256M", "headroom:0");
     fragment(kept);
-    int64_t created = counter("cuMemCreate");
+    int64_t created = counter("cuMemCreate"), waits = counter("host_waits");
     void *large = allocate(128 * MIB, NULL);
     stamp(large, 128 * MIB, 99, NULL);
     ck_assert_int_eq(counter("cuMemCreate"), created);
-    ck_assert_int_eq(counter("host_waits"), 3); /* all in the start-up trial */
+    ck_assert_int_eq(counter("host_waits"), waits);
     ck_assert_int_eq(device_stats().stitched_blocks, 1);
     for (size_t i = 0; i < 8; i++)
         check_stamp(kept[i], 16 * MIB, i, NULL);

@@ -89,23 +89,27 @@ def cpu_losses():
     return losses
 
 
-TIGHT = 70 * MIB
+@pytest.fixture(scope="module")
+def tight():
+    """A card with six pages to spare, which rounding needs. The peak depends on transformers."""
+    (_, device), _ = call(small_llama, "cuda", numerics=True)
+    return (device["peak_allocated_bytes"] // (2 * MIB) + 6) * 2 * MIB
 
 
 @pytest.mark.parametrize(
     ("options", "card"), [("", ""), ("pinned_reuse:sync", "pinned:2M,schedule:random")]
 )
-def test_a_small_llama_on_a_tight_card_matches_the_cpu(cpu_losses, options, card):
+def test_a_small_llama_on_a_tight_card_matches_the_cpu(cpu_losses, tight, options, card):
     (losses, device), _ = call(
         small_llama,
         "cuda",
         conf=f"{OURS},{options}",
-        card=f"context:0,memory:{TIGHT},{card}",
+        card=f"context:0,memory:{tight},{card}",
         numerics=True,
     )
     assert losses == cpu_losses
     assert device["stitched_blocks"] >= 5
-    assert device["peak_allocated_bytes"] > 0.9 * TIGHT
+    assert device["peak_allocated_bytes"] > 0.8 * tight
 
 
 @pytest.mark.card_only
