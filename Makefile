@@ -31,10 +31,11 @@ demo: build install-$(DEMO_STACK)
 test: test-c lint $(STACKS:%=test-torch-%)
 
 test-c: tools
-	@scripts/system-packages.sh check pkg-config
+	@scripts/system-packages.sh check pkg-config libjemalloc2
 	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
 	cmake --build build
 	build/c_tests
+	LD_PRELOAD=libjemalloc.so.2 build/c_tests
 
 test-torch-%: build install-%
 	"$(ENVS)/$*/bin/python" -m pytest -q -n auto --maxprocesses 4 $(TESTS)

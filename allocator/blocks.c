@@ -35,6 +35,7 @@ static pageweave_status allocate(pw_device *device, pw_block *block) {
     pw_class_up(device->stats.blocks, size_class, 1);
     pw_class_up(device->stats.requested_bytes, size_class, block->requested);
     pw_class_up(device->stats.allocated_bytes, size_class, block->size);
+    device->recent_peak = pw_max(device->recent_peak, pw_allocated(device));
     trace(device, 'a', block);
     return PAGEWEAVE_OK;
 }

@@ -117,6 +117,7 @@ typedef struct {
     size_t ceiling; /* holding more than this eats into headroom */
     uint64_t next_trim, trim_interval;
 
+    size_t recent_peak; /* of allocated bytes, since the spill forecast last read it */
     pageweave_device_stats stats;
 } pw_device;
 
@@ -126,6 +127,10 @@ static inline size_t pw_held(const pw_device *device) {
 
 static inline size_t pw_active(const pw_device *device) {
     return (size_t)device->stats.active_bytes[PAGEWEAVE_ALL].current;
+}
+
+static inline size_t pw_allocated(const pw_device *device) {
+    return (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].current;
 }
 
 static inline size_t pw_pages_for(const pw_device *device, size_t bytes) {

@@ -1,4 +1,4 @@
-/* pageweave: a CUDA caching allocator that remaps pages, and a pinned host pool.
+/* pageweave: a CUDA caching allocator that remaps pages, a pinned host pool, and offload.
  *
  * Every function may be called from any thread, needs no set-up call and leaves the
  * caller's CUDA context as it was. None may be called while a stream is being captured. */
@@ -36,6 +36,16 @@ PAGEWEAVE_API const char *pageweave_last_error(void);
 PAGEWEAVE_API pageweave_status pageweave_configure(const char *options, char *torch_options,
                                                    size_t capacity);
 
+typedef enum {
+    PAGEWEAVE_OFFLOAD_OFF,
+    PAGEWEAVE_OFFLOAD_ASKED,
+    PAGEWEAVE_OFFLOAD_CHECKPOINTS,
+    PAGEWEAVE_OFFLOAD_AUTO,
+} pageweave_offload_mode;
+
+/* The offload option, for a binding to act on. Reading it does not fix the options. */
+PAGEWEAVE_API pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode);
+
 /* Device memory
  *
  * A block belongs to the stream it was allocated on, and may be freed while that stream
@@ -48,6 +58,8 @@ PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pagewe
 
 /* Promises that the stream is never destroyed, which saves recording an event at each free. */
 #define PAGEWEAVE_PERMANENT_STREAM 1U
+/* Fails, with no message, rather than use headroom, spill or overflow. */
+#define PAGEWEAVE_OPTIONAL 2U
 
 PAGEWEAVE_API pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
                                                   pageweave_stream stream, unsigned flags);
@@ -90,8 +102,82 @@ PAGEWEAVE_API pageweave_status pageweave_host_release(void *pointer);
 PAGEWEAVE_API pageweave_status pageweave_host_record_stream(void *pointer, int device,
                                                             pageweave_stream stream);
 
-/* Gives back every chunk that holds no live block and no unfinished copy. */
+/* Gives back the host memory that holds no live block, no parcel and no unfinished copy. */
 PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);
+
+/* Offload
+ *
+ * A parcel is device data that may wait on the host. Its device memory can come from any
+ * allocator, and stays its keeper's to free and to allocate again. A ledger orders one keeper's
+ * parcels on one device, and decides what moves when: after each save, claim and flush, the
+ * keeper runs errands until there are none.
+ *
+ * Calls on one parcel must not overlap. A stream must outlive the parcels it was named for. */
+
+typedef struct pageweave_ledger pageweave_ledger;
+typedef struct pageweave_parcel pageweave_parcel;
+
+/* A ledger lasts as long as the process. Opening the first pins the staging ring. */
+PAGEWEAVE_API pageweave_status pageweave_ledger_open(pageweave_ledger **ledger, int device);
+
+/* Has every copy out finish, in stream order, in the errands that follow. */
+PAGEWEAVE_API void pageweave_ledger_flush(pageweave_ledger *ledger);
+
+typedef enum {
+    PAGEWEAVE_NO_ERRAND,
+    PAGEWEAVE_SEND,         /* call pageweave_parcel_send */
+    PAGEWEAVE_SEND_IF_IDLE, /* the same, if nothing else refers to the data */
+    PAGEWEAVE_RELEASE,      /* call pageweave_parcel_release, then free the device memory */
+    PAGEWEAVE_FETCH,        /* allocate device memory, then call pageweave_parcel_fetch */
+} pageweave_errand;
+
+/* Sets `tag` to that of the parcel meant. The keeper may pass over any errand. */
+PAGEWEAVE_API pageweave_errand pageweave_next_errand(pageweave_ledger *ledger, uint64_t *tag);
+
+/* For a ledger of PAGEWEAVE_MOVE_WHEN_NEEDED parcels in pageweave's own blocks. When the card is
+ * short, the allocating thread calls `run_errands`, with no lock of the library's held. */
+PAGEWEAVE_API void pageweave_ledger_answer_shortages(pageweave_ledger *ledger,
+                                                     void (*run_errands)(pageweave_ledger *ledger));
+
+PAGEWEAVE_API pageweave_status pageweave_parcel_open(pageweave_parcel **parcel,
+                                                     pageweave_ledger *ledger, size_t size,
+                                                     uint64_t tag);
+
+/* Afterwards the device memory may be freed, as after a release. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_close(pageweave_parcel *parcel);
+
+typedef enum {
+    PAGEWEAVE_MOVE_NOW,        /* copied at once, and released at the next flush */
+    PAGEWEAVE_MOVE_WHEN_IDLE,  /* as soon as nothing else refers to it */
+    PAGEWEAVE_MOVE_WHEN_NEEDED /* when idle, and only if the card is short of memory */
+} pageweave_urgency;
+
+#define PAGEWEAVE_UNCHANGED 1U  /* saved before with the same contents, so a host copy holds */
+#define PAGEWEAVE_RECOMPUTED 2U /* saved during backward, which starts no new step */
+
+/* Notes that the data, now on the device, will be claimed later. Parcels are expected back in the
+ * reverse order of their last saves; consecutive saves of equal `rank` are wanted together. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_save(pageweave_parcel *parcel,
+                                                     pageweave_urgency urgency, uint64_t rank,
+                                                     unsigned flags);
+
+/* Copies the data out, after all that `stream` has been given. Past host_limit this fails with
+ * PAGEWEAVE_OUT_OF_HOST_MEMORY, and the data stays on the card. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_send(pageweave_parcel *parcel, const void *source,
+                                                     pageweave_stream stream);
+
+/* Makes the stream of the last send or fetch wait for that copy, so that the device memory can be
+ * freed in its order. Fails with PAGEWEAVE_OUT_OF_HOST_MEMORY if the host has no copy. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_release(pageweave_parcel *parcel);
+
+/* Starts copying the data back, into memory that was allocated on `stream`. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_fetch(pageweave_parcel *parcel, void *target,
+                                                      pageweave_stream stream);
+
+/* Makes the data ready for `stream`. Released data is fetched into `target` first, unless that is
+ * NULL because the keeper has the data after all. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_claim(pageweave_parcel *parcel, void *target,
+                                                      pageweave_stream stream);
 
 /* Statistics. Fields are only ever appended; pass sizeof the struct. */
 
@@ -121,8 +207,19 @@ typedef struct {
     pageweave_counter blocks, live_bytes;
     pageweave_counter pinned_chunks, pinned_bytes, pageable_bytes;
     int64_t pageable_blocks, refused_pins, waits;
-    int64_t pinned_limit;
+    int64_t pinned_limit, jemalloc;
 } pageweave_host_stats;
+
+typedef struct {
+    pageweave_counter stored_bytes;                 /* of parcels, on the host */
+    pageweave_counter pinned_bytes, pageable_bytes; /* held for them, out of the host pool */
+    int64_t ring_bytes, host_limit;
+    int64_t bytes_to_host, bytes_to_device;
+    int64_t staged_bytes; /* of both, the part that went to or from pageable memory */
+    int64_t late_fetches; /* claims that found nothing prefetched */
+    int64_t refused_sends;
+    int64_t stalled_nanoseconds; /* that callers waited for the copying thread */
+} pageweave_offload_stats;
 
 #define PAGEWEAVE_RESET_PEAKS 1U
 #define PAGEWEAVE_RESET_TOTALS 2U
@@ -133,6 +230,7 @@ PAGEWEAVE_API void pageweave_get_device_stats(int device, pageweave_device_stats
 PAGEWEAVE_API void pageweave_reset_device_stats(int device, unsigned what);
 PAGEWEAVE_API void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size);
 PAGEWEAVE_API void pageweave_reset_host_stats(unsigned what);
+PAGEWEAVE_API void pageweave_get_offload_stats(pageweave_offload_stats *stats, size_t size);
 
 /* All statistics as JSON. Returns the full length, as snprintf does. */
 PAGEWEAVE_API size_t pageweave_stats_json(char *buffer, size_t capacity);

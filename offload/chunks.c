@@ -18,6 +18,13 @@ size_t pw_chunk_preferred(size_t block_size) {
     return block_size < SMALL_BLOCK ? SHARED_CHUNK : pw_chunk_least(block_size + block_size / 8);
 }
 
+pw_chunk *pw_chunks_find(const pw_chunks *chunks, uintptr_t address) {
+    pw_chunk *chunk = chunks->list;
+    while (chunk && address - chunk->first->start >= chunk->size)
+        chunk = chunk->next;
+    return chunk;
+}
+
 static bool is_idle(const pw_chunk *chunk, pw_tier tier) {
     return chunk->tier == tier && chunk->first->holes && pw_range_fills_span(chunk->first);
 }

@@ -41,6 +41,9 @@ pw_holes *pw_chunks_holes(pw_chunks *chunks, pw_tier tier, size_t block_size);
 size_t pw_chunk_least(size_t block_size);
 size_t pw_chunk_preferred(size_t block_size);
 
+/* NULL for memory from elsewhere. */
+pw_chunk *pw_chunks_find(const pw_chunks *chunks, uintptr_t address);
+
 size_t pw_chunks_idle_bytes(const pw_chunks *chunks, pw_tier tier);
 
 /* Adds a chunk for such a block. A pin that the driver refuses lowers pinned_limit. */

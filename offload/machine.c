@@ -58,3 +58,26 @@ size_t pw_usable_ram(void) {
     size_t machine = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
     return pw_min(machine, pw_cgroup_limit("/proc/self/cgroup", "/sys/fs/cgroup"));
 }
+
+/* As torchrun and accelerate, Open MPI, and Intel MPI or MPICH announce it. */
+static size_t local_ranks(void) {
+    const char *names[] = {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        const char *text = getenv(names[i]);
+        long count = text ? strtol(text, NULL, 10) : 0;
+        if (count > 0)
+            return (size_t)count;
+    }
+    return 1;
+}
+
+/* Pinned pages cannot be swapped or reclaimed: leave the rest of the machine half. */
+size_t pw_pinned_limit(const pw_options *options) {
+    return options->pinned_limit != PW_AUTO ? options->pinned_limit
+                                            : pw_usable_ram() / 2 / local_ranks();
+}
+
+size_t pw_host_limit(const pw_options *options) {
+    return options->host_limit != PW_AUTO ? options->host_limit
+                                          : pw_usable_ram() / 3 * 2 / local_ranks();
+}

@@ -1,6 +1,10 @@
 #pragma once
 
-#include <stddef.h>
+#include "allocator/base/options.h"
+
+/* The options of these names, or what the machine allows each of its ranks. */
+size_t pw_pinned_limit(const pw_options *options);
+size_t pw_host_limit(const pw_options *options);
 
 /* The RAM that this process may use: the machine's, or its cgroup's limit if that is lower. */
 size_t pw_usable_ram(void);

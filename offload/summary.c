@@ -8,6 +8,7 @@
 #include "allocator/device.h"
 #include "allocator/validate.h"
 #include "offload/host_pool.h"
+#include "offload/store.h"
 
 typedef struct {
     char *buffer;
@@ -51,6 +52,24 @@ static void put_device(writer *out, int ordinal) {
     put(out, "\"stitching\":%s}", stats.stitching ? "true" : "false");
 }
 
+static void put_offload(writer *out) {
+    pageweave_offload_stats stats;
+    pageweave_get_offload_stats(&stats, sizeof stats);
+    put(out, "\"offload\":{");
+    put_number(out, "bytes_to_host", stats.bytes_to_host);
+    put_number(out, "bytes_to_device", stats.bytes_to_device);
+    put_number(out, "staged_bytes", stats.staged_bytes);
+    put_counter(out, "stored_bytes", stats.stored_bytes);
+    put_counter(out, "pinned_bytes", stats.pinned_bytes);
+    put_counter(out, "pageable_bytes", stats.pageable_bytes);
+    put_number(out, "ring_bytes", stats.ring_bytes);
+    put_number(out, "host_limit", stats.host_limit);
+    put_number(out, "late_fetches", stats.late_fetches);
+    put_number(out, "refused_sends", stats.refused_sends);
+    /* Not %f, whose decimal point follows the locale. */
+    put(out, "\"stalled_seconds\":%" PRId64 "e-9}", stats.stalled_nanoseconds);
+}
+
 size_t pageweave_stats_json(char *buffer, size_t capacity) {
     writer out = {.capacity = capacity};
     out.buffer = buffer;
@@ -70,7 +89,10 @@ size_t pageweave_stats_json(char *buffer, size_t capacity) {
     put_number(&out, "refused_pins", host.refused_pins);
     put_number(&out, "pageable_blocks", host.pageable_blocks);
     put_number(&out, "waits", host.waits);
-    put(&out, "\"pinned_limit\":%" PRId64 "}}", host.pinned_limit);
+    put_number(&out, "pinned_limit", host.pinned_limit);
+    put(&out, "\"pool\":\"%s\"},", host.jemalloc ? "jemalloc" : "pageweave");
+    put_offload(&out);
+    put(&out, "}");
     return out.length;
 }
 
@@ -91,6 +113,14 @@ static void summarize(void) {
     pw_say("host pool: peak %s live, %s pinned, %s pageable; %" PRId64 " pins, %" PRId64 " refused",
            PW_SIZE(host.live_bytes.peak), PW_SIZE(host.pinned_bytes.peak),
            PW_SIZE(host.pageable_bytes.peak), host.pinned_chunks.added, host.refused_pins);
+    pageweave_offload_stats offload;
+    pageweave_get_offload_stats(&offload, sizeof offload);
+    if (offload.bytes_to_host)
+        pw_say("offload: %s to the host and %s back, %s of it through pageable memory; peak %s "
+               "stored; stalled for %.2f s",
+               PW_SIZE(offload.bytes_to_host), PW_SIZE(offload.bytes_to_device),
+               PW_SIZE(offload.staged_bytes), PW_SIZE(offload.stored_bytes.peak),
+               (double)offload.stalled_nanoseconds / 1e9);
 }
 
 static void register_summary(void) { atexit(summarize); }
@@ -109,5 +139,6 @@ pageweave_status pageweave_validate(void) {
         pthread_mutex_unlock(&device->lock);
         PW_TRY(status);
     }
+    PW_TRY(pw_store_validate());
     return pw_host_pool_validate();
 }

@@ -23,6 +23,7 @@
     X(alloc, cuMemAlloc_v2)                                                                        \
     X(free, cuMemFree_v2)                                                                          \
     X(host_alloc, cuMemHostAlloc)                                                                  \
+    X(host_device_pointer, cuMemHostGetDevicePointer_v2) \
     X(host_free, cuMemFreeHost)                                                                    \
     X(copy_to_device, cuMemcpyHtoDAsync_v2)                                                        \
     X(copy_to_host, cuMemcpyDtoHAsync_v2)                                                          \

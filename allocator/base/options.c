@@ -29,9 +29,33 @@ static bool read_switch(pw_text text, void *field) {
     return pw_parse_switch(text.length ? text : pw_text_of("on"), field);
 }
 
+/* `words` are in the order of their enumeration, and end with NULL. */
+static bool read_word(pw_text text, int *field, const char *const *words) {
+    for (*field = 0; words[*field]; ++*field)
+        if (pw_text_is(text, words[*field]))
+            return true;
+    return false;
+}
+
 static bool read_reuse(pw_text text, void *field) {
-    *(int *)field = pw_text_is(text, "sync") ? PW_REUSE_AFTER_SYNC : PW_REUSE_AFTER_EVENTS;
-    return pw_text_is(text, "sync") || pw_text_is(text, "events");
+    return read_word(text, field, (const char *[]){"events", "sync", NULL});
+}
+
+static bool read_pool(pw_text text, void *field) {
+    return read_word(text, field, (const char *[]){"pageweave", "jemalloc", NULL});
+}
+
+static bool read_offload(pw_text text, void *field) {
+    bool on = true;
+    if (pw_parse_switch(text, &on) && !on)
+        text = pw_text_of("off");
+    else if (pw_text_is(text, "checkpoint"))
+        text = pw_text_of("checkpoints");
+    return read_word(text, field, (const char *[]){"off", "asked", "checkpoints", "auto", NULL});
+}
+
+static bool read_overflow(pw_text text, void *field) {
+    return pw_parse_size(pw_text_is(text, "off") ? pw_text_of("0") : text, field);
 }
 
 static bool read_path(pw_text text, void *field) {
@@ -60,6 +84,10 @@ static const option table[] = {
     {FIELD(page_size), read_page_size, "a multiple of 2M, up to 1G"},
     {FIELD(pinned_limit), read_size, "a size, such as 1.5G or 0"},
     {FIELD(pinned_reuse), read_reuse, "events or sync"},
+    {FIELD(host_limit), read_size, "a size, such as 16G"},
+    {FIELD(host_pool), read_pool, "pageweave or jemalloc"},
+    {FIELD(offload), read_offload, "asked, checkpoints, auto or off"},
+    {FIELD(overflow), read_overflow, "a size, such as 8G or 0"},
     {FIELD(trace), read_path, "a file name"},
     {FIELD(verbose), read_switch, "on or off"},
 };
@@ -97,6 +125,8 @@ static pw_options current = {.device_limit = PW_AUTO,
                              .headroom = PW_AUTO,
                              .page_size = PW_AUTO,
                              .pinned_limit = PW_AUTO,
+                             .host_limit = PW_AUTO,
+                             .offload = PAGEWEAVE_OFFLOAD_ASKED,
                              .stitch = true};
 
 static pageweave_status refuse_key(pw_text key) {
@@ -175,6 +205,14 @@ pageweave_status pageweave_configure(const char *options, char *torch_options, s
         torch_options[0] = '\0';
     pthread_mutex_lock(&lock);
     pageweave_status status = configure(options, torch_options, capacity);
+    pthread_mutex_unlock(&lock);
+    return status;
+}
+
+pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode) {
+    pthread_mutex_lock(&lock);
+    pageweave_status status = configured ? PAGEWEAVE_OK : configure("", NULL, 0);
+    *mode = (pageweave_offload_mode)current.offload;
     pthread_mutex_unlock(&lock);
     return status;
 }

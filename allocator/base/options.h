@@ -10,10 +10,11 @@
 #define PW_AUTO SIZE_MAX
 
 enum { PW_REUSE_AFTER_EVENTS, PW_REUSE_AFTER_SYNC };
+enum { PW_OWN_POOL, PW_JEMALLOC_POOL };
 
 typedef struct {
-    size_t device_limit, headroom, page_size, pinned_limit;
-    int pinned_reuse;
+    size_t device_limit, headroom, page_size, pinned_limit, host_limit, overflow;
+    int pinned_reuse, host_pool, offload;
     bool stitch, verbose;
     char trace[PATH_MAX];
 } pw_options;

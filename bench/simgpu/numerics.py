@@ -41,11 +41,20 @@ class _Access(ctypes.Structure):
     _fields_ = (("address", ctypes.c_size_t), ("size", ctypes.c_size_t), ("writes", ctypes.c_bool))
 
 
-def _tensors(tree: Any) -> list[torch.Tensor]:
+def touches_no_element(operator: Any) -> bool:
+    return bool(
+        operator.is_view
+        or operator.overloadpacket in _BOOKKEEPING
+        or torch.Tag.inplace_view in operator.tags
+        or operator.namespace == "profiler"
+    )
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
-def _extent(tensor: torch.Tensor) -> int:
+def extent(tensor: torch.Tensor) -> int:
     if not tensor.numel():
         return 0
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
@@ -54,7 +63,7 @@ def _extent(tensor: torch.Tensor) -> int:
 
 def _accesses(reads: Iterable[torch.Tensor], writes: Iterable[torch.Tensor]) -> tuple[Any, Any]:
     listed = [
-        _Access(tensor.data_ptr(), _extent(tensor), writing)
+        _Access(tensor.data_ptr(), extent(tensor), writing)
         for writing, tensors in ((False, reads), (True, writes))
         for tensor in tensors
     ]
@@ -102,7 +111,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    return _tensors(
+    return tensors_in(
         [
             args[position] if position < len(args) else kwargs.get(parameter.name)
             for position, parameter in enumerate(operator._schema.arguments)
@@ -123,15 +132,10 @@ class RealNumerics(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if (
-            operator.is_view
-            or operator.overloadpacket in _BOOKKEEPING
-            or torch.Tag.inplace_view in operator.tags
-            or operator.namespace == "profiler"
-        ):
+        if touches_no_element(operator):
             return operator(*args, **kwargs)
 
-        inputs = _tensors((args, kwargs))
+        inputs = tensors_in((args, kwargs))
         devices = [t.device for t in inputs if t.is_cuda]
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda":
             devices.insert(0, torch.device(kwargs["device"]))
@@ -176,7 +180,7 @@ class RealNumerics(TorchDispatchMode):
     ) -> Any:
         name = str(operator)
         written = _written(operator, args, kwargs)
-        _announce_kernel(name, device, _tensors((args, kwargs)), written)
+        _announce_kernel(name, device, tensors_in((args, kwargs)), written)
 
         stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 
@@ -203,7 +207,7 @@ class RealNumerics(TorchDispatchMode):
                 )
             _announce_kernel(name, device, [], [placed])
             if placed.numel():
-                ctypes.memmove(placed.data_ptr(), result.data_ptr(), _extent(result))
+                ctypes.memmove(placed.data_ptr(), result.data_ptr(), extent(result))
             return placed
 
         results = operator(*tree_map(to_host, args), **tree_map(to_host, kwargs))

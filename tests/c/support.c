@@ -1,5 +1,6 @@
 #include "tests/c/support.h"
 
+#include <dlfcn.h>
 #include <ftw.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -20,9 +21,13 @@ void use_device(int device) {
     current_device = device;
 }
 
+/* The suite runs on the jemalloc pool when it is started with jemalloc preloaded. */
+static bool has_jemalloc(void) { return dlsym(RTLD_DEFAULT, "mallctl"); }
+
 void start(const char *card, const char *options) {
     simgpu_configure("context:0");
     simgpu_configure(card);
+    OK(pageweave_configure(has_jemalloc() ? "host_pool:jemalloc" : "", NULL, 0));
     OK(pageweave_configure(options, NULL, 0));
     DRIVER(cuInit(0));
     use_device(0);
@@ -65,7 +70,9 @@ void *allocate_host(size_t size) {
     return block;
 }
 
-static void launch(const void *block, size_t size, bool writes, CUstream stream) {
+int device_in_use(void) { return current_device; }
+
+void launch(const void *block, size_t size, bool writes, CUstream stream) {
     simgpu_access access = {(uintptr_t)block, size, writes};
     if (simgpu_kernel(writes ? "stamp" : "check", current_device, stream, &access, 1) !=
         CUDA_SUCCESS)
@@ -131,6 +138,8 @@ static void after_each(void) {
     if (!hazard_expected)
         ck_assert_str_eq(simgpu_hazard(), "");
     OK(pageweave_validate());
+    if (host_stats().blocks.added)
+        ck_assert_int_eq(host_stats().jemalloc, has_jemalloc());
 }
 
 static struct {

@@ -30,6 +30,7 @@ void add_test(const char *file, const TTest *test, int runs);
 /* Sets up a card whose context takes no memory, and makes its context current. */
 void start(const char *card, const char *options);
 void use_device(int device);
+int device_in_use(void);
 CUstream new_stream(void);
 
 /* The first hazard is expected to contain `part`. Any other hazard fails the test at its end. */
@@ -41,6 +42,9 @@ pageweave_host_stats host_stats(void);
 
 void *allocate(size_t size, CUstream stream);
 void *allocate_host(size_t size);
+
+/* Announces a kernel on the current device, whose work the caller then does. */
+void launch(const void *block, size_t size, bool writes, CUstream stream);
 
 /* Kernels on the current device that write, and check, a mark in every 64 KiB of a block. */
 void stamp(void *block, size_t size, uint64_t mark, CUstream stream);

@@ -47,8 +47,10 @@ CUresult sim_enter(sim_site *site, sim_needs needs) {
         return CUDA_SUCCESS;
     if (!site->calls++) {
         site->next = sites;
+        site->cost = sim_cost_of(site->name);
         sites = site;
     }
+    sim_spend(site->cost);
     if (needs >= SIM_FALLIBLE && fault_is_due(site->name))
         return fault.error;
     if ((needs >= SIM_FALLIBLE && forked) || (needs >= SIM_NEEDS_INIT && !sim_initialized))
@@ -116,6 +118,7 @@ int64_t simgpu_counter(const char *name, int device) {
         int64_t value;
     } figures[] = {
         {"calls", calls_to(NULL)},
+        {"nanoseconds", (int64_t)(sim_now() * 1e9)},
         {"faults", fault.fired},
         {"held", held->now},
         {"held_peak", held->peak},

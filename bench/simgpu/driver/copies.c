@@ -4,6 +4,9 @@
 /* With data:sparse, larger copies and fills are checked and counted but move nothing. */
 #define SPARSE_LIMIT (256 * PW_KIB)
 
+/* The driver takes a pageable source up to this size without waiting for the stream. */
+#define STAGING_BYTES (64 * PW_KIB)
+
 enum { ANY_DEVICE = -1 };
 
 static bool is_reachable(uintptr_t address, size_t size, int device, bool by_copy) {
@@ -28,6 +31,19 @@ static CUresult check_end(uintptr_t address, size_t size, int device, bool *page
     return address && pinning != SIM_STRADDLING ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+/* The driver stages pageable memory itself, and so keeps its caller until the copy ends. */
+static void charge_copy(sim_lane *lane, bool to_device, bool from_device, bool pageable,
+                        size_t size) {
+    double begins = sim_lane_clock(lane)->ends;
+    double rate = pageable ? sim.card.pageable_rate : sim.card.pinned_rate;
+    double ends = to_device && from_device ? begins + sim_kernel_seconds(0, false, 2 * size)
+                                           : sim_book_link(sim_lane_device(lane), to_device, begins,
+                                                           (double)size / rate);
+    sim_lane_occupy_until(lane, ends);
+    if (pageable && size > STAGING_BYTES)
+        sim_wait_until(ends);
+}
+
 CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bool peer) {
     sim_lane *lane = NULL;
     SIM_TRY(sim_lane_of(stream, sim_current_device(), &lane));
@@ -43,6 +59,7 @@ CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bo
                        : to_device              ? "a copy to the device"
                                                 : "a copy to the host";
     sim_lane_advance(lane);
+    charge_copy(lane, to_device, from_device, to_pageable || from_pageable, size);
     /* The driver reads pageable memory before it returns, and may finish the copy later. */
     SIM_TRY(sim_touch(from_pageable ? NULL : lane, name, (simgpu_access){from, size, false}));
     SIM_TRY(sim_touch(lane, name, (simgpu_access){to, size, true}));
@@ -154,4 +171,37 @@ CUresult simgpu_host_access(const char *name, const simgpu_access *accesses, siz
     for (size_t i = 0; i < count; i++)
         SIM_TRY(sim_touch(NULL, name, accesses[i]));
     return CUDA_SUCCESS;
+}
+
+CUresult simgpu_charge(int device, void *stream, double flops, bool half, size_t bytes) {
+    SIM_LOCK();
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(stream, device, &lane));
+    sim_spend(sim_cost_of("operator"));
+    sim_lane_advance(lane);
+    sim_lane_occupy_until(lane,
+                          sim_lane_clock(lane)->ends + sim_kernel_seconds(flops, half, bytes));
+    return CUDA_SUCCESS;
+}
+
+/* Returns whether the bytes have to move. */
+static bool announce_memcpy(uintptr_t to, uintptr_t from, size_t size) {
+    SIM_LOCK();
+    if (sim_pinning_of(to, size) == SIM_PAGEABLE && sim_pinning_of(from, size) == SIM_PAGEABLE)
+        return true;
+    sim_touch(NULL, "memcpy", (simgpu_access){from, size, false});
+    sim_touch(NULL, "memcpy", (simgpu_access){to, size, true});
+    sim_spend(sim_memcpy_seconds(size));
+    return moves_data(size);
+}
+
+/* Shadows the C library's, so that staging through pinned memory is checked, charged and, like
+ * the copies on either side of it, skipped when data is sparse. */
+SIM_EXPORT void *memcpy(void *to, const void *from, size_t size) {
+    /* Volatile, or the compiler would turn the call back into memcpy. */
+    static void *(*volatile move)(void *, const void *, size_t) = memmove;
+    if (size >= STAGING_BYTES && sim_initialized &&
+        !announce_memcpy((uintptr_t)to, (uintptr_t)from, size))
+        return to;
+    return move(to, from, size);
 }

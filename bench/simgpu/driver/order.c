@@ -38,6 +38,8 @@ static void join(sim_clock *clock, const sim_clock *other) {
     for (size_t i = 0; i < lane_count; i++)
         if (other->at[i] > clock->at[i])
             clock->at[i] = other->at[i];
+    if (other->ends > clock->ends)
+        clock->ends = other->ends;
 }
 
 static bool one_in(unsigned odds) {
@@ -55,6 +57,7 @@ sim_lane *sim_lane_open(int device, bool blocking, bool legacy) {
     /* The position carries on, so that old events keep their meaning. */
     sim_lane *lane = &lanes[i];
     lane->clock = finished;
+    lane->clock.ends = lane->clock.queued = 0;
     lane->open = true;
     lane->blocking = blocking;
     lane->legacy = legacy;
@@ -74,9 +77,22 @@ void sim_lane_advance(sim_lane *lane) {
             ((lane->legacy && other->blocking) || (lane->blocking && other->legacy)))
             join(&lane->clock, &other->clock);
     lane->clock.at[index_of(lane)]++;
+    sim_wait_until(lane->clock.queued);
+    lane->clock.queued = sim_now();
+    sim_lane_occupy_until(lane, sim_now());
 }
 
-void sim_lane_wait(sim_lane *lane, const sim_clock *clock) { join(&lane->clock, clock); }
+/* Threads meet through locks that the simulator cannot see. But a thread that waits on an event,
+ * or adds to a stream, must have waited for whichever thread recorded or last added. */
+void sim_lane_wait(sim_lane *lane, const sim_clock *clock) {
+    sim_wait_until(clock->queued);
+    join(&lane->clock, clock);
+}
+
+void sim_lane_occupy_until(sim_lane *lane, double time) {
+    if (time > lane->clock.ends)
+        lane->clock.ends = time;
+}
 
 void sim_defer(sim_lane *lane, sim_work work) {
     work.lane = index_of(lane);
@@ -110,6 +126,7 @@ void sim_run_up_to(const sim_clock *clock) {
 }
 
 void sim_finish(const sim_clock *clock) {
+    sim_wait_until(clock->ends);
     sim_run_up_to(clock);
     join(&finished, clock);
     for (sim_lane *lane = lanes; lane < lanes + lane_count; lane++) {
@@ -130,6 +147,12 @@ void sim_finish_device(int device) {
 }
 
 CUresult sim_poll(const sim_clock *clock, unsigned *asked) {
+    if (sim.schedule == SIM_CLOCKED) {
+        if (clock->ends > sim_now())
+            return CUDA_ERROR_NOT_READY;
+        sim_finish(clock);
+        return CUDA_SUCCESS;
+    }
     bool done = true;
     for (size_t i = 0; i < lane_count; i++)
         done &= clock->at[i] <= finished.at[i];

@@ -3,6 +3,8 @@
 
 #include "bench/simgpu/driver/state.h"
 
+#define PINNING_RATE 1.5e9
+
 enum { HOST_PAGE = 4096 };
 
 typedef struct pin {
@@ -32,6 +34,7 @@ static void add(const void *memory, size_t size, bool allocated) {
     pin *added = sim_zeroed(sizeof *added);
     *added = (pin){(uintptr_t)memory, size, allocated, pins};
     pins = added;
+    sim_spend((double)size / PINNING_RATE);
     sim_level_add(&sim_count.pinned, (int64_t)pw_round_up(size, HOST_PAGE));
 }
 

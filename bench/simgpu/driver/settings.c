@@ -5,13 +5,15 @@
 #include "bench/simgpu/driver/state.h"
 
 #define TIB (1024 * PW_GIB)
+#define PCIE_3 11.5e9, 5.5e9
+#define PCIE_5 55e9, 20e9
 
 /* Context sizes are assumptions, not measurements. */
 static const sim_card cards[] = {
-    {"m40", "Simulated Tesla M40 24GB", 5, 2, 24, 24 * PW_GIB, 128 * PW_MIB, TIB},
-    {"p40", "Simulated Tesla P40", 6, 1, 30, 24 * PW_GIB, 160 * PW_MIB, 64 * TIB},
-    {"t4", "Simulated Tesla T4", 7, 5, 40, 15 * PW_GIB, 160 * PW_MIB, 64 * TIB},
-    {"h100", "Simulated H100 80GB", 9, 0, 132, 80 * PW_GIB, 512 * PW_MIB, 64 * TIB},
+    {"m40", "Simulated Tesla M40 24GB", 5, 2, 24, 24 * PW_GIB, 128 * PW_MIB, TIB, 7e12, 7e12, 288e9, PCIE_3},
+    {"p40", "Simulated Tesla P40", 6, 1, 30, 24 * PW_GIB, 160 * PW_MIB, 64 * TIB, 12e12, 12e12, 346e9, PCIE_3},
+    {"t4", "Simulated Tesla T4", 7, 5, 40, 15 * PW_GIB, 160 * PW_MIB, 64 * TIB, 8e12, 65e12, 320e9, PCIE_3},
+    {"h100", "Simulated H100 80GB", 9, 0, 132, 80 * PW_GIB, 512 * PW_MIB, 64 * TIB, 67e12, 990e12, 3350e9, PCIE_5},
 };
 
 sim_settings sim;
@@ -84,7 +86,7 @@ static bool apply(pw_text key, pw_text value) {
         chosen = choice(value, (const char *[]){"works", "refused", "incoherent", NULL});
         sim.aliasing = (sim_aliasing)chosen;
     } else if (pw_text_is(key, "schedule")) {
-        chosen = choice(value, (const char *[]){"late", "eager", "random", NULL});
+        chosen = choice(value, (const char *[]){"late", "eager", "random", "clock", NULL});
         sim.schedule = (sim_schedule)chosen;
     }
     return chosen >= 0;

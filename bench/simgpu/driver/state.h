@@ -18,9 +18,11 @@ typedef struct {
     const char *key, *name;
     int major, minor, multiprocessors;
     size_t memory, context, addresses;
+    double flops, half_flops, bandwidth; /* each per second, at the card's nominal peak */
+    double pinned_rate, pageable_rate;   /* bytes per second over its link */
 } sim_card;
 
-typedef enum { SIM_LATE, SIM_EAGER, SIM_RANDOM } sim_schedule;
+typedef enum { SIM_LATE, SIM_EAGER, SIM_RANDOM, SIM_CLOCKED } sim_schedule;
 typedef enum { SIM_ALIAS_WORKS, SIM_ALIAS_REFUSED, SIM_ALIAS_INCOHERENT } sim_aliasing;
 
 typedef struct {
@@ -42,6 +44,7 @@ void sim_read_environment(void);
 typedef struct sim_site {
     const char *name;
     int64_t calls;
+    double cost;
     struct sim_site *next;
 } sim_site;
 
@@ -128,12 +131,27 @@ typedef enum { SIM_PAGEABLE, SIM_PINNED, SIM_STRADDLING } sim_pinning;
 
 sim_pinning sim_pinning_of(uintptr_t address, size_t size);
 
+/* timing.c: the cost model, in seconds. Each thread has a time of its own. */
+
+double sim_now(void);
+void sim_spend(double seconds);
+void sim_wait_until(double time);
+
+/* What a driver function costs its caller. */
+double sim_cost_of(const char *function);
+double sim_kernel_seconds(double flops, bool half, size_t bytes);
+double sim_memcpy_seconds(size_t size);
+
+/* Books the first stretch from `earliest` on in which the link is free, and returns its end. */
+double sim_book_link(int device, bool to_device, double earliest, double seconds);
+
 /* order.c: a lane is a stream's place in the vector clocks. */
 
 enum { SIM_MAX_LANES = 256 };
 
 typedef struct {
     uint64_t at[SIM_MAX_LANES];
+    double ends, queued; /* when the card finishes all of that, and when a thread queued the last */
 } sim_clock;
 
 typedef struct sim_lane sim_lane;
@@ -159,6 +177,7 @@ const sim_clock *sim_lane_clock(const sim_lane *lane);
 /* Starts the lane's next operation. Touches and deferred work that follow belong to it. */
 void sim_lane_advance(sim_lane *lane);
 void sim_lane_wait(sim_lane *lane, const sim_clock *clock);
+void sim_lane_occupy_until(sim_lane *lane, double time);
 void sim_defer(sim_lane *lane, sim_work work);
 
 /* Checks one access against all unfinished ones, and records it. A NULL lane is the host. */

@@ -1,0 +1,44 @@
+"""Charging each CUDA operator to the simulator's cost model, from its shapes."""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from .control import counter, driver
+from .numerics import extent, tensors_in, touches_no_element
+
+
+def seconds() -> float:
+    """The modelled time once the card has finished."""
+    torch.cuda.synchronize()
+    return counter("nanoseconds") / 1e9
+
+
+class Costs(TorchDispatchMode):
+    """An operator takes the longer of its arithmetic and its memory traffic."""
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = operator(*args, **kwargs)
+        if touches_no_element(operator):
+            return result
+        tensors = tensors_in((args, kwargs, result))
+        on_card = [tensor for tensor in tensors if tensor.is_cuda]
+        # The driver charges for transfers itself.
+        if on_card and all(tensor.is_cuda or not tensor.dim() for tensor in tensors):
+            count = flop_registry.get(operator.overloadpacket)
+            stream = torch.cuda.current_stream(on_card[0].device)
+            driver().simgpu_charge(
+                stream.device_index,
+                ctypes.c_void_p(stream.cuda_stream),
+                ctypes.c_double(count(*args, **kwargs, out_val=result) if count else 0),
+                ctypes.c_bool(on_card[0].element_size() == 2),
+                ctypes.c_size_t(sum(min(extent(t), t.numel() * t.element_size()) for t in on_card)),
+            )
+        return result

@@ -1,0 +1,70 @@
+/* The cost model. docs/simulator.md gives the source of each figure. */
+#include "bench/simgpu/driver/state.h"
+
+#define MICROSECOND 1e-6
+#define MEMCPY_RATE 10e9
+
+enum { BOOKINGS = 4096 };
+
+typedef struct {
+    double begins, ends;
+} booking;
+
+/* In order of time. Threads run at different times, so a later call may book an earlier gap. */
+typedef struct {
+    booking bookings[BOOKINGS];
+    size_t count;
+} link_direction;
+
+static _Thread_local double now;
+static link_direction links[SIM_MAX_DEVICES][2];
+
+double sim_now(void) { return now; }
+
+void sim_spend(double seconds) { now += seconds; }
+
+void sim_wait_until(double time) {
+    if (time > now)
+        now = time;
+}
+
+double sim_cost_of(const char *function) {
+    static const struct {
+        const char *prefix;
+        double microseconds;
+    } costs[] = {
+        {"cuMemCreate", 71},     {"cuMemMap", 3.4},    {"cuMemSetAccess", 91}, {"cuMemUnmap", 37},
+        {"cuMemRelease", 26},    {"cuMemAddress", 10}, {"cuMemAlloc", 165},    {"cuMemFree_", 63},
+        {"cuMemGetInfo", 10},    {"cuMemcpy", 4},      {"cuEvent", 1},         {"cuStream", 1},
+        {"operator", 10},
+    };
+    for (size_t i = 0; i < sizeof costs / sizeof *costs; i++)
+        if (!strncmp(function, costs[i].prefix, strlen(costs[i].prefix)))
+            return costs[i].microseconds * MICROSECOND;
+    return 0;
+}
+
+double sim_kernel_seconds(double flops, bool half, size_t bytes) {
+    double arithmetic = flops / (half ? sim.card.half_flops : sim.card.flops);
+    double traffic = (double)bytes / sim.card.bandwidth;
+    return 2 * MICROSECOND + (arithmetic > traffic ? arithmetic : traffic);
+}
+
+double sim_memcpy_seconds(size_t size) { return (double)size / MEMCPY_RATE; }
+
+double sim_book_link(int device, bool to_device, double earliest, double seconds) {
+    link_direction *link = &links[device][to_device];
+    booking *bookings = link->bookings;
+    if (link->count == BOOKINGS) {
+        link->count /= 2;
+        memmove(bookings, bookings + link->count, link->count * sizeof *bookings);
+    }
+    size_t at = link->count;
+    while (at && bookings[at - 1].ends > earliest)
+        at--;
+    for (; at < link->count && bookings[at].begins < earliest + seconds; at++)
+        earliest = bookings[at].ends;
+    memmove(bookings + at + 1, bookings + at, (link->count++ - at) * sizeof *bookings);
+    bookings[at] = (booking){earliest, earliest + seconds};
+    return earliest + seconds;
+}
