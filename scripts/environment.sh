@@ -4,8 +4,9 @@
 set -euo pipefail
 folder=$1/$2
 list=$(dirname "$0")/stacks/$2.txt
+wanted=$(cat "$list" "$(dirname "$list")/${2%-extras}.txt")
 
-cmp -s "$list" "$folder/installed.txt" && "$folder/bin/python" -c '' && exit 0
+[[ $wanted == "$(cat "$folder/installed.txt" 2>/dev/null)" ]] && "$folder/bin/python" -c '' && exit 0
 echo "Setting up $folder"
 if [[ $2 == tools ]]; then
     "${PYTHON:-python3}" -c 'import ensurepip' 2>/dev/null || "$(dirname "$0")/system-packages.sh" python3-venv
@@ -18,4 +19,4 @@ else
     "$1/tools/bin/python" -m venv --clear "$folder"
     "$1/tools/bin/uv" pip install -q --python "$folder/bin/python" -r "$list" pytest pytest-xdist
 fi
-cp "$list" "$folder/installed.txt"
+echo "$wanted" >"$folder/installed.txt"

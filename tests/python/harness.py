@@ -4,12 +4,14 @@ Children use the simulated GPU, or the machine's own if PAGEWEAVE_TEST_GPU is se
 """
 
 import functools
+import gc
 import importlib
 import os
 import pickle
 import subprocess
 import sys
 import tempfile
+import traceback
 from pathlib import Path
 
 import simgpu
@@ -85,6 +87,38 @@ def in_child(**settings):
         return launch
 
     return decorate
+
+
+class Cases:
+    """Checks that share one child for each set-up, since a child takes seconds to start."""
+
+    def __init__(self):
+        self.functions = {}
+        self._outcomes = {}
+
+    def add(self, function):
+        self.functions[function.__name__] = function
+        return function
+
+    def names(self):
+        return list(self.functions)
+
+    def check(self, name, **settings):
+        key = repr(settings)
+        if key not in self._outcomes:
+            self._outcomes[key], _ = call(run_cases, list(self.functions.values()), **settings)
+        assert self._outcomes[key][name] is None, self._outcomes[key][name]
+
+
+def run_cases(functions):
+    outcomes = {}
+    for function in functions:
+        try:
+            outcomes[function.__name__] = function()
+        except BaseException:
+            outcomes[function.__name__] = traceback.format_exc()
+        gc.collect()
+    return outcomes
 
 
 def serve(path):

@@ -5,12 +5,21 @@ This runs at the start of every interpreter, so it imports its parts only when t
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from . import unsloth
     from ._activation import install
-    from ._library import stats
+    from ._checkpoints import checkpoint
+    from ._library import empty_host_cache, stats
+    from ._saving import offload_activations
 
-__all__ = ["install", "stats"]
+__all__ = ["checkpoint", "empty_host_cache", "install", "offload_activations", "stats", "unsloth"]
 
-_HOMES = {"install": "_activation", "stats": "_library"}
+_HOMES = {
+    "checkpoint": "_checkpoints",
+    "empty_host_cache": "_library",
+    "install": "_activation",
+    "offload_activations": "_saving",
+    "stats": "_library",
+}
 
 
 def __getattr__(name: str) -> object:
@@ -18,6 +27,8 @@ def __getattr__(name: str) -> object:
 
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
+    if name == "unsloth":
+        return import_module(".unsloth", __name__)
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)

@@ -1,10 +1,12 @@
 """Turning pageweave on: options to the library, then the adapter into PyTorch."""
 
 import ctypes
+import functools
 import os
 import sys
 
 from . import _adapter, _library, _setting
+from ._imports import after_import
 
 _installed: ctypes.CDLL | None = None
 _gave_up = False
@@ -76,16 +78,36 @@ def _install_adapter() -> None:
     _installed = loaded
 
 
+def _patch_unsloth() -> None:
+    from . import unsloth
+
+    unsloth.patch_loaded()
+
+
+@functools.cache
+def watch_for_unsloth() -> None:
+    after_import("unsloth_zoo.gradient_checkpointing", _patch_unsloth)
+
+
+def _start_offload() -> None:
+    """Needs no adapter."""
+    watch_for_unsloth()
+    if _library.offload_mode() == "checkpoints":
+        from . import _checkpoints
+
+        _checkpoints.patch_pytorch()
+
+
 def attach() -> None:
     """Becomes PyTorch's allocator, or says once why not and lets the job run."""
     global _gave_up
-    if _installed or _gave_up:
-        return
-    try:
-        _install_adapter()
-    except RuntimeError as error:
-        _gave_up = True
-        _library.say(f"off, and PyTorch's own allocator is in use, because {error}")
+    if not _installed and not _gave_up:
+        try:
+            _install_adapter()
+        except RuntimeError as error:
+            _gave_up = True
+            _library.say(f"off, and PyTorch's own allocator is in use, because {error}")
+    _start_offload()
 
 
 def variable_changes(setting: str) -> str:
@@ -129,3 +151,4 @@ def install(**options: object) -> None:
             _install_adapter()
         except RuntimeError as error:
             raise RuntimeError(f"pageweave is off, because {error}") from None
+    _start_offload()

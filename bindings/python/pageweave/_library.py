@@ -10,6 +10,7 @@ from . import _setting
 
 PACKAGED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libpageweave.so")
 
+OUT_OF_HOST_MEMORY = 2
 _INVALID_ARGUMENT = 3
 _loaded: ctypes.CDLL | None = None
 
@@ -68,8 +69,19 @@ def configure(options: str) -> str:
     return os.fsdecode(theirs.value)
 
 
+def offload_mode() -> str:
+    mode = ctypes.c_int()
+    check(library().pageweave_get_offload_mode(ctypes.byref(mode)))
+    return ("off", "asked", "checkpoints", "auto")[mode.value]
+
+
+def empty_host_cache() -> None:
+    """Gives back the host memory, pinned or not, that holds nothing."""
+    check(library().pageweave_host_empty_cache())
+
+
 def stats() -> dict[str, Any]:
-    """Counters for each device in use and for the host. docs/interfaces.md lists them."""
+    """Counters for each device in use, the host and offload. docs/interfaces.md lists them."""
     length = 4095
     while True:
         text = ctypes.create_string_buffer(length + 1)

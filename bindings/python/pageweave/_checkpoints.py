@@ -1,0 +1,108 @@
+"""PyTorch's checkpointing, with the inputs waiting on the host."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint as stock
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from . import _library, _saving
+
+_OPTIONS = {
+    name
+    for name, parameter in inspect.signature(stock.checkpoint).parameters.items()
+    if parameter.kind is parameter.KEYWORD_ONLY
+} | {"preserve_rng_state", "use_reentrant", "context_fn", "determinism_check", "debug"}
+
+
+def stock_function() -> Any:
+    """PyTorch's own reentrant checkpoint, even where another library has taken its name."""
+    return next(
+        each
+        for each in torch.autograd.Function.__subclasses__()
+        if (each.__module__, each.__name__) == (stock.__name__, "CheckpointFunction")
+    )
+
+
+def apply_offloaded(function_class: Any, *args: Any) -> Any:
+    """Runs a reentrant checkpoint class, whether or not its own `apply` has been replaced."""
+    with _saving.checkpoint_inputs(args):
+        return super(function_class, function_class).apply(*args)
+
+
+class _Slot:
+    """Where a tensor was, in arguments that have been flattened."""
+
+    def __init__(self, index: int) -> None:
+        self.index = index
+
+
+def _replace(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """Looks into tuples alone: a function may change a list or a dict that it is given."""
+    if type(value) is tuple:
+        return tuple(_replace(each, kind, change) for each in value)
+    return change(value) if isinstance(value, kind) else value
+
+
+def _take_out(tensors: list[torch.Tensor], tensor: torch.Tensor) -> _Slot:
+    tensors.append(tensor)
+    return _Slot(len(tensors) - 1)
+
+
+def _call(function: Callable[..., Any], layout: Any, *tensors: torch.Tensor) -> Any:
+    args, kwargs = _replace(layout, _Slot, lambda slot: tensors[slot.index])
+    return function(*args, **dict(kwargs))
+
+
+def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`torch.utils.checkpoint.checkpoint`, with the inputs offloaded until backward.
+
+    Tensors in keywords and tuples count as inputs, in both modes. Without `use_reentrant`, the
+    mode is the non-reentrant one that PyTorch recommends.
+    """
+    options = {name: kwargs.pop(name) for name in list(kwargs) if name in _OPTIONS}
+    options["use_reentrant"] = bool(options.get("use_reentrant"))
+    if torch.compiler.is_compiling():
+        return stock.checkpoint(function, *args, **options, **kwargs)
+
+    tensors: list[torch.Tensor] = []
+    layout = _replace(
+        (args, tuple(kwargs.items())), torch.Tensor, functools.partial(_take_out, tensors)
+    )
+    # Unsloth replaces PyTorch's function with one that forces the reentrant mode.
+    run = getattr(stock, "_unsloth_pristine_checkpoint", stock.checkpoint)
+    with _saving.checkpoint_inputs(tensors):
+        return run(functools.partial(_call, function, layout), *tensors, **options)
+
+
+@functools.cache
+def expect_checkpoints(warning: str) -> None:
+    """Says so once if the first optimizer step comes with no checkpoint seen."""
+    before, due = _saving.checkpoints_seen, True
+
+    def after_step(*_: object) -> None:
+        nonlocal due
+        if due and _saving.checkpoints_seen == before and torch.cuda.is_initialized():
+            _library.say(f"a training step passed with no layer offloaded. {warning}")
+        due = False
+
+    register_optimizer_step_post_hook(after_step)
+
+
+@functools.cache
+def patch_pytorch() -> None:
+    """For offload:checkpoints. Scripts bind `checkpoint` early, so what it calls is replaced."""
+    function_class = stock_function()
+    function_class.apply = classmethod(apply_offloaded)
+    generator = stock._checkpoint_without_reentrant_generator
+
+    @functools.wraps(generator)
+    def offloading_generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
+        with _saving.checkpoint_inputs():
+            yield from generator(*args, **kwargs)
+
+    stock._checkpoint_without_reentrant_generator = offloading_generator
+    expect_checkpoints("offload:checkpoints needs gradient checkpointing to be turned on")
