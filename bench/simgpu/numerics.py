@@ -128,6 +128,13 @@ def _is_dense(tensor: torch.Tensor) -> bool:
 class RealNumerics(TorchDispatchMode):
     """While this mode is active, CUDA operators give the results that the CPU's would."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        # The fused attention kernels have no twin on the CPU.
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_mem_efficient_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
+
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:

@@ -7,6 +7,7 @@ input on the host. Nothing is downloaded: the weights are random.
 import argparse
 import random
 from collections.abc import Callable, Iterator
+from importlib.metadata import version
 from typing import Any
 
 import torch
@@ -23,11 +24,16 @@ PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "
 
 
 class HostCheckpoint(torch.autograd.Function):
+    non_blocking = True
+
     @staticmethod
     def forward(
         ctx: Any, layer: Callable[..., Any], hidden_states: torch.Tensor, *rest: Any
     ) -> Any:
-        ctx.save_for_backward(hidden_states.to("cpu", non_blocking=True))
+        if HostCheckpoint.non_blocking:
+            ctx.save_for_backward(hidden_states.to("cpu", non_blocking=True))
+        else:
+            ctx.save_for_backward(hidden_states.to("cpu"))
         ctx.layer, ctx.rest, ctx.device = layer, rest, hidden_states.device
         return layer(hidden_states, *rest)
 
@@ -41,6 +47,17 @@ class HostCheckpoint(torch.autograd.Function):
         return None, hidden_states.grad, *[None] * len(ctx.rest)
 
 
+def unsloth_checkpoint() -> Callable[..., Any]:
+    """The class that the installed release of Unsloth puts around a Llama's layers."""
+    import unsloth  # noqa: F401
+    from unsloth_zoo import gradient_checkpointing as zoo
+
+    if version("unsloth").startswith("2025.1."):
+        return lambda layer, *args: zoo.Unsloth_Offloaded_Gradient_Checkpointer.apply(layer, *args)
+    zoo.patch_unsloth_smart_gradient_checkpointing(torch.float16)
+    return lambda layer, *args: zoo.UnslothCheckpointFunction.apply(layer, True, *args)
+
+
 def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="3b")
@@ -50,7 +67,9 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--batch", type=int, default=4)
     parser.add_argument("--tokens", type=int, nargs=2, default=(256, 2048), metavar=("MIN", "MAX"))
     parser.add_argument(
-        "--checkpointing", choices=["host", "reentrant", "nonreentrant", "none"], default="host"
+        "--checkpointing",
+        choices=["host", "blocking", "unsloth", "reentrant", "nonreentrant", "none"],
+        default="host",
     )
     parser.add_argument("--seed", type=int, default=0)
     return parser.parse_args(arguments)
@@ -91,9 +110,12 @@ def build(options: argparse.Namespace) -> Any:
             {"use_reentrant": options.checkpointing != "nonreentrant"}
         )
         base.enable_input_require_grads()
-    if options.checkpointing == "host":
-        base._set_gradient_checkpointing(gradient_checkpointing_func=HostCheckpoint.apply)
     model = get_peft_model(base, LoraConfig(r=16, target_modules=PROJECTIONS))
+    if options.checkpointing in ("host", "blocking"):
+        HostCheckpoint.non_blocking = options.checkpointing == "host"
+        base._set_gradient_checkpointing(gradient_checkpointing_func=HostCheckpoint.apply)
+    elif options.checkpointing == "unsloth":
+        base._set_gradient_checkpointing(gradient_checkpointing_func=unsloth_checkpoint())
     return model.to(options.device).train()
 
 

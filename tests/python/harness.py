@@ -32,7 +32,7 @@ def environment(conf=OURS, card="", numerics=False, **extra):
         if not name.endswith("ALLOC_CONF") and name != "PAGEWEAVE_CONF"
     }
     variables.update(
-        PYTHONPATH=os.pathsep.join([str(HERE), str(CHECKOUT / "bench")]),
+        PYTHONPATH=os.pathsep.join(map(str, [HERE, HERE.parent / "extras", CHECKOUT / "bench"])),
         OMP_NUM_THREADS="1",
         CUBLAS_WORKSPACE_CONFIG=":4096:8" if REAL_GPU else ":16:8",
         HF_HUB_OFFLINE="1",
