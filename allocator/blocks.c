@@ -14,10 +14,23 @@ static void trace(const pw_device *device, char operation, const pw_block *block
                  block->stream->handle);
 }
 
-static pageweave_status allocate(pw_device *device, pw_block *block) {
-    pageweave_status status = pw_place(device, block);
+static void watch_growth(pw_growth *growth, const pw_block *made) {
+    if (growth->newest && made->size <= growth->newest->size)
+        return;
+    growth->replaced = growth->newest;
+    growth->newest = made;
+}
+
+static void watch_shrinking(pw_growth *growth, const pw_block *freed) {
+    if (freed == growth->newest)
+        *growth = (pw_growth){0};
+    else if (freed == growth->replaced)
+        *growth = (pw_growth){.newest = growth->newest, .replacements = growth->replacements + 1};
+}
+
+static pageweave_status allocate(pw_device *device, pw_block *block, unsigned flags) {
+    pageweave_status status = pw_place(device, block, flags & PAGEWEAVE_OPTIONAL);
     if (status != PAGEWEAVE_OK) {
-        device->stats.failures++;
         block->stream->references--;
         pw_stock_put(&device->blocks, block);
         return status;
@@ -36,15 +49,17 @@ static pageweave_status allocate(pw_device *device, pw_block *block) {
     pw_class_up(device->stats.requested_bytes, size_class, block->requested);
     pw_class_up(device->stats.allocated_bytes, size_class, block->size);
     device->recent_peak = pw_max(device->recent_peak, pw_allocated(device));
+    block->activation = flags & PAGEWEAVE_ACTIVATION ? ++device->activations : 0;
+    watch_growth(&device->growth, block);
     trace(device, 'a', block);
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stream, bool permanent,
+pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stream, unsigned flags,
                                    void **pointer) {
     pthread_mutex_lock(&device->lock);
     pw_stream *owner = pw_stock_reserve(&device->blocks, 1, sizeof(pw_block))
-                           ? pw_stream_hold(device, stream, permanent)
+                           ? pw_stream_hold(device, stream, flags & PAGEWEAVE_PERMANENT_STREAM)
                            : NULL;
     if (!owner) {
         pthread_mutex_unlock(&device->lock);
@@ -54,7 +69,7 @@ pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stre
     *block = (pw_block){.requested = size,
                         .size = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
                         .stream = owner};
-    pageweave_status status = allocate(device, block);
+    pageweave_status status = allocate(device, block, flags);
     if (status == PAGEWEAVE_OK)
         *pointer = (void *)block->address;
     pthread_mutex_unlock(&device->lock);
@@ -74,9 +89,7 @@ static pageweave_status lock_owner(const void *pointer, pw_device **device, pw_b
                    "invalid device pointer %p: already freed, or not from pageweave", pointer);
 }
 
-pageweave_status pageweave_release(void *pointer) {
-    if (!pointer || pw_forked)
-        return PAGEWEAVE_OK;
+pageweave_status pw_block_release(void *pointer) {
     pw_device *device = NULL;
     pw_block *block = NULL;
     PW_TRY(lock_owner(pointer, &device, &block));
@@ -86,6 +99,7 @@ pageweave_status pageweave_release(void *pointer) {
     pw_class_down(device->stats.blocks, size_class, 1);
     pw_class_down(device->stats.requested_bytes, size_class, block->requested);
     pw_class_down(device->stats.allocated_bytes, size_class, block->size);
+    watch_shrinking(&device->growth, block);
     trace(device, 'f', block);
 
     block->tick = pw_stream_tick(device, block->stream);
@@ -99,23 +113,9 @@ pageweave_status pageweave_release(void *pointer) {
     return PAGEWEAVE_OK;
 }
 
-void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream) {
-    (void)size, (void)device, (void)stream; /* the block knows its own */
-    if (pageweave_release(pointer) != PAGEWEAVE_OK) {
-        pw_say("%s", pageweave_last_error());
-        abort();
-    }
-}
-
-pageweave_status pageweave_record_stream(void *pointer, int stream_device,
-                                         pageweave_stream stream) {
-    if (!pointer)
-        return PAGEWEAVE_OK;
-    PW_REFUSE_IN_CHILD();
-    pw_context *context = NULL;
+pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream) {
     pw_device *device = NULL;
     pw_block *block = NULL;
-    PW_TRY(pw_context_get(stream_device, &context));
     PW_TRY(lock_owner(pointer, &device, &block));
 
     stream = pw_stream_canonical(stream);
@@ -126,13 +126,14 @@ pageweave_status pageweave_record_stream(void *pointer, int stream_device,
     return status;
 }
 
-pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info, size_t size) {
+pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *info) {
     pw_device *device = NULL;
     pw_block *block = NULL;
     PW_TRY(lock_owner(pointer, &device, &block));
-    pageweave_block_info found = {block->requested, block->size, device->context->ordinal,
-                                  block->stream->handle};
+    *info = (pageweave_block_info){.requested = block->requested,
+                                   .size = block->size,
+                                   .device = device->context->ordinal,
+                                   .stream = block->stream->handle};
     pthread_mutex_unlock(&device->lock);
-    pw_copy_stats(info, size, &found, sizeof found);
     return PAGEWEAVE_OK;
 }

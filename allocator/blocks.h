@@ -1,8 +1,14 @@
+/* Blocks on the card. The public functions of these names add overflow to them. */
 #pragma once
 
 #include "allocator/types.h"
 
-/* Allocates from the card alone. Running out of it sets no last error: the caller decides what
- * else to try and what to say. */
-pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stream, bool permanent,
+/* With PAGEWEAVE_OPTIONAL it leaves headroom free. Running out of the card sets no last error:
+ * the caller decides what else to try and what to say. */
+pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stream, unsigned flags,
                                    void **pointer);
+
+/* Each gives PAGEWEAVE_INVALID_ARGUMENT for a pointer that is not a live block. */
+pageweave_status pw_block_release(void *pointer);
+pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream);
+pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *info);

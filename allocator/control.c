@@ -116,6 +116,8 @@ void pageweave_reset_device_stats(int device, unsigned what) {
         pw_counters_reset(by_class[i], PAGEWEAVE_CLASSES, what);
     pw_counters_reset(&stats->handles, 1, what);
     pw_counters_reset(&stats->views, 1, what);
+    pw_counters_reset(&stats->overflow_blocks, 1, what);
+    pw_counters_reset(&stats->overflow_bytes, 1, what);
     if (what & PAGEWEAVE_RESET_TOTALS) {
         stats->stitched_blocks = stats->map_calls = stats->unmap_calls = 0;
         stats->synchronizations = stats->retries = stats->failures = 0;

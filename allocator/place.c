@@ -46,10 +46,10 @@ static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_
     return take_hole(device, block) ? PAGEWEAVE_OK : PW_NO_METADATA();
 }
 
-static pageweave_status attempt_with_everything(pw_device *device, pw_block *block) {
+static pageweave_status attempt_with_everything(pw_device *device, pw_block *block, bool optional) {
     if (device->streams->next || device->common.root)
         pw_streams_borrow(device, block->stream);
-    return attempt(device, block, 0);
+    return attempt(device, block, optional ? device->headroom : 0);
 }
 
 static size_t count_waits(const pw_pending *pending) {
@@ -60,37 +60,38 @@ static size_t count_waits(const pw_pending *pending) {
     return count;
 }
 
-static pageweave_status place_with_driver(pw_device *device, pw_block *block) {
+static pageweave_status place_with_driver(pw_device *device, pw_block *block, bool optional) {
     pw_views_enforce_budget(device);
     pw_retire_finished(device, true);
     pw_streams_share(device, block->stream);
     pageweave_status status = attempt(device, block, device->headroom);
     if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        status = attempt_with_everything(device, block);
+        status = attempt_with_everything(device, block, optional);
 
     /* Counted first, so that other threads' frees cannot keep a hopeless request waiting. */
     size_t waits = status == PAGEWEAVE_OK ? 0 : count_waits(&device->pending);
     for (; waits && device->pending.first && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY; waits--) {
         PW_TRY(pw_uses_wait(device->pending.first, &device->lock));
         pw_retire_finished(device, true);
-        status = attempt_with_everything(device, block);
+        status = attempt_with_everything(device, block, optional);
     }
-    if (status == PAGEWEAVE_OK || pw_held(device) == pw_active(device))
+    if (status == PAGEWEAVE_OK || pw_held(device) == pw_active(device) ||
+        (optional && device->ability == PW_STITCHING))
         return status;
 
     /* Free pages that could not be stitched can still be traded for new ones, and the
      * addresses of cached views come back with them. */
     device->stats.retries++;
     PW_TRY(pw_trim(device, 0));
-    return attempt_with_everything(device, block);
+    return attempt_with_everything(device, block, optional);
 }
 
-static pageweave_status place_in_heap(pw_device *device, pw_block *block) {
+static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool optional) {
     if (take_hole(device, block) ||
         (has_free_pages(device, block) && pw_views_reuse(device, block)))
         return PAGEWEAVE_OK;
     PW_TRY(pw_context_enter(device->context));
-    pageweave_status status = place_with_driver(device, block);
+    pageweave_status status = place_with_driver(device, block, optional);
     pw_context_leave();
     return status;
 }
@@ -105,7 +106,7 @@ static bool take_slab_hole(pw_device *device, pw_block *block) {
 }
 
 /* Slabs keep small, long-lived blocks from each pinning a page of their own. */
-static pageweave_status place_in_new_slab(pw_device *device, pw_block *block) {
+static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bool optional) {
     pw_stock records = {0};
     if (!pw_ranges_reserve(&device->ranges, 2) ||
         !pw_stock_reserve(&device->blocks, 1, sizeof(pw_block)))
@@ -116,7 +117,7 @@ static pageweave_status place_in_new_slab(pw_device *device, pw_block *block) {
     pw_block *slab = pw_stock_take(&device->blocks);
     *slab = (pw_block){.size = PW_SLAB_SIZE, .stream = block->stream};
 
-    pageweave_status status = place_in_heap(device, slab);
+    pageweave_status status = place_in_heap(device, slab, optional);
     while (records.count)
         pw_stock_put(&device->ranges, pw_stock_take(&records));
     if (status != PAGEWEAVE_OK) {
@@ -132,16 +133,16 @@ static pageweave_status place_in_new_slab(pw_device *device, pw_block *block) {
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pw_place(pw_device *device, pw_block *block) {
+pageweave_status pw_place(pw_device *device, pw_block *block, bool optional) {
     if (device->pending.first)
         pw_retire_finished(device, false);
     if (block->size > device->limit)
         return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
     if (pw_size_class(block) == PAGEWEAVE_LARGE)
-        return place_in_heap(device, block);
+        return place_in_heap(device, block, optional);
     if (take_slab_hole(device, block))
         return PAGEWEAVE_OK;
-    pageweave_status status = place_in_new_slab(device, block);
+    pageweave_status status = place_in_new_slab(device, block, optional);
     if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
         (take_slab_hole(device, block) || take_hole(device, block)))
         return PAGEWEAVE_OK;

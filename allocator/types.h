@@ -62,6 +62,7 @@ typedef struct {
     size_t requested, size;
     pw_stream *stream;
     uint64_t tick;
+    uint64_t activation; /* its number among the device's activations, or 0 */
     pw_range *pieces;
     pw_view *view;
 } pw_block;
@@ -83,6 +84,12 @@ typedef struct {
     pw_run pages;
     pw_range *from;
 } pw_free_run;
+
+/* A tensor that keeps being replaced by a larger one, as one grown by concatenation is. */
+typedef struct {
+    const pw_block *newest, *replaced; /* while live */
+    size_t replacements;
+} pw_growth;
 
 typedef enum { PW_SEGMENTS, PW_MAPPING, PW_STITCHING } pw_ability;
 
@@ -117,6 +124,8 @@ typedef struct {
     size_t ceiling; /* holding more than this eats into headroom */
     uint64_t next_trim, trim_interval;
 
+    pw_growth growth;
+    uint64_t activations;
     size_t recent_peak; /* of allocated bytes, since the spill forecast last read it */
     pageweave_device_stats stats;
 } pw_device;

@@ -60,6 +60,8 @@ PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pagewe
 #define PAGEWEAVE_PERMANENT_STREAM 1U
 /* Fails, with no message, rather than use headroom, spill or overflow. */
 #define PAGEWEAVE_OPTIONAL 2U
+/* Made by a forward pass that records gradients. It only informs the out-of-memory error. */
+#define PAGEWEAVE_ACTIVATION 4U
 
 PAGEWEAVE_API pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
                                                   pageweave_stream stream, unsigned flags);
@@ -73,11 +75,26 @@ typedef struct {
     size_t requested, size; /* size is rounded up to 512 */
     int device;
     pageweave_stream stream;
+    int overflowed; /* it is mapped host memory */
 } pageweave_block_info;
 
 /* Describes a live block. Pass sizeof the struct, whose fields are only ever appended. */
 PAGEWEAVE_API pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info,
                                                   size_t size);
+
+/* What the library asks of a binding once the card is full, on the requesting thread and with no
+ * lock held. Any may be NULL. */
+typedef struct {
+    /* Gives back to the driver what other allocators have cached. Nonzero if there was any. */
+    int (*free_cached)(int device);
+    /* Nonzero if the caller will catch a failure and ask for less, so overflow would only hurt. */
+    int (*is_trial)(void);
+    /* A line to add to the error, or NULL. */
+    const char *(*advise)(size_t size);
+} pageweave_binding;
+
+/* Call before the first allocation. Pass sizeof the struct. */
+PAGEWEAVE_API void pageweave_set_binding(const pageweave_binding *binding, size_t size);
 
 /* Waits for every device in use, then gives all wholly free pages back to the driver. */
 PAGEWEAVE_API pageweave_status pageweave_empty_cache(void);
@@ -201,6 +218,7 @@ typedef struct {
     int64_t stitched_blocks, map_calls, unmap_calls;
     int64_t synchronizations, retries, failures;
     int64_t page_size, stitching;
+    pageweave_counter overflow_blocks, overflow_bytes; /* counted in none of the above */
 } pageweave_device_stats;
 
 typedef struct {

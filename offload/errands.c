@@ -145,20 +145,17 @@ void pageweave_ledger_answer_shortages(pageweave_ledger *ledger,
     pthread_mutex_unlock(&ledger->lock);
 }
 
-static size_t listed_bytes(int device, bool away) {
+bool pw_can_spill(int device) { return spillable[device]; }
+
+size_t pw_spilled_bytes(int device) {
     size_t bytes = 0;
     for (pageweave_ledger *ledger = spillable[device]; ledger; ledger = ledger->next_spillable) {
         pthread_mutex_lock(&ledger->lock);
-        for (pw_parcel_state state = PW_WAITING; state < PW_UNLISTED; state++)
-            bytes += (state == PW_AWAY) == away ? ledger->lists[state].bytes : 0;
+        bytes += ledger->lists[PW_AWAY].bytes;
         pthread_mutex_unlock(&ledger->lock);
     }
     return bytes;
 }
-
-bool pw_can_spill(int device) { return spillable[device] && listed_bytes(device, false); }
-
-size_t pw_spilled_bytes(int device) { return listed_bytes(device, true); }
 
 bool pw_spill(int device, size_t bytes) {
     size_t freed = 0;

@@ -54,7 +54,7 @@ struct pageweave_ledger {
     pageweave_ledger *next_spillable;
 };
 
-/* Whether some ledger on the device answers to shortages, and has anything on the card. */
+/* Whether some ledger on the device answers shortages. */
 bool pw_can_spill(int device);
 
 /* Has the device's keepers free about `bytes`. Returns whether they freed any. Hold no lock. */

@@ -1,58 +1,69 @@
-/* A request for device memory, and what happens when the card cannot serve it. */
-#include <stdio.h>
-
+/* A request for device memory, and what is tried when the card cannot serve it. */
 #include "allocator/blocks.h"
 #include "allocator/device.h"
+#include "offload/explain.h"
+#include "offload/ledger.h"
+#include "offload/overflow.h"
 #include "offload/summary.h"
 
-typedef struct {
-    size_t total, driver_free, limit, held, allocated;
-} card_state;
+static pageweave_binding binding;
 
-static card_state look_at(int ordinal) {
-    card_state card = {0};
-    pw_context *context = NULL;
-    if (pw_context_get(ordinal, &context) == PAGEWEAVE_OK &&
-        pw_context_enter(context) == PAGEWEAVE_OK) {
-        pw_driver.memory_info(&card.driver_free, &card.total);
-        pw_context_leave();
-    }
-    card.limit = card.total;
-    pw_device *device = pw_device_peek(ordinal);
-    if (device) {
-        pthread_mutex_lock(&device->lock);
-        card.total = device->total;
-        card.limit = device->limit;
-        card.held = pw_held(device);
-        card.allocated = (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].current;
-        pthread_mutex_unlock(&device->lock);
-    }
-    return card;
+void pageweave_set_binding(const pageweave_binding *given, size_t size) {
+    pw_copy_stats(&binding, sizeof binding, given, size);
 }
 
-/* Starts with PyTorch's words, which callers match on. */
-static pageweave_status explain_exhaustion(size_t size, int ordinal) {
-    card_state card = look_at(ordinal);
-    size_t outside = pw_excess(card.total, card.driver_free + card.held);
-    size_t within_limit = pw_excess(card.limit, card.held);
-    char cause[256];
-    if (card.total && size > card.total)
-        snprintf(cause, sizeof cause, "This one request is larger than the whole card.");
-    else if (within_limit < card.driver_free)
-        snprintf(cause, sizeof cause,
-                 "The limit of %s, from device_limit or the memory fraction, ran out first.",
-                 PW_SIZE(card.limit));
-    else if (size <= card.driver_free)
-        snprintf(cause, sizeof cause, "The driver would not provide or map more pages.");
-    else
-        snprintf(cause, sizeof cause, "The request is %s more than is free.",
-                 PW_SIZE(size - card.driver_free));
-    return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
-                   "CUDA out of memory. Tried to allocate %s. GPU %d has a total capacity of %s of "
-                   "which %s is free. pageweave holds %s, of which %s is allocated; %s is in use "
-                   "by CUDA itself, other libraries or other processes. %s",
-                   PW_SIZE(size), ordinal, PW_SIZE(card.total), PW_SIZE(card.driver_free),
-                   PW_SIZE(card.held), PW_SIZE(card.allocated), PW_SIZE(outside), cause);
+typedef struct {
+    pw_device *device;
+    size_t size;
+    CUstream stream;
+    unsigned flags;
+    void **pointer;
+} request;
+
+static pageweave_status on_card(const request *asked, unsigned more_flags) {
+    return pw_block_allocate(asked->device, asked->size, asked->stream, asked->flags | more_flags,
+                             asked->pointer);
+}
+
+static bool free_cached(int ordinal) { return binding.free_cached && binding.free_cached(ordinal); }
+
+/* Spills before it eats into headroom, or the card would be full to the brim just when backward
+ * starts, and cuBLAS needs a handle for its thread. */
+static pageweave_status with_spilling(const request *asked, int ordinal) {
+    pageweave_status status = on_card(asked, PAGEWEAVE_OPTIONAL);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && free_cached(ordinal))
+        status = on_card(asked, PAGEWEAVE_OPTIONAL);
+    while (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && asked->size <= asked->device->total) {
+        size_t largest = 0;
+        PW_TRY(pageweave_largest_block(ordinal, &largest));
+        /* Only whole pages count, so freeing the exact shortfall would often fall short. */
+        if (!pw_spill(ordinal, pw_excess(asked->size, largest) + asked->device->page_size))
+            break;
+        status = on_card(asked, PAGEWEAVE_OPTIONAL);
+    }
+    return status;
+}
+
+static pageweave_status serve(const request *asked, int ordinal) {
+    pageweave_status status =
+        pw_can_spill(ordinal) ? with_spilling(asked, ordinal) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        status = on_card(asked, 0);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && free_cached(ordinal))
+        status = on_card(asked, 0);
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return status;
+
+    bool overflows = asked->device->options->overflow && !(binding.is_trial && binding.is_trial());
+    if (overflows)
+        status = pw_overflow_allocate(asked->device, asked->size, asked->stream, asked->pointer);
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return status;
+    pthread_mutex_lock(&asked->device->lock);
+    asked->device->stats.failures++;
+    pthread_mutex_unlock(&asked->device->lock);
+    return pw_explain(ordinal, asked->size, overflows,
+                      binding.advise ? binding.advise(asked->size) : NULL);
 }
 
 pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
@@ -60,15 +71,14 @@ pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
     *pointer = NULL;
     if (!size)
         return PAGEWEAVE_OK;
-    pw_device *target = NULL;
-    pageweave_status status = pw_device_get(device, &target);
-    if (status == PAGEWEAVE_OK) {
-        if (target->options->verbose)
-            pw_summarize_at_exit();
-        status =
-            pw_block_allocate(target, size, stream, flags & PAGEWEAVE_PERMANENT_STREAM, pointer);
-    }
-    return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY ? explain_exhaustion(size, device) : status;
+    request asked = {NULL, size, stream, flags, pointer};
+    pageweave_status status = pw_device_get(device, &asked.device);
+    if (status != PAGEWEAVE_OK)
+        return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY ? pw_explain(device, size, false, NULL)
+                                                        : status;
+    if (asked.device->options->verbose)
+        pw_summarize_at_exit();
+    return flags & PAGEWEAVE_OPTIONAL ? on_card(&asked, 0) : serve(&asked, device);
 }
 
 void *pageweave_malloc(size_t size, int device, pageweave_stream stream) {
@@ -78,4 +88,49 @@ void *pageweave_malloc(size_t size, int device, pageweave_stream stream) {
     if (status != PAGEWEAVE_OK && status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         pw_say("%s", pageweave_last_error());
     return pointer;
+}
+
+static bool overflowed(pageweave_status on_card_status, const void *pointer,
+                       pageweave_block_info *info) {
+    return on_card_status == PAGEWEAVE_INVALID_ARGUMENT && pw_overflow_describe(pointer, info);
+}
+
+pageweave_status pageweave_release(void *pointer) {
+    if (!pointer || pw_forked)
+        return PAGEWEAVE_OK;
+    pageweave_block_info info;
+    pageweave_status status = pw_block_release(pointer);
+    return overflowed(status, pointer, &info) ? pw_overflow_release(pointer) : status;
+}
+
+void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream) {
+    (void)size, (void)device, (void)stream; /* the block knows its own */
+    if (pageweave_release(pointer) != PAGEWEAVE_OK) {
+        pw_say("%s", pageweave_last_error());
+        abort();
+    }
+}
+
+pageweave_status pageweave_record_stream(void *pointer, int stream_device,
+                                         pageweave_stream stream) {
+    if (!pointer)
+        return PAGEWEAVE_OK;
+    PW_REFUSE_IN_CHILD();
+    pw_context *context = NULL;
+    pageweave_block_info info;
+    PW_TRY(pw_context_get(stream_device, &context));
+    pageweave_status status = pw_block_record_stream(pointer, context, stream);
+    return overflowed(status, pointer, &info)
+               ? pageweave_host_record_stream(pointer, stream_device, stream)
+               : status;
+}
+
+pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info, size_t size) {
+    PW_REFUSE_IN_CHILD();
+    pageweave_block_info found;
+    pageweave_status status = pw_block_describe(pointer, &found);
+    if (status != PAGEWEAVE_OK && !overflowed(status, pointer, &found))
+        return status;
+    pw_copy_stats(info, size, &found, sizeof found);
+    return PAGEWEAVE_OK;
 }

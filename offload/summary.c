@@ -2,60 +2,47 @@
 #include "offload/summary.h"
 
 #include <inttypes.h>
-#include <stdarg.h>
-#include <stdio.h>
 
+#include "allocator/base/writer.h"
 #include "allocator/device.h"
 #include "allocator/validate.h"
 #include "offload/host_pool.h"
 #include "offload/store.h"
 
-typedef struct {
-    char *buffer;
-    size_t capacity, length;
-} writer;
-
-PW_PRINTF(2) static void put(writer *out, const char *format, ...) {
-    size_t room = pw_excess(out->capacity, out->length);
-    va_list arguments;
-    va_start(arguments, format);
-    out->length +=
-        (size_t)vsnprintf(room ? out->buffer + out->length : NULL, room, format, arguments);
-    va_end(arguments);
+static void put_number(pw_writer *out, const char *name, int64_t value) {
+    pw_write(out, "\"%s\":%" PRId64 ",", name, value);
 }
 
-static void put_number(writer *out, const char *name, int64_t value) {
-    put(out, "\"%s\":%" PRId64 ",", name, value);
-}
-
-static void put_counter(writer *out, const char *name, pageweave_counter counter) {
-    put(out, "\"%s\":%" PRId64 ",\"peak_%s\":%" PRId64 ",", name, counter.current, name,
+static void put_counter(pw_writer *out, const char *name, pageweave_counter counter) {
+    pw_write(out, "\"%s\":%" PRId64 ",\"peak_%s\":%" PRId64 ",", name, counter.current, name,
         counter.peak);
 }
 
-static void put_device(writer *out, int ordinal) {
+static void put_device(pw_writer *out, int ordinal) {
     pageweave_device_stats stats;
     pageweave_get_device_stats(ordinal, &stats, sizeof stats);
-    put(out, "\"%d\":{", ordinal);
+    pw_write(out, "\"%d\":{", ordinal);
     put_counter(out, "blocks", stats.blocks[PAGEWEAVE_ALL]);
     put_counter(out, "requested_bytes", stats.requested_bytes[PAGEWEAVE_ALL]);
     put_counter(out, "allocated_bytes", stats.allocated_bytes[PAGEWEAVE_ALL]);
     put_counter(out, "active_bytes", stats.active_bytes[PAGEWEAVE_ALL]);
     put_counter(out, "held_bytes", stats.held_bytes[PAGEWEAVE_ALL]);
     put_counter(out, "views", stats.views);
+    put_counter(out, "overflow_blocks", stats.overflow_blocks);
+    put_counter(out, "overflow_bytes", stats.overflow_bytes);
     put_number(out, "stitched_blocks", stats.stitched_blocks);
     put_number(out, "map_calls", stats.map_calls);
     put_number(out, "unmap_calls", stats.unmap_calls);
     put_number(out, "synchronizations", stats.synchronizations);
     put_number(out, "failures", stats.failures);
     put_number(out, "page_size", stats.page_size);
-    put(out, "\"stitching\":%s}", stats.stitching ? "true" : "false");
+    pw_write(out, "\"stitching\":%s}", stats.stitching ? "true" : "false");
 }
 
-static void put_offload(writer *out) {
+static void put_offload(pw_writer *out) {
     pageweave_offload_stats stats;
     pageweave_get_offload_stats(&stats, sizeof stats);
-    put(out, "\"offload\":{");
+    pw_write(out, "\"offload\":{");
     put_number(out, "bytes_to_host", stats.bytes_to_host);
     put_number(out, "bytes_to_device", stats.bytes_to_device);
     put_number(out, "staged_bytes", stats.staged_bytes);
@@ -67,20 +54,20 @@ static void put_offload(writer *out) {
     put_number(out, "late_fetches", stats.late_fetches);
     put_number(out, "refused_sends", stats.refused_sends);
     /* Not %f, whose decimal point follows the locale. */
-    put(out, "\"stalled_seconds\":%" PRId64 "e-9}", stats.stalled_nanoseconds);
+    pw_write(out, "\"stalled_seconds\":%" PRId64 "e-9}", stats.stalled_nanoseconds);
 }
 
 size_t pageweave_stats_json(char *buffer, size_t capacity) {
-    writer out = {.capacity = capacity};
+    pw_writer out = {.capacity = capacity};
     out.buffer = buffer;
-    put(&out, "{\"devices\":{");
+    pw_write(&out, "{\"devices\":{");
     for (int ordinal = 0, count = 0; pw_device_next(&ordinal); count++) {
-        put(&out, "%s", count ? "," : "");
+        pw_write(&out, "%s", count ? "," : "");
         put_device(&out, ordinal - 1);
     }
     pageweave_host_stats host;
     pageweave_get_host_stats(&host, sizeof host);
-    put(&out, "},\"host\":{");
+    pw_write(&out, "},\"host\":{");
     put_counter(&out, "blocks", host.blocks);
     put_counter(&out, "live_bytes", host.live_bytes);
     put_counter(&out, "pinned_bytes", host.pinned_bytes);
@@ -90,9 +77,9 @@ size_t pageweave_stats_json(char *buffer, size_t capacity) {
     put_number(&out, "pageable_blocks", host.pageable_blocks);
     put_number(&out, "waits", host.waits);
     put_number(&out, "pinned_limit", host.pinned_limit);
-    put(&out, "\"pool\":\"%s\"},", host.jemalloc ? "jemalloc" : "pageweave");
+    pw_write(&out, "\"pool\":\"%s\"},", host.jemalloc ? "jemalloc" : "pageweave");
     put_offload(&out);
-    put(&out, "}");
+    pw_write(&out, "}");
     return out.length;
 }
 
@@ -107,6 +94,9 @@ static void summarize(void) {
                ordinal - 1, PW_SIZE(stats.allocated_bytes[PAGEWEAVE_ALL].peak),
                PW_SIZE(stats.held_bytes[PAGEWEAVE_ALL].peak), stats.stitched_blocks,
                stats.map_calls, stats.unmap_calls, stats.failures);
+        if (stats.overflow_blocks.added)
+            pw_say("GPU %d: %" PRId64 " blocks overflowed, at most %s at once", ordinal - 1,
+                   stats.overflow_blocks.added, PW_SIZE(stats.overflow_bytes.peak));
     }
     pageweave_host_stats host;
     pageweave_get_host_stats(&host, sizeof host);

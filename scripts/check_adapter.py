@@ -14,14 +14,14 @@ def main() -> int:
     options = parser.parse_args()
 
     flags = [*_adapter.compile_flags(_adapter.this_torch()), "-Wall", "-Wextra", "-Werror"]
-    with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
-        print(_adapter.translation_unit(), file=unit, flush=True)
-        commands = [["c++", "-fsyntax-only", *flags, unit.name]]
-        if options.tidy:
-            commands.append(
-                ["clang-tidy", "--quiet", "--config-file=.clang-tidy", unit.name, "--", *flags]
-            )
-        return any(subprocess.call(command) for command in commands)
+    failed = False
+    for unit in _adapter.UNITS:
+        with tempfile.NamedTemporaryFile("w", suffix=".cpp") as source:
+            print(_adapter.translation_unit(unit), file=source, flush=True)
+            tidy = ["clang-tidy", "--quiet", "--config-file=.clang-tidy", source.name, "--"]
+            commands = [["c++", "-fsyntax-only", source.name], *([tidy] if options.tidy else [])]
+            failed |= any(subprocess.call([*command, *flags]) for command in commands)
+    return failed
 
 
 if __name__ == "__main__":

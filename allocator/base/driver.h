@@ -13,6 +13,7 @@
     X(error_name, cuGetErrorName)                                                                  \
     X(device_count, cuDeviceGetCount)                                                              \
     X(device_get, cuDeviceGet)                                                                     \
+    X(device_bus_id, cuDeviceGetPCIBusId) \
     X(device_attribute, cuDeviceGetAttribute)                                                      \
     X(context_retain, cuDevicePrimaryCtxRetain)                                                    \
     X(context_state, cuDevicePrimaryCtxGetState)                                                   \

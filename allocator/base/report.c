@@ -6,7 +6,7 @@
 
 #include "allocator/base/units.h"
 
-enum { MESSAGE_BYTES = 1024 };
+enum { MESSAGE_BYTES = 2048 };
 
 static _Thread_local char last_error[MESSAGE_BYTES];
 

@@ -46,7 +46,7 @@ def touches_no_element(operator: Any) -> bool:
         operator.is_view
         or operator.overloadpacket in _BOOKKEEPING
         or torch.Tag.inplace_view in operator.tags
-        or operator.namespace == "profiler"
+        or operator.namespace in ("profiler", "c10d")
     )
 
 

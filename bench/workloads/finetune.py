@@ -5,6 +5,7 @@ input on the host. Nothing is downloaded: the weights are random.
 """
 
 import argparse
+import os
 import random
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
@@ -13,6 +14,8 @@ from typing import Any
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import LlamaConfig, LlamaForCausalLM
+
+from workloads import common
 
 SHAPES = {
     # layers, hidden, intermediate, heads, key-value heads, vocabulary
@@ -49,7 +52,8 @@ class HostCheckpoint(torch.autograd.Function):
 
 def unsloth_checkpoint() -> Callable[..., Any]:
     """The class that the installed release of Unsloth puts around a Llama's layers."""
-    import unsloth  # noqa: F401
+    # Importing unsloth itself would also replace the loss.
+    os.environ["UNSLOTH_IS_PRESENT"] = "1"
     from unsloth_zoo import gradient_checkpointing as zoo
 
     if version("unsloth").startswith("2025.1."):
@@ -144,7 +148,7 @@ def main() -> None:
     for step, (length, loss) in enumerate(train(model, options), 1):
         print(f"step {step}: {length} tokens, loss {loss!r}", flush=True)
     if options.device != "cpu":
-        print(f"finished with {torch.cuda.max_memory_reserved() / 2**20:.0f} MiB reserved at most")
+        common.report()
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "adapter.h"
+#include "caller.h"
 #include "translate.h"
 #include "versions.h"
 
@@ -25,6 +26,14 @@ void report_to_profiler(void *pointer, int64_t change, DeviceIndex device) {
     c10::reportMemoryUsageToProfiler(pointer, change, stats.allocated_bytes[PAGEWEAVE_ALL].current,
                                      stats.held_bytes[PAGEWEAVE_ALL].current,
                                      c10::Device(c10::kCUDA, device));
+}
+
+void note_allocation(void *pointer) {
+    pageweave_block_info block;
+    if (c10::memoryProfilingEnabled() &&
+        pageweave_describe(pointer, &block, sizeof block) == PAGEWEAVE_OK)
+        report_to_profiler(pointer, static_cast<int64_t>(block.size),
+                           static_cast<DeviceIndex>(block.device));
 }
 
 void release_block(void *pointer) {
@@ -66,7 +75,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     c10::DataPtr allocate(size_t size) override {
         DeviceIndex device = c10::cuda::current_device();
         auto stream = c10::cuda::getCurrentCUDAStream(device);
-        void *pointer = allocate_block(size, device, stream, flags_for(stream));
+        void *pointer = allocate_block(size, device, stream, flags_for(stream) | activation_flag(size));
         return {pointer, pointer, release_block, c10::Device(c10::kCUDA, device)};
     }
 
@@ -149,7 +158,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     /* Copies */
 
     void copy_data(void *to, const void *from, size_t size) const override {
-        C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice,
+        C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault,
                                        c10::cuda::getCurrentCUDAStream()));
     }
 
@@ -167,7 +176,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
                             cudaStream_t stream, bool /*p2p_enabled*/) override {
         return to_device == from_device
-                   ? cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream)
+                   ? cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream)
                    : cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
     }
 
@@ -229,10 +238,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
         if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
             run_out(size, device);
         check(status);
-        pageweave_block_info block;
-        if (c10::memoryProfilingEnabled() &&
-            pageweave_describe(pointer, &block, sizeof block) == PAGEWEAVE_OK)
-            report_to_profiler(pointer, static_cast<int64_t>(block.size), device);
+        note_allocation(pointer);
         return pointer;
     }
 
@@ -263,9 +269,21 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
 } // namespace
 
+/* For the spill unit's prefetches. NULL if the card has no room to spare. */
+ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device) {
+    auto stream = c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device));
+    void *pointer = nullptr;
+    if (pageweave_allocate(&pointer, size, device, stream,
+                           flags_for(stream) | PAGEWEAVE_OPTIONAL) == PAGEWEAVE_OK)
+        note_allocation(pointer);
+    return pointer;
+}
+
 void install_device_allocator() {
     /* Never destroyed: tensors are freed until the very end of the process. */
     auto *ours = new DeviceAllocator;
+    pageweave_binding binding = {nullptr, is_cudnn_trial, nullptr};
+    pageweave_set_binding(&binding, sizeof binding);
     caching::allocator.store(ours);
     c10::SetAllocator(c10::kCUDA, ours);
 }

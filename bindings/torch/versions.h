@@ -1,10 +1,17 @@
 /* Every difference between PyTorch versions. The build defines TORCH_MINOR. */
 #pragma once
 
+#include <c10/core/StorageImpl.h>
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
 /* Each keeps its text only in the versions that it names. */
+#if TORCH_MINOR >= 4
+#define SINCE_2_4(...) __VA_ARGS__
+#else
+#define SINCE_2_4(...)
+#endif
+
 #if TORCH_MINOR >= 5
 #define SINCE_2_5(...) __VA_ARGS__
 #else
@@ -15,6 +22,12 @@
 #define SINCE_2_6(...) __VA_ARGS__
 #else
 #define SINCE_2_6(...)
+#endif
+
+#if TORCH_MINOR >= 7
+#define SINCE_2_7(...) __VA_ARGS__
+#else
+#define SINCE_2_7(...)
 #endif
 
 #if TORCH_MINOR >= 8
@@ -63,6 +76,17 @@ using DeviceStats = decltype(caching::getDeviceStats(0));
 #define HOST_STATS(stats)                                                                          \
     (stats).allocation, (stats).allocated_bytes, (stats).segment, (stats).reserved_bytes
 #endif
+
+/* From 2.10 a storage that Python has ever seen is referred to by its Python object for good. That
+ * object's count, its first word, is then 1. PyTorch's own way to read it takes Python's lock. */
+inline size_t references_from_idle_python_object([[maybe_unused]] const c10::StorageImpl &storage) {
+#if TORCH_MINOR >= 10
+    const auto *count = reinterpret_cast<const volatile uint32_t *>(storage.pyobj_slot()->load_pyobj());
+    return count && *count == 1;
+#else
+    return 0;
+#endif
+}
 
 /* The share of the card that PyTorch's own options allow. */
 inline double configured_memory_fraction() {

@@ -2,6 +2,7 @@
 
 import pytest
 
+import interpreted
 import pageweave
 import small_llama
 from harness import NATIVE, OURS, call
@@ -34,6 +35,8 @@ RUNS = [(kind, reentrant) for kind in ("SFT", "DPO") for reentrant in (True, Fal
 
 
 def train_all(folder):
+    # Recent releases of TRL compute their loss with Triton.
+    interpreted.write_back_only_changes()
     return {run: train(*run, folder) for run in RUNS}
 
 
@@ -41,7 +44,7 @@ def train_all(folder):
 def results(tmp_path_factory):
     folder = tmp_path_factory.mktemp("trl")
     return [
-        call(train_all, folder, conf=conf, card="card:p40,pinned:2M", numerics=True)[0]
+        call(train_all, folder, conf=conf, card="card:p40,pinned:2M", **interpreted.SETTINGS)[0]
         for conf in (NATIVE, f"{OURS},offload:checkpoints")
     ]
 

@@ -7,6 +7,7 @@ from importlib.metadata import version
 import pytest
 import torch
 
+import interpreted
 import pageweave
 import simgpu
 import small_llama
@@ -16,8 +17,7 @@ EARLY = version("unsloth").startswith("2025.1.")
 # Over Unsloth's own threshold for offloading.
 ROWS, WIDTH = 40 * 1024, 32
 SETTINGS = {
-    "numerics": True,
-    "TRITON_INTERPRET": "1",
+    **interpreted.SETTINGS,
     "UNSLOTH_COMPILE_DISABLE": "1",
     "UNSLOTH_DISABLE_STATISTICS": "1",
 }
@@ -95,26 +95,22 @@ def every_route():
             assert torch.equal(interleaved_gradients(route), expected)
             assert moved() - before >= 6 * ROWS * WIDTH * 4
         zoo.unpatch_unsloth_smart_gradient_checkpointing()
-        assert torch.utils.checkpoint.CheckpointFunction.__name__ == "CheckpointFunction"
+        # The early releases never do unpatch.
+        assert EARLY or torch.utils.checkpoint.CheckpointFunction.__name__ == "CheckpointFunction"
 
 
 def interpret_kernels():
-    from triton.runtime.interpreter import GridExecutor
+    from unsloth.kernels import cross_entropy_loss
     from unsloth.models import llama
-
-    def write_back_what_changed(_, args, host_args, kwargs, host_kwargs):
-        """Triton's interpreter also writes back what a kernel only read, which would race."""
-        pairs = zip([*args, *kwargs.values()], [*host_args, *host_kwargs.values()], strict=True)
-        for on_card, on_host in pairs:
-            if torch.is_tensor(on_card) and not torch.equal(on_card.cpu(), on_host):
-                on_card.data.copy_(on_host.data)
 
     def attention(*heads, attn_bias):
         heads = (each.flatten(2, -2).transpose(1, 2) for each in heads)
         result = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
         return result.transpose(1, 2).contiguous()
 
-    GridExecutor._restore_args_dev = write_back_what_changed
+    interpreted.write_back_only_changes()
+    # Both are bound where the interpreter cannot reach them.
+    cross_entropy_loss.triton_cast = lambda value, kind: value.to(kind)
     llama.xformers_attention = attention
 
 
@@ -162,8 +158,9 @@ def patched_in_mid_run():
     _, zoo = import_unsloth()
     zoo.patch_unsloth_smart_gradient_checkpointing(torch.float16)
     route = next(routes(zoo))
+    hidden = torch.ones(ROWS, WIDTH, dtype=torch.float16, device="cuda", requires_grad=True)
     before = simgpu.counter("bytes_to_host")
-    interleaved_gradients(route)
+    route(torch.sin, route(torch.sin, hidden)).sum().backward()
     assert simgpu.counter("bytes_to_host") - before > 2 * MIB
     assert moved() == 0
 

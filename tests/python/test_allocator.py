@@ -7,6 +7,8 @@ import pageweave
 import simgpu
 from harness import MIB, NATIVE, OURS, call, in_child
 
+RING_MIB = 8
+
 
 def block(size, device="cuda"):
     return torch.empty(size, dtype=torch.uint8, device=device)
@@ -109,12 +111,12 @@ def test_pinned_blocks_are_not_reused_under_a_copy(conf):
     assert 0 < host["peak_pinned_bytes"] + host["peak_pageable_bytes"] < 32 * MIB
 
 
-@pytest.mark.parametrize(("conf", "ratio"), [(NATIVE, 64 / 33), (OURS, 1.125)])
+@pytest.mark.parametrize(("conf", "pinned"), [(NATIVE, 64), (OURS, 33 * 1.125 + RING_MIB)])
 @in_child()
-def test_pinned_sizes_and_emptying_the_host_cache(conf, ratio):
+def test_pinned_sizes_and_emptying_the_host_cache(conf, pinned):
     staged = block(33 * MIB).to("cpu", non_blocking=True)
     assert staged.is_pinned()
-    assert simgpu.counter("pinned") == pytest.approx(33 * MIB * ratio)
+    assert simgpu.counter("pinned") == pinned * MIB
     del staged
     torch.cuda.synchronize()
     torch._C._host_emptyCache()

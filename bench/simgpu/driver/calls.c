@@ -134,6 +134,7 @@ int64_t simgpu_counter(const char *name, int device) {
         {"bytes_to_host", sim_count.bytes_to_host},
         {"bytes_to_device", sim_count.bytes_to_device},
         {"pageable_copies", sim_count.pageable_copies},
+        {"workspace_convolutions", sim_count.workspace_convolutions},
     };
     for (size_t i = 0; i < sizeof figures / sizeof *figures; i++)
         if (!strcmp(figures[i].name, name))

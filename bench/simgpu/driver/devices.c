@@ -21,7 +21,7 @@ bool sim_peer_enabled(int device, int owner) { return contexts[device].peers >> 
 
 size_t sim_free_memory(int device) {
     return pw_excess(sim.card.memory, (size_t)sim_count.held[device].now +
-                                          sim_count.overhead[device] + sim.others[device]);
+                                          sim_count.overhead[device] + sim.others[sim_card_at(device)]);
 }
 
 CUresult sim_charge_overhead(int device, size_t bytes) {
@@ -32,12 +32,12 @@ CUresult sim_charge_overhead(int device, size_t bytes) {
 }
 
 static CUresult check_device(CUdevice device) {
-    return device >= 0 && (size_t)device < sim.devices ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    return device >= 0 && (size_t)device < sim_visible_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuInit(unsigned Flags) {
     SIM_CALL(SIM_FALLIBLE);
-    if (!sim.devices)
+    if (!sim_visible_count())
         return CUDA_ERROR_NO_DEVICE;
     sim_initialized = true;
     return Flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
@@ -51,7 +51,7 @@ CUresult cuDriverGetVersion(int *driverVersion) {
 
 CUresult cuDeviceGetCount(int *count) {
     SIM_CALL(SIM_NEEDS_INIT);
-    *count = (int)sim.devices;
+    *count = (int)sim_visible_count();
     return CUDA_SUCCESS;
 }
 
@@ -64,6 +64,12 @@ CUresult cuDeviceGet(CUdevice *device, int ordinal) {
 CUresult cuDeviceGetName(char *name, int len, CUdevice dev) {
     SIM_CALL(SIM_NEEDS_INIT);
     snprintf(name, (size_t)len, "%s", sim.card.name);
+    return check_device(dev);
+}
+
+CUresult cuDeviceGetPCIBusId(char *pciBusId, int len, CUdevice dev) {
+    SIM_CALL(SIM_NEEDS_INIT);
+    snprintf(pciBusId, (size_t)len, "0000:%02zX:00.0", sim_card_at(dev) + 1);
     return check_device(dev);
 }
 
@@ -99,7 +105,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
         [IS(HOST_REGISTER_SUPPORTED)] = 1,
         [IS(UNIFIED_ADDRESSING)] = 1,
         [IS(ASYNC_ENGINE_COUNT)] = 2,
-        [IS(PCI_BUS_ID)] = dev + 1,
+        [IS(PCI_BUS_ID)] = (int)sim_card_at(dev) + 1,
         [IS(COMPUTE_CAPABILITY_MAJOR)] = sim.card.major,
         [IS(COMPUTE_CAPABILITY_MINOR)] = sim.card.minor,
         [IS(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)] = sim.vmm,

@@ -29,3 +29,43 @@ CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **ker
     (void)kernelParams, (void)extra;
     return f ? sim_launch(config->hStream) : CUDA_ERROR_INVALID_VALUE;
 }
+
+/* The rest is what Triton's launcher links to. */
+
+CUresult cuFuncGetAttribute(int *pi, CUfunction_attribute attrib, CUfunction hfunc) {
+    *pi = attrib == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024 : 0;
+    return hfunc ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+}
+
+CUresult cuFuncSetAttribute(CUfunction hfunc, CUfunction_attribute attrib, int value) {
+    (void)attrib, (void)value;
+    return hfunc ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+}
+
+CUresult cuFuncSetCacheConfig(CUfunction hfunc, CUfunc_cache config) {
+    (void)config;
+    return hfunc ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE;
+}
+
+CUresult cuModuleUnload(CUmodule hmod) { return hmod ? CUDA_SUCCESS : CUDA_ERROR_INVALID_HANDLE; }
+
+CUresult cuCtxGetLimit(size_t *pvalue, CUlimit limit) {
+    (void)limit;
+    *pvalue = 0;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxSetLimit(CUlimit limit, size_t value) {
+    (void)limit, (void)value;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerGetAttribute(void *data, CUpointer_attribute attribute, CUdeviceptr ptr) {
+    SIM_CALL(SIM_NEEDS_INIT);
+    if (attribute != CU_POINTER_ATTRIBUTE_DEVICE_POINTER)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    *(CUdeviceptr *)data = ptr;
+    return sim_is_device_address(ptr) || sim_pinning_of(ptr, 1) == SIM_PINNED
+               ? CUDA_SUCCESS
+               : CUDA_ERROR_INVALID_VALUE;
+}

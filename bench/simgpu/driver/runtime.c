@@ -2,7 +2,6 @@
  * these shadow libcudart 11, 12 and 13, whose error codes equal the driver's. The runtime's own
  * headers are avoided because they describe only one of those versions. */
 #include <dlfcn.h>
-#include <stdio.h>
 
 #include "bench/simgpu/driver/state.h"
 
@@ -97,8 +96,7 @@ CUresult cudaDeviceGetAttribute(int *value, CUdevice_attribute attribute, int de
 }
 
 CUresult cudaDeviceGetPCIBusId(char *text, int size, int device) {
-    snprintf(text, (size_t)size, "0000:%02X:00.0", device + 1);
-    return CUDA_SUCCESS;
+    WITH_DRIVER(cuDeviceGetPCIBusId(text, size, device));
 }
 
 CUresult cudaDeviceCanAccessPeer(int *can, int device, int peer) {
@@ -315,6 +313,19 @@ CUresult cudaEventQuery(CUevent event) { WITH_CONTEXT(cuEventQuery(event)); }
 
 CUresult cudaEventSynchronize(CUevent event) { WITH_CONTEXT(cuEventSynchronize(event)); }
 
+CUresult cudaEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
+    WITH_CONTEXT(cuEventElapsedTime(milliseconds, start, end));
+}
+
+/* Every symbol of every module is the same few bytes. */
+CUresult cudaGetSymbolAddress(void **address) {
+    static char symbol[4096];
+    *address = symbol;
+    return CUDA_SUCCESS;
+}
+
+CUresult cudaMemcpyToSymbol(void) { return CUDA_SUCCESS; }
+
 /* Kernels. Registration is left to the real runtime, which does it without a driver. */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the runtime's own names */
@@ -358,10 +369,15 @@ typedef struct {
     int max_threads, registers, ptx_version, binary_version, cache_mode, max_dynamic_shared;
 } function_attributes;
 
-/* CUB refuses a PTX version that the build lacks, and builds name few minor versions. */
+/* CUB refuses a PTX version that the build lacks. Builds name few minor versions, and those for
+ * CUDA 13 none below 7.5, though the simulator lets them run on any card. */
 CUresult cudaFuncGetAttributes(function_attributes *attributes) {
     SIM_LOCK();
+    static int oldest;
+    if (!oldest)
+        oldest = dlopen("libcudart.so.13", RTLD_LAZY | RTLD_NOLOAD) ? 75 : 50;
     int version = sim.card.major == 7 ? 75 : 10 * sim.card.major;
+    version = version < oldest ? oldest : version;
     *attributes = (function_attributes){.max_threads = 1024,
                                         .registers = 32,
                                         .ptx_version = version,

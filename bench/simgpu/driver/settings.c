@@ -61,6 +61,7 @@ static bool apply(pw_text key, pw_text value) {
         {"addresses", &sim.card.addresses},
         {"pinned", &sim.pinned},
         {"largest_pin", &sim.largest_pin},
+        {"workspace", &sim.workspace},
         {"driver", &sim.driver_version},
         {"seed", &sim.seed},
     };
@@ -75,6 +76,8 @@ static bool apply(pw_text key, pw_text value) {
         return read_others(value);
     if (pw_text_is(key, "vmm"))
         return pw_parse_switch(value, &sim.vmm);
+    if (pw_text_is(key, "nvml"))
+        return pw_parse_switch(value, &sim.nvml);
     if (pw_text_is(key, "peers"))
         return pw_parse_switch(value, &sim.peers);
 
@@ -112,6 +115,32 @@ void sim_read_environment(void) {
                          .largest_pin = SIZE_MAX,
                          .vmm = true,
                          .peers = true,
+.nvml = true,
                          .real_data = true};
     simgpu_configure(getenv("SIMGPU"));
+}
+
+/* As the driver does, this reads the variable up to its first mistake, and for the last time at
+ * cuInit. */
+static size_t list_visible(const size_t **cards_shown) {
+    static size_t shown[SIM_MAX_DEVICES], count;
+    *cards_shown = shown;
+    if (sim_initialized)
+        return count;
+    const char *text = getenv("CUDA_VISIBLE_DEVICES");
+    for (count = 0; count < sim.devices; count++) {
+        char *end = NULL;
+        shown[count] = text ? strtoul(text, &end, 10) : count;
+        if (shown[count] >= sim.devices || (text && end == text))
+            break;
+        text = text ? end + (*end == ',') : NULL;
+    }
+    return count;
+}
+
+size_t sim_visible_count(void) { return list_visible(&(const size_t *){NULL}); }
+
+size_t sim_card_at(int ordinal) {
+    const size_t *shown = NULL;
+    return (size_t)ordinal < list_visible(&shown) ? shown[ordinal] : 0;
 }

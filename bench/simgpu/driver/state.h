@@ -28,9 +28,9 @@ typedef enum { SIM_ALIAS_WORKS, SIM_ALIAS_REFUSED, SIM_ALIAS_INCOHERENT } sim_al
 typedef struct {
     sim_card card;
     size_t devices, driver_version, seed;
-    size_t pinned, largest_pin;
+    size_t pinned, largest_pin, workspace;
     size_t others[SIM_MAX_DEVICES];
-    bool vmm, peers, real_data;
+    bool vmm, peers, nvml, real_data;
     sim_aliasing aliasing;
     sim_schedule schedule;
 } sim_settings;
@@ -38,6 +38,10 @@ typedef struct {
 extern sim_settings sim;
 
 void sim_read_environment(void);
+
+/* How many cards CUDA_VISIBLE_DEVICES shows, and which of the machine's has this ordinal. */
+size_t sim_visible_count(void);
+size_t sim_card_at(int ordinal);
 
 /* calls.c */
 
@@ -77,6 +81,17 @@ void sim_leave(const CUresult *entered);
             return tried;                                                                          \
     } while (0)
 
+/* Library functions that do nothing. Their parameters are left out, as the ABI allows. */
+#define SUCCEEDS(name)                                                                             \
+    int name(void) { return 0; }
+
+#define MAKES_HANDLE(name)                                                                         \
+    int name(void **handle) {                                                                      \
+        static char placeholder[256];                                                              \
+        *handle = placeholder;                                                                     \
+        return 0;                                                                                  \
+    }
+
 /* Records a hazard, and returns the error that calls give from now on. */
 __attribute__((format(printf, 1, 2))) CUresult sim_hazard(const char *format, ...);
 
@@ -91,7 +106,7 @@ typedef struct {
 typedef struct {
     sim_level held[SIM_MAX_DEVICES], pinned, addresses, mappings, handles, events;
     size_t overhead[SIM_MAX_DEVICES]; /* the context and library handles */
-    int64_t host_waits, bytes_to_host, bytes_to_device, pageable_copies;
+    int64_t host_waits, bytes_to_host, bytes_to_device, pageable_copies, workspace_convolutions;
 } sim_counters;
 
 extern sim_counters sim_count;

@@ -133,3 +133,9 @@ CUresult cuEventSynchronize(CUevent hEvent) {
     sim_finish(&hEvent->clock);
     return CUDA_SUCCESS;
 }
+
+CUresult cuEventElapsedTime(float *pMilliseconds, CUevent hStart, CUevent hEnd) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    *pMilliseconds = (float)((hEnd->clock.ends - hStart->clock.ends) * 1e3);
+    return sim_poll(&hEnd->clock, &hEnd->asked);
+}

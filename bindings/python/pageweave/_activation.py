@@ -49,15 +49,6 @@ def configure(setting: str) -> None:
     _setting.remember(_setting.current(), kept)
 
 
-def _load_adapter() -> ctypes.CDLL:
-    target = _adapter.this_torch()
-    try:
-        return ctypes.CDLL(str(_adapter.obtain(target)))
-    except OSError:
-        # The cache is damaged, or was filled by a different machine.
-        return ctypes.CDLL(str(_adapter.obtain(target, rebuild=True)))
-
-
 def _install_adapter() -> None:
     global _installed
     import torch
@@ -68,7 +59,7 @@ def _install_adapter() -> None:
             "before the first CUDA tensor is made; in a notebook, restart the kernel first"
         )
     try:
-        loaded = _load_adapter()
+        loaded = _adapter.load("adapter")
     except (_adapter.AdapterError, OSError) as error:
         raise RuntimeError(f"it cannot be used with PyTorch {torch.__version__}: {error}") from None
     loaded.pageweave_adapter_install.restype = ctypes.c_char_p
@@ -90,12 +81,15 @@ def watch_for_unsloth() -> None:
 
 
 def _start_offload() -> None:
-    """Needs no adapter."""
     watch_for_unsloth()
     if _library.offload_mode() == "checkpoints":
         from . import _checkpoints
 
         _checkpoints.patch_pytorch()
+    elif _library.offload_mode() == "auto" and _installed:
+        from . import _spill
+
+        _spill.start()
 
 
 def attach() -> None:

@@ -1,6 +1,7 @@
 """Compiling the C++ adapter against the user's PyTorch, once for all processes."""
 
 import contextlib
+import ctypes
 import fcntl
 import hashlib
 import os
@@ -19,6 +20,8 @@ _PACKAGE = Path(__file__).resolve().parent
 _SOURCES = _PACKAGE / "adapter"
 _OLDEST_MINOR = 3
 _LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
+# Spilling needs autograd's private headers, so a release that breaks it costs nothing else.
+UNITS = {"adapter": "*.cpp", "spill": "spill/*.cpp"}
 
 
 class AdapterError(RuntimeError):
@@ -46,9 +49,10 @@ def this_torch() -> Target:
     )
 
 
-def translation_unit() -> str:
-    """All sources as one, because PyTorch's headers take nearly all of the time."""
-    return "".join(f'#include "{source.name}"\n' for source in sorted(_SOURCES.glob("*.cpp")))
+def translation_unit(unit: str) -> str:
+    """All its sources as one, because PyTorch's headers take nearly all of the time."""
+    sources = sorted(_SOURCES.glob(UNITS[unit]))
+    return "".join(f'#include "{source.relative_to(_SOURCES)}"\n' for source in sources)
 
 
 def compile_flags(target: Target) -> list[str]:
@@ -72,7 +76,7 @@ def _compiler() -> list[str]:
     raise AdapterError("no C++ compiler was found; install g++, or set CXX")
 
 
-def build(target: Target, output: Path) -> None:
+def build(target: Target, unit: str, output: Path) -> None:
     """Never leaves a partly written file under the final name."""
     with tempfile.TemporaryDirectory(dir=output.parent) as scratch:
         built = Path(scratch, output.name)
@@ -87,7 +91,7 @@ def build(target: Target, output: Path) -> None:
             *(f"-l{name}" for name in _LIBRARIES),
         ]
         done = subprocess.run(
-            command, input=translation_unit().encode(), capture_output=True, check=False
+            command, input=translation_unit(unit).encode(), capture_output=True, check=False
         )
         if done.returncode:
             log = output.with_suffix(".log")
@@ -96,7 +100,7 @@ def build(target: Target, output: Path) -> None:
         built.replace(output)
 
 
-def _file_name(target: Target) -> str:
+def _file_name(target: Target, unit: str) -> str:
     digest = hashlib.sha256(
         repr((target.new_abi, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))).encode()
     )
@@ -106,7 +110,7 @@ def _file_name(target: Target) -> str:
         raise AdapterError(f"its headers are missing from {target.folder / 'include'}")
     for file in [interface, _PACKAGE / "include/pageweave.h", *sorted(_SOURCES.rglob("*.[ch]*"))]:
         digest.update(file.read_bytes())
-    return f"adapter-{target.version}-{digest.hexdigest()[:16]}.so"
+    return f"{unit}-{target.version}-{digest.hexdigest()[:16]}.so"
 
 
 def _cache_folders() -> Iterator[Path]:
@@ -120,11 +124,11 @@ def _cache_folders() -> Iterator[Path]:
             yield shared
 
 
-def obtain(target: Target, rebuild: bool = False) -> Path:
+def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
     """The adapter's path. Of several ranks, one compiles and the others wait for it."""
     if target.minor < _OLDEST_MINOR:
         raise AdapterError(f"version 2.{_OLDEST_MINOR} or newer is needed")
-    name = _file_name(target)
+    name = _file_name(target, unit)
     problem = None
     for folder in _cache_folders():
         adapter = folder / name
@@ -137,9 +141,20 @@ def obtain(target: Target, rebuild: bool = False) -> Path:
                 with contextlib.suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 if rebuild or not adapter.exists():
-                    say(f"compiling the adapter for PyTorch {target.version}; this happens once")
-                    build(target, adapter)
+                    part = "the adapter" if unit == "adapter" else "offload:auto"
+                    say(f"compiling {part} for PyTorch {target.version}; this happens once")
+                    build(target, unit, adapter)
             return adapter
         except OSError as error:
             problem = error
     raise AdapterError(f"there is nowhere to keep the adapter ({problem}); set XDG_CACHE_HOME")
+
+
+def load(unit: str) -> ctypes.CDLL:
+    """Globally, because one unit calls the other."""
+    target = this_torch()
+    try:
+        return ctypes.CDLL(str(obtain(target, unit)), os.RTLD_GLOBAL)
+    except OSError:
+        # The cache is damaged, or was filled by a different machine.
+        return ctypes.CDLL(str(obtain(target, unit, rebuild=True)), os.RTLD_GLOBAL)

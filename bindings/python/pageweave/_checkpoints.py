@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint as stock
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from . import _library, _saving
+from . import _saving
+from ._watchdog import expect_by_first_step
 
 _OPTIONS = {
     name
@@ -78,18 +78,10 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
         return run(functools.partial(_call, function, layout), *tensors, **options)
 
 
-@functools.cache
-def expect_checkpoints(warning: str) -> None:
-    """Says so once if the first optimizer step comes with no checkpoint seen."""
-    before, due = _saving.checkpoints_seen, True
-
-    def after_step(*_: object) -> None:
-        nonlocal due
-        if due and _saving.checkpoints_seen == before and torch.cuda.is_initialized():
-            _library.say(f"a training step passed with no layer offloaded. {warning}")
-        due = False
-
-    register_optimizer_step_post_hook(after_step)
+def expect_checkpoints(hint: str) -> None:
+    expect_by_first_step(
+        lambda: _saving.checkpoints_seen, f"a training step passed with no layer offloaded. {hint}"
+    )
 
 
 @functools.cache

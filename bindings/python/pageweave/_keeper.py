@@ -11,6 +11,7 @@ import weakref
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from ._library import OUT_OF_HOST_MEMORY, check, library
 
@@ -79,6 +80,8 @@ class Parcel:
         self._size = storage.nbytes()
         self._lock = threading.Lock()
         self._alive = weakref.ref(storage)
+        # offload:auto must see that the storage can still be reached, and leave it alone.
+        self._reachable = StorageWeakRef(storage)
         self._held: torch.UntypedStorage | None = storage
         self._incoming: torch.UntypedStorage | None = None
         self._last_saved: tuple[weakref.ref[torch.Tensor], int] | None = None
@@ -125,6 +128,7 @@ class Parcel:
             storage = target if storage is None else storage
             assert storage is not None
             self._held, self._alive, self._incoming = storage, weakref.ref(storage), None
+            self._reachable = StorageWeakRef(storage)
             self._claims += 1
             if self._claims % self.saves == 0:
                 self._release()

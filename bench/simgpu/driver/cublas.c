@@ -1,7 +1,5 @@
-/* cuBLAS and NVML, as far as PyTorch calls them. Arithmetic succeeds and does nothing.
+/* cuBLAS, as far as PyTorch calls it. Arithmetic succeeds and does nothing.
  * Parameters that are not read are left out, which the calling convention allows. */
-#include <stdio.h>
-
 #include "bench/simgpu/driver/state.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
@@ -10,17 +8,7 @@
 /* An assumption: enough that a card filled to the brim cannot start cuBLAS. */
 #define BLAS_HANDLE_BYTES (8 * PW_MIB)
 
-enum { BLAS_ALLOC_FAILED = 3, NVML_INVALID_ARGUMENT = 2, NVML_NOT_SUPPORTED = 3 };
-
-#define SUCCEEDS(name)                                                                             \
-    int name(void) { return 0; }
-
-#define MAKES_HANDLE(name)                                                                         \
-    int name(void **handle) {                                                                      \
-        static char placeholder[256];                                                              \
-        *handle = placeholder;                                                                     \
-        return 0;                                                                                  \
-    }
+enum { BLAS_ALLOC_FAILED = 3 };
 
 #define READS_ZERO(name)                                                                           \
     int name(const void *handle, int *value) {                                                     \
@@ -84,36 +72,5 @@ SUCCEEDS(cublasLtMatmulPreferenceDestroy)
 SUCCEEDS(cublasLtMatmulPreferenceSetAttribute)
 SUCCEEDS(cublasLtMatrixLayoutDestroy)
 SUCCEEDS(cublasLtMatrixLayoutSetAttribute)
-
-/* An NVML device handle is its ordinal plus one, as is its PCI bus. */
-
-SUCCEEDS(nvmlInit)
-SUCCEEDS(nvmlInit_v2)
-SUCCEEDS(nvmlShutdown)
-
-int nvmlDeviceGetCount_v2(unsigned *count) {
-    SIM_LOCK();
-    *count = (unsigned)sim.devices;
-    return 0;
-}
-
-int nvmlSystemGetCudaDriverVersion_v2(int *version) { return (int)cuDriverGetVersion(version); }
-
-int nvmlDeviceGetHandleByPciBusId_v2(const char *bus_id, uintptr_t *device) {
-    const char *bus = strchr(bus_id, ':');
-    *device = bus ? strtoul(bus + 1, NULL, 16) : 0;
-    return *device ? 0 : NVML_INVALID_ARGUMENT;
-}
-
-int nvmlDeviceGetComputeRunningProcesses(uintptr_t device, unsigned *count) {
-    *count = 0;
-    return device ? 0 : NVML_INVALID_ARGUMENT;
-}
-
-int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NVML_NOT_SUPPORTED; }
-
-int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NVML_NOT_SUPPORTED; }
-
-int nvmlDeviceGetGpuFabricInfoV(void) { return NVML_NOT_SUPPORTED; }
 
 #pragma GCC visibility pop

@@ -1,0 +1,133 @@
+"""Known ways for a set-up to fail, each with its cure."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+CARDS = {"m40": (5, 2), "p100": (6, 0), "p40": (6, 1), "v100": (7, 0), "t4": (7, 5), "h100": (9, 0)}
+
+_OLD_STACK = "torch 2.5.1, Triton 3.1.0, bitsandbytes 0.45 to 0.47 and Unsloth 2025.1"
+_NO_TRITON = "plain transformers and PEFT with offload:checkpoints, which need no Triton"
+
+
+def _numbers(version: str | None) -> tuple[int, ...]:
+    return tuple(int(part) for part in re.findall(r"\d+", version or "")[:2])
+
+
+def _listed(problems: Iterator[tuple[str, str, str]]) -> list[dict[str, str]]:
+    return [{"id": name, "cause": cause, "cure": cure} for name, cause, cure in problems]
+
+
+def _machine(report: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+    packages, driver = report["stack"], report["driver"]
+    if "error" in driver:
+        yield (
+            "no_gpu",
+            f"There is no usable GPU: {driver['error']}.",
+            "Install NVIDIA's driver, 470 or newer; 580 is the last for Maxwell and Pascal. "
+            "`pageweave simulate` needs no GPU.",
+        )
+    elif _numbers(packages["torch_cuda"])[:1] > _numbers(driver["cuda"])[:1]:
+        yield (
+            "old_driver",
+            f"torch needs CUDA {packages['torch_cuda']}, and the driver has {driver['cuda']}.",
+            "Update the driver, or install a torch built for its CUDA.",
+        )
+    if not report["hook_active"]:
+        yield (
+            "no_hook",
+            "The start-up hook did not run, so PyTorch will reject backend:pageweave.",
+            "Install pageweave with pip into this environment, or call pageweave.install() first.",
+        )
+    if report["setting_error"]:
+        yield "bad_setting", f"The setting is wrong: {report['setting_error']}", "Correct it."
+    if packages["torch_error"]:
+        yield "broken_torch", f"torch does not import: {packages['torch_error']}", "Reinstall it."
+    elif not packages["torch_cuda"]:
+        yield "no_torch", "No CUDA build of torch is installed.", "pip install torch"
+    if report["pinning"] and report["pinning"]["refused"]:
+        yield (
+            "pinning_capped",
+            "The driver caps pinned memory, so PyTorch alone can die at a non-blocking copy.",
+            "backend:pageweave goes on in pageable memory. Only overflow needs more pinned.",
+        )
+    for card in report["cards"]:
+        if card["virtual_memory"] != "works":
+            yield (
+                "no_stitching",
+                f"{card['name']}: virtual memory {card['virtual_memory']}.",
+                "pageweave runs without stitching, so memory can fragment. Offload still works.",
+            )
+
+
+def _runs_on(architectures: list[str], capability: tuple[int, ...]) -> bool:
+    """Machine code runs within its major version, and PTX on anything newer."""
+    for name in architectures:
+        built = divmod(_numbers(name)[0], 10)
+        if built <= capability and (name.startswith("compute") or built[0] == capability[0]):
+            return True
+    return False
+
+
+def _card(
+    name: str, capability: tuple[int, ...], packages: dict[str, Any]
+) -> Iterator[tuple[str, str, str]]:
+    triton, bitsandbytes, unsloth, trl = (
+        _numbers(packages["versions"][each]) for each in ("triton", "bitsandbytes", "unsloth", "trl")
+    )
+    card, is_old = "{} (sm_{}{})".format(name, *capability), capability < (7, 0)
+    if packages["torch_cuda"] and not _runs_on(packages["torch_architectures"], capability):
+        yield (
+            "torch_architecture",
+            f"This torch has no kernels for the {card}.",
+            "pip install torch==2.5.1, or a cu126 build of 2.14 or older from download.pytorch.org."
+            if capability < (7, 5)
+            else "Install a newer torch.",
+        )
+    if not is_old:
+        return
+    if triton and triton < (3, 0):
+        yield (
+            "triton_2",
+            f"Triton 2.x cannot compile for the {card}: training aborts with `LLVM ERROR: Cannot "
+            "select: intrinsic %llvm.nvvm.shfl.sync.bfly.i32`. No allocator can cure this.",
+            f"Use {_OLD_STACK}; or {_NO_TRITON}.",
+        )
+    elif triton >= (3, 2):
+        yield (
+            "triton_too_new",
+            f"Triton 3.2 and later need patches for the {card}, and Unsloth's kernels use Triton.",
+            f"Use {_OLD_STACK}; or {_NO_TRITON}.",
+        )
+    if capability < (6, 0) and bitsandbytes >= (0, 48):
+        yield (
+            "bitsandbytes",
+            f"bitsandbytes 0.48 and later have no kernels for the {card}.",
+            "pip install 'bitsandbytes<0.48'",
+        )
+    elif bitsandbytes and _numbers(packages["torch_cuda"]) > (12, 6):
+        yield (
+            "bitsandbytes",
+            f"bitsandbytes has kernels for the {card} only up to CUDA 12.6.",
+            "Install a torch built for CUDA 12.6 or older.",
+        )
+    if unsloth >= (2025, 3):
+        yield (
+            "unsloth",
+            f"Recent Unsloth uses torch.compile and kernels that the {card} cannot run.",
+            f"Set UNSLOTH_COMPILE_DISABLE=1 and turn packing off; or use {_OLD_STACK}.",
+        )
+    if trl >= (1, 14) and not (3, 0) <= triton < (3, 2):
+        yield (
+            "trl",
+            f"TRL 1.14 and later compute losses with Triton, which fails on the {card}.",
+            "pip install 'trl<1.14'",
+        )
+
+
+def of_machine(report: dict[str, Any]) -> list[dict[str, str]]:
+    return _listed(_machine(report))
+
+
+def of_cards(cards: dict[str, tuple[int, ...]], packages: dict[str, Any]) -> list[dict[str, str]]:
+    return [each for card in cards.items() for each in _listed(_card(*card, packages))]

@@ -1,0 +1,11 @@
+/* Other processes and other cards, as NVML sees them. It needs no context on any card. */
+#pragma once
+
+#include "allocator/base/writer.h"
+
+/* Writes "python (pid 12, 3.00 GiB), ..." for the other processes on the card, largest first,
+ * and returns what they hold together. Writes nothing where NVML does not tell. */
+size_t pw_name_other_processes(int ordinal, pw_writer *out);
+
+/* 0 if that cannot be found out. */
+size_t pw_free_on_card(int ordinal);
