@@ -3,6 +3,7 @@ project(pageweave VERSION 0.1.0 LANGUAGES C)
 
 option(PAGEWEAVE_BENCH "Build the simulated GPU and the trace replayer" OFF)
 option(PAGEWEAVE_TESTS "Build the C tests, which need Check" OFF)
+set(PAGEWEAVE_PREBUILT "" CACHE PATH "Adapters for the wheel, from scripts/prebuild.py")
 option(PAGEWEAVE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -40,16 +41,34 @@ include_directories(SYSTEM ${CUDA_HEADER_DIR})
 link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB core_sources CONFIGURE_DEPENDS allocator/*.c allocator/base/*.c offload/*.c)
-add_library(core OBJECT ${core_sources})
+add_library(core OBJECT ${core_sources} bindings/pluggable.c)
+set_source_files_properties(bindings/pluggable.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 add_library(pageweave SHARED $<TARGET_OBJECTS:core>)
 # Never unloaded: blocks, fork handlers and exit handlers outlive any dlclose.
 target_link_options(pageweave PRIVATE LINKER:--no-undefined,-Bsymbolic,-z,nodelete)
 
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/pageweave)
+target_include_directories(pageweave INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(pageweave PROPERTIES INTERFACE_LINK_LIBRARIES "")
+install(TARGETS pageweave EXPORT pageweave)
+install(FILES include/pageweave.h TYPE INCLUDE)
+install(EXPORT pageweave NAMESPACE pageweave:: FILE pageweave-config.cmake
+  DESTINATION ${package_folder})
+write_basic_package_version_file(pageweave-config-version.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${PROJECT_BINARY_DIR}/pageweave-config-version.cmake DESTINATION ${package_folder})
+
 # The layout of the wheel: everything relative to site-packages.
-install(TARGETS pageweave LIBRARY DESTINATION pageweave COMPONENT python)
-install(FILES include/pageweave.h DESTINATION pageweave/include COMPONENT python)
-install(DIRECTORY bindings/torch/ DESTINATION pageweave/adapter COMPONENT python)
-install(DIRECTORY bindings/python/ DESTINATION . COMPONENT python PATTERN __pycache__ EXCLUDE)
+set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
+install(TARGETS pageweave LIBRARY DESTINATION pageweave ${in_wheel})
+install(FILES include/pageweave.h DESTINATION pageweave/include ${in_wheel})
+install(DIRECTORY bindings/torch/ DESTINATION pageweave/adapter ${in_wheel})
+install(DIRECTORY bindings/python/ DESTINATION . ${in_wheel} PATTERN __pycache__ EXCLUDE)
+if(PAGEWEAVE_PREBUILT)
+  install(DIRECTORY ${PAGEWEAVE_PREBUILT}/ DESTINATION pageweave/prebuilt ${in_wheel}
+    FILES_MATCHING PATTERN *.so)
+endif()
 
 if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
   file(GLOB simgpu_sources CONFIGURE_DEPENDS bench/simgpu/driver/*.c)

@@ -49,6 +49,7 @@ static pageweave_status allocate(pw_device *device, pw_block *block, unsigned fl
     pw_class_up(device->stats.requested_bytes, size_class, block->requested);
     pw_class_up(device->stats.allocated_bytes, size_class, block->size);
     device->recent_peak = pw_max(device->recent_peak, pw_allocated(device));
+    block->serial = ++device->stats.last_serial;
     block->activation = flags & PAGEWEAVE_ACTIVATION ? ++device->activations : 0;
     watch_growth(&device->growth, block);
     trace(device, 'a', block);
@@ -133,7 +134,8 @@ pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *in
     *info = (pageweave_block_info){.requested = block->requested,
                                    .size = block->size,
                                    .device = device->context->ordinal,
-                                   .stream = block->stream->handle};
+                                   .stream = block->stream->handle,
+.serial = block->serial};
     pthread_mutex_unlock(&device->lock);
     return PAGEWEAVE_OK;
 }

@@ -62,6 +62,7 @@ typedef struct {
     size_t requested, size;
     pw_stream *stream;
     uint64_t tick;
+    int64_t serial;
     uint64_t activation; /* its number among the device's activations, or 0 */
     pw_range *pieces;
     pw_view *view;

@@ -51,7 +51,8 @@ PAGEWEAVE_API pageweave_status pageweave_get_offload_mode(pageweave_offload_mode
  * A block belongs to the stream it was allocated on, and may be freed while that stream
  * still uses it. Use on any other stream needs pageweave_record_stream before the free. */
 
-/* These two have the signatures of CUDAPluggableAllocator. Size 0 and failure give NULL.
+/* These two have the signatures of CUDAPluggableAllocator. Size 0 and failure give NULL, but
+ * when PyTorch is the caller a failure raises its error, since it would make a null tensor.
  * A pointer that is not a live block aborts the process, naming it. */
 PAGEWEAVE_API void *pageweave_malloc(size_t size, int device, pageweave_stream stream);
 PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream);
@@ -76,11 +77,26 @@ typedef struct {
     int device;
     pageweave_stream stream;
     int overflowed; /* it is mapped host memory */
+    int64_t serial; /* counts the device's blocks from 1; 0 if overflowed */
 } pageweave_block_info;
 
 /* Describes a live block. Pass sizeof the struct, whose fields are only ever appended. */
 PAGEWEAVE_API pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info,
                                                   size_t size);
+
+typedef enum { PAGEWEAVE_FREE, PAGEWEAVE_LIVE, PAGEWEAVE_WAITING } pageweave_extent_state;
+
+typedef struct {
+    uintptr_t address;
+    size_t size, requested;
+    pageweave_stream stream;
+    pageweave_extent_state state; /* waiting: freed, but a recorded stream still uses it */
+    int small;                    /* in a slab */
+} pageweave_extent;
+
+/* Lists, in no order, extents whose sizes add up to the memory held. A stitched block is listed
+ * at its own address. Returns how many there are, which may be more than `capacity`. */
+PAGEWEAVE_API size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capacity);
 
 /* What the library asks of a binding once the card is full, on the requesting thread and with no
  * lock held. Any may be NULL. */
@@ -219,6 +235,7 @@ typedef struct {
     int64_t synchronizations, retries, failures;
     int64_t page_size, stitching;
     pageweave_counter overflow_blocks, overflow_bytes; /* counted in none of the above */
+    int64_t last_serial;
 } pageweave_device_stats;
 
 typedef struct {

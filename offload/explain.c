@@ -13,7 +13,7 @@ typedef struct {
     size_t size;
     size_t total, driver_free, limit, held, allocated;
     size_t outside; /* held by anything but pageweave */
-    size_t idle_activations, replacements, grown_size;
+    size_t ever_freed, idle_activations, replacements, grown_size;
     const pw_options *options; /* NULL if the device could not be opened */
 } situation;
 
@@ -23,6 +23,7 @@ static void look_inside(const pw_device *device, situation *now) {
     now->limit = device->limit;
     now->held = pw_held(device);
     now->allocated = pw_allocated(device);
+    now->ever_freed = (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].removed;
     now->replacements = device->growth.replacements;
     now->grown_size = device->growth.newest ? device->growth.newest->size : 0;
     for (size_t at = 0; at < device->live.capacity; at++) {
@@ -154,6 +155,9 @@ static void name_the_cure(const situation *now, pw_writer *out) {
                  "\nAbout %s is activations that wait for backward. offload:auto would have freed "
                  "that much, by moving them to the host.",
                  PW_SIZE(now->idle_activations));
+    else if (now->ever_freed < now->allocated / 256)
+        pw_write(out, "\nNearly all that was ever allocated is still in use, as when a model is "
+                      "loaded that does not fit.");
     else
         pw_write(out, "\nLittle is waiting for backward, so offload would free little. Lower the "
                       "batch size (in Trainer's evaluation, per_device_eval_batch_size).");

@@ -81,15 +81,6 @@ pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
     return flags & PAGEWEAVE_OPTIONAL ? on_card(&asked, 0) : serve(&asked, device);
 }
 
-void *pageweave_malloc(size_t size, int device, pageweave_stream stream) {
-    void *pointer = NULL;
-    pageweave_status status = pageweave_allocate(&pointer, size, device, stream, 0);
-    /* NULL is read as exhaustion, so any other cause has to be spoken. */
-    if (status != PAGEWEAVE_OK && status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        pw_say("%s", pageweave_last_error());
-    return pointer;
-}
-
 static bool overflowed(pageweave_status on_card_status, const void *pointer,
                        pageweave_block_info *info) {
     return on_card_status == PAGEWEAVE_INVALID_ARGUMENT && pw_overflow_describe(pointer, info);
@@ -101,14 +92,6 @@ pageweave_status pageweave_release(void *pointer) {
     pageweave_block_info info;
     pageweave_status status = pw_block_release(pointer);
     return overflowed(status, pointer, &info) ? pw_overflow_release(pointer) : status;
-}
-
-void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream) {
-    (void)size, (void)device, (void)stream; /* the block knows its own */
-    if (pageweave_release(pointer) != PAGEWEAVE_OK) {
-        pw_say("%s", pageweave_last_error());
-        abort();
-    }
 }
 
 pageweave_status pageweave_record_stream(void *pointer, int stream_device,

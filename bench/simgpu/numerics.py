@@ -18,6 +18,7 @@ aten = torch.ops.aten
 
 # These touch no element, so PyTorch's own CUDA code can run them.
 _BOOKKEEPING = {
+    aten._efficientzerotensor,
     aten._pin_memory,
     aten._unsafe_view,
     aten.empty,

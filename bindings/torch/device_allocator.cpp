@@ -1,60 +1,29 @@
 /* pageweave as PyTorch's CUDA allocator. */
 #include <c10/core/DeviceGuard.h>
-
-#include <array>
-#include <cstring>
-#include <mutex>
+#include <c10/util/ScopeExit.h>
 
 #include "adapter.h"
+#include "blocks.h"
 #include "caller.h"
+#include "history.h"
+#include "pools.h"
 #include "translate.h"
-#include "versions.h"
 
 namespace pageweave {
 namespace {
 
 using c10::DeviceIndex;
+using pools::native;
 
-pageweave_device_stats device_stats(DeviceIndex device) {
-    pageweave_device_stats stats;
-    pageweave_get_device_stats(device, &stats, sizeof stats);
-    return stats;
+int64_t natively_held(int device) {
+    return native->getDeviceStats(static_cast<DeviceIndex>(device)).reserved_bytes[0].current;
 }
 
-void report_to_profiler(void *pointer, int64_t change, DeviceIndex device) {
-    auto stats = device_stats(device);
-    c10::reportMemoryUsageToProfiler(pointer, change, stats.allocated_bytes[PAGEWEAVE_ALL].current,
-                                     stats.held_bytes[PAGEWEAVE_ALL].current,
-                                     c10::Device(c10::kCUDA, device));
-}
-
-void note_allocation(void *pointer) {
-    pageweave_block_info block;
-    if (c10::memoryProfilingEnabled() &&
-        pageweave_describe(pointer, &block, sizeof block) == PAGEWEAVE_OK)
-        report_to_profiler(pointer, static_cast<int64_t>(block.size),
-                           static_cast<DeviceIndex>(block.device));
-}
-
-void release_block(void *pointer) {
-    pageweave_block_info block;
-    bool profiled = c10::memoryProfilingEnabled() &&
-                    pageweave_describe(pointer, &block, sizeof block) == PAGEWEAVE_OK;
-    check(pageweave_release(pointer));
-    if (profiled)
-        report_to_profiler(pointer, -static_cast<int64_t>(block.size),
-                           static_cast<DeviceIndex>(block.device));
-}
-
-/* PyTorch never destroys the streams of its own pools. An external stream's id is its address,
- * and so even. */
-unsigned flags_for(c10::cuda::CUDAStream stream) {
-    return stream.id() % 2 ? PAGEWEAVE_PERMANENT_STREAM : 0;
-}
-
-[[noreturn]] void refuse(const char *feature) {
-    TORCH_CHECK(false, "pageweave does not support ", feature,
-                "; take backend:pageweave out of PYTORCH_CUDA_ALLOC_CONF to run this job");
+/* Called from C, so nothing may be thrown. */
+int free_native_cache(int device) {
+    int64_t before = pools::native_used ? natively_held(device) : 0;
+    return before && !reason_for_failure([] { native->emptyCache(); }) &&
+           natively_held(device) < before;
 }
 
 class DeviceAllocator final : public caching::CUDAAllocator {
@@ -62,6 +31,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     std::string name() override { return "pageweave"; }
 
     void init(int device_count) override {
+        native->init(device_count);
         if (fractions_.empty())
             fractions_.assign(device_count, configured_memory_fraction());
         /* Set at each device's first use: now, it would start a context on every card. */
@@ -73,16 +43,23 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     /* Blocks */
 
     c10::DataPtr allocate(size_t size) override {
-        DeviceIndex device = c10::cuda::current_device();
+        if (!caching_)
+            return native->allocate(size);
+        DeviceIndex device = ready_device();
         auto stream = c10::cuda::getCurrentCUDAStream(device);
-        void *pointer = allocate_block(size, device, stream, flags_for(stream) | activation_flag(size));
+        void *pointer =
+            allocate_block(size, device, stream, flags_for(stream) | activation_flag(size));
         return {pointer, pointer, release_block, c10::Device(c10::kCUDA, device)};
     }
 
-    void *raw_alloc(size_t size) override { return allocate(size).release_context(); }
+    void *raw_alloc(size_t size) override {
+        DeviceIndex device = ready_device();
+        auto stream = c10::cuda::getCurrentCUDAStream(device);
+        return allocate_block(size, device, stream, flags_for(stream));
+    }
 
     void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-        return allocate_block(size, c10::cuda::current_device(), stream, 0);
+        return allocate_block(size, ready_device(), stream, 0);
     }
 
     void raw_delete(void *pointer) override { release_block(pointer); }
@@ -91,28 +68,52 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
     void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
         /* Memory from elsewhere, such as from_blob, is its owner's to order. */
-        if (data.get_deleter() == release_block)
-            check(pageweave_record_stream(data.get_context(), stream.device_index(), stream));
+        if (data.get_deleter() != release_block)
+            return;
+        void *pointer = data.get_context();
+        if (!pools::native_used || describe(pointer))
+            return check(pageweave_record_stream(pointer, stream.device_index(), stream));
+        c10::DataPtr theirs(pointer, pointer, native->raw_deleter(), data.device());
+        auto borrowed = c10::make_scope_exit([&] { theirs.release_context(); });
+        native->recordStream(theirs, stream);
     }
 
     void *getBaseAllocation(void *pointer, size_t *size) override {
-        pageweave_block_info block;
-        check(pageweave_describe(pointer, &block, sizeof block));
+        auto block = describe(pointer);
+        if (!block)
+            return native->getBaseAllocation(pointer, size);
         if (size)
-            *size = block.size;
+            *size = block->size;
         return pointer;
     }
 
-    void emptyCache(SINCE_2_8(PoolId)) override { check(pageweave_empty_cache()); }
+    void emptyCache(SINCE_2_8(PoolId pool)) override {
+        if (pools::native_used)
+            native->emptyCache(SINCE_2_8(pool));
+        if (!pools::capture() SINCE_2_8(&&pool == PoolId{}))
+            check(pageweave_empty_cache());
+    }
 
     void cacheInfo(DeviceIndex device, size_t *largest) override {
+        if (pools::wants(device, c10::cuda::getCurrentCUDAStream(device)))
+            return native->cacheInfo(device, largest);
         check(pageweave_largest_block(device, largest));
     }
+
+    /* With the cache off, as for a memory checker, each tensor is a driver allocation. */
+    SINCE_2_6(void enable(bool caching) override {
+        native->enable(caching);
+        caching_ = caching;
+    })
+
+    SINCE_2_6(bool isEnabled() const override { return caching_; })
 
     /* Limits and statistics */
 
     void setMemoryFraction(double fraction, DeviceIndex device) override {
         check(pageweave_set_memory_fraction(device, fraction));
+        c10::DeviceGuard guard(c10::Device(c10::kCUDA, device));
+        native->setMemoryFraction(fraction, device);
         fractions_.at(device) = fraction;
         fraction_is_due_ &= ~(uint64_t{1} << device);
     }
@@ -120,39 +121,40 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     SINCE_2_6(double getMemoryFraction(DeviceIndex device)
                   override { return fractions_.at(device); })
 
+    /* Ours are added to those of PyTorch's own allocator, peak to peak. */
     DeviceStats getDeviceStats(DeviceIndex device) override {
+        DeviceStats stats = native->getDeviceStats(device);
         auto ours = device_stats(device);
-        DeviceStats stats;
         for (size_t kind = 0; kind < PAGEWEAVE_CLASSES; kind++) {
-            translate(ours.blocks[kind], stats.allocation[kind]);
-            translate(ours.active_blocks[kind], stats.active[kind]);
-            translate(ours.requested_bytes[kind], stats.requested_bytes[kind]);
-            translate(ours.allocated_bytes[kind], stats.allocated_bytes[kind]);
-            translate(ours.active_bytes[kind], stats.active_bytes[kind]);
-            translate(ours.held_bytes[kind], stats.reserved_bytes[kind]);
+            add(ours.blocks[kind], stats.allocation[kind]);
+            add(ours.active_blocks[kind], stats.active[kind]);
+            add(ours.requested_bytes[kind], stats.requested_bytes[kind]);
+            add(ours.allocated_bytes[kind], stats.allocated_bytes[kind]);
+            add(ours.active_bytes[kind], stats.active_bytes[kind]);
+            add(ours.held_bytes[kind], stats.reserved_bytes[kind]);
         }
-        translate(ours.handles, stats.segment[PAGEWEAVE_ALL]);
-        translate(ours.handles, stats.segment[PAGEWEAVE_LARGE]);
-        stats.num_alloc_retries = ours.retries;
-        stats.num_ooms = ours.failures;
-        stats.num_sync_all_streams = ours.synchronizations;
-        stats.num_device_alloc = ours.handles.added;
-        stats.num_device_free = ours.handles.removed;
-        stats.max_split_size = -1;
+        add(ours.handles, stats.segment[PAGEWEAVE_ALL]);
+        add(ours.handles, stats.segment[PAGEWEAVE_LARGE]);
+        stats.num_alloc_retries += ours.retries;
+        stats.num_ooms += ours.failures;
+        stats.num_sync_all_streams += ours.synchronizations;
+        stats.num_device_alloc += ours.handles.added;
+        stats.num_device_free += ours.handles.removed;
         return stats;
     }
 
     void resetAccumulatedStats(DeviceIndex device) override {
+        native->resetAccumulatedStats(device);
         pageweave_reset_device_stats(device, PAGEWEAVE_RESET_TOTALS);
     }
 
     void resetPeakStats(DeviceIndex device) override {
+        native->resetPeakStats(device);
         pageweave_reset_device_stats(device, PAGEWEAVE_RESET_PEAKS);
     }
 
     void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override {
-        std::lock_guard<std::mutex> guard(observers_lock_);
-        observers_.push_back(std::move(observer));
+        add_out_of_memory_observer(std::move(observer));
     }
 
     /* Copies */
@@ -180,110 +182,148 @@ class DeviceAllocator final : public caching::CUDAAllocator {
                    : cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
     }
 
-    /* Accepted, with nothing to do: no segment is registered, and no request rejected early. */
+    /* History */
 
-    void attachAllocatorTraceTracker(caching::AllocatorTraceTracker) override {}
-    SINCE_2_12(void attachOomRejectionObserver(caching::OomRejectionObserver) override{})
-    SINCE_2_6(bool isEnabled() const override { return true; })
-    bool isHistoryEnabled() override { return false; }
-    SINCE_2_10(std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(DeviceIndex)
-                   override { return {}; })
+    caching::SnapshotInfo snapshot(SINCE_2_8(PoolId pool) SINCE_2_11(, bool traces)) override {
+        auto snapshot = native->snapshot(SINCE_2_8(pool) SINCE_2_11(, traces));
+        if (true SINCE_2_8(&&pool == PoolId{})) /* NOLINT(readability-*) */
+            history::add_to(snapshot, true SINCE_2_11(&&traces));
+        return snapshot;
+    }
 
-    /* Unsupported */
+    void recordHistory(bool enabled, caching::CreateContextFn gather, size_t most_entries,
+                       caching::RecordContext when SINCE_2_8(, bool clear)
+                           SINCE_2_11(, const std::vector<std::string> &skipped)) override {
+        native->recordHistory(enabled, gather, most_entries,
+                              when SINCE_2_8(, clear) SINCE_2_11(, skipped));
+        history::Settings settings{gather, most_entries, when, {}};
+        SINCE_2_11(for (const auto &action : skipped) settings.skipped.push_back(
+                       c10::CachingDeviceAllocator::parseTraceEntryAction(action)));
+        history::configure(enabled, settings, false SINCE_2_8(|| clear));
+    }
 
-    SINCE_2_6(void enable(bool caching) override {
-        if (!caching)
-            refuse("turning the cache off");
+    bool isHistoryEnabled() override { return history::enabled; }
+
+    SINCE_2_12(std::shared_ptr<c10::GatheredContext> getContextForPointer(const void *pointer)
+                   override {
+                       return describe(pointer) ? history::context_of(pointer)
+                                                : native->getContextForPointer(pointer);
+                   })
+
+    SINCE_2_14(void annotateMemory(const void *pointer, const std::string &text) override {
+        auto block = describe(pointer);
+        if (!block)
+            native->annotateMemory(pointer, text);
+        else if (history::enabled)
+            history::note_annotation(pointer, *block, text);
     })
 
-    caching::SnapshotInfo snapshot(SINCE_2_8(PoolId) SINCE_2_11(, bool)) override {
-        refuse("memory snapshots");
+    /* Graphs and pools */
+
+    void beginAllocateToPool(DeviceIndex device, PoolId pool,
+                             std::function<bool(cudaStream_t)> filter) override {
+        pools::begin(device, pool, std::move(filter));
     }
 
-    void recordHistory(bool enabled, caching::CreateContextFn, size_t,
-                       caching::RecordContext SINCE_2_8(, bool)
-                           SINCE_2_11(, const std::vector<std::string> &)) override {
-        if (enabled)
-            refuse("memory history");
-    }
+    void endAllocateToPool(DeviceIndex device, PoolId pool) override { pools::end(device, pool); }
 
-    void beginAllocateToPool(DeviceIndex, PoolId, std::function<bool(cudaStream_t)>) override {
-        refuse("CUDA graphs or MemPool");
-    }
-    void endAllocateToPool(DeviceIndex, PoolId) override {}
-    void releasePool(DeviceIndex, PoolId) override {}
+    void releasePool(DeviceIndex device, PoolId pool) override { pools::release(device, pool); }
 
-    std::shared_ptr<caching::AllocatorState> getCheckpointState(DeviceIndex, PoolId) override {
-        refuse("CUDA graphs or MemPool");
-    }
+    ONLY_2_6_AND_2_7(void ensureExistsAndIncrefPool(DeviceIndex device, PoolId pool) override {
+        native->ensureExistsAndIncrefPool(device, pool);
+        pools::retain(device, pool);
+    })
+
+    SINCE_2_8(void createOrIncrefPool(DeviceIndex device, PoolId pool, POOL_ALLOCATOR allocator)
+                  override {
+                      native->createOrIncrefPool(device, pool, std::move(allocator));
+                      pools::retain(device, pool);
+                  })
 
     caching::CheckpointDelta
-    setCheckpointPoolState(DeviceIndex, std::shared_ptr<caching::AllocatorState>) override {
-        refuse("CUDA graphs or MemPool");
+    setCheckpointPoolState(DeviceIndex device,
+                           std::shared_ptr<caching::AllocatorState> state) override {
+        auto delta = native->setCheckpointPoolState(device, std::move(state));
+        for (c10::DataPtr &data : delta.dataptrs_allocd)
+            TORCH_CHECK(data.compare_exchange_deleter(native->raw_deleter(), release_block),
+                        "pageweave: a block of a graph pool has an unknown deleter");
+        return delta;
     }
 
-    SINCE_2_5(caching::ShareableHandle shareIpcHandle(void *)
-                  override { refuse("sharing CUDA tensors between processes"); })
+    SINCE_2_13(c10::DataPtr allocateWithAddress(size_t size, void *address) override {
+        pools::native_used = true;
+        return native->allocateWithAddress(size, address);
+    })
 
-    std::shared_ptr<void> getIpcDevPtr(std::string) override {
-        refuse("sharing CUDA tensors between processes");
-    }
+    SINCE_2_5(caching::ShareableHandle shareIpcHandle(void *pointer) override {
+        TORCH_CHECK(!describe(pointer),
+                    "pageweave: mapped pages have no IPC handle. Send the tensor through "
+                    "torch.multiprocessing, or allocate it in a torch.cuda.MemPool");
+        return native->shareIpcHandle(pointer);
+    })
+
+    /* Left wholly to PyTorch's own allocator. Trackers are how NCCL registers its segments. */
+
+#define FORWARD(result, name, parameters, arguments)                                               \
+    result name parameters override { return native->name arguments; }
+
+    using Annotation = std::vector<std::pair<std::string, std::string>>;
+    using Ranges = std::vector<std::pair<size_t, size_t>>;
+
+    /* clang-format off */
+    FORWARD(std::shared_ptr<void>, getIpcDevPtr, (std::string handle), (std::move(handle)))
+    FORWARD(void, attachAllocatorTraceTracker, (caching::AllocatorTraceTracker tracker),
+            (std::move(tracker)))
+    FORWARD(std::shared_ptr<caching::AllocatorState>, getCheckpointState,
+            (DeviceIndex device, PoolId pool), (device, pool))
+    FORWARD(bool, checkPoolLiveAllocations,
+            (DeviceIndex device, PoolId pool, const std::unordered_set<void *> &expected),
+            (device, pool, expected))
+    SINCE_2_5(FORWARD(void, recordAnnotation, (const Annotation &annotation), (annotation)))
+    SINCE_2_6(FORWARD(int, getPoolUseCount, (DeviceIndex device, PoolId pool), (device, pool)))
+    SINCE_2_8(FORWARD(void, setUseOnOOM, (DeviceIndex device, PoolId pool SINCE_2_11(, bool use)),
+                      (device, pool SINCE_2_11(, use))))
+    SINCE_2_8(FORWARD(void, pushCompileContext, (std::string &context), (context)))
+    SINCE_2_8(FORWARD(void, popCompileContext, (), ()))
+    SINCE_2_10(FORWARD(void, setNoSplit, (DeviceIndex device, PoolId pool), (device, pool)))
+    SINCE_2_10(FORWARD(void, setUserMetadata, (const std::string &text), (text)))
+    SINCE_2_10(FORWARD(std::string, getUserMetadata, (), ()))
+    SINCE_2_10(FORWARD(std::vector<caching::StreamSegmentSize>, getExpandableSegmentSizes,
+                       (DeviceIndex device), (device)))
+    SINCE_2_12(FORWARD(void, attachOomRejectionObserver, (caching::OomRejectionObserver observer),
+                       (std::move(observer))))
+    SINCE_2_13(FORWARD(void, markCaptureBegin, (DeviceIndex device), (device)))
+    SINCE_2_13(FORWARD(void, markCaptureEnd, (DeviceIndex device), (device)))
+    SINCE_2_14(FORWARD(bool, supportsUserMetadata, (), ()))
+    SINCE_2_16(FORWARD(bool, isCaptureContext, (DeviceIndex device), (device)))
+    SINCE_2_16(FORWARD(void, restoreExpandableSegment,
+                       (DeviceIndex device, cudaStream_t stream, PoolId pool, bool small,
+                        size_t address, size_t reserved, size_t size,
+                        caching::Expandable_Segments_Handle_Type type, const Ranges &mapped),
+                       (device, stream, pool, small, address, reserved, size, type, mapped)))
+    /* clang-format on */
 
   private:
-    void *allocate_block(size_t size, DeviceIndex device, cudaStream_t stream, unsigned flags) {
-        if (fraction_is_due_ >> device & 1)
+    DeviceIndex ready_device() {
+        DeviceIndex device = c10::cuda::current_device();
+        if (fraction_is_due_.load(std::memory_order_relaxed) >> device & 1)
             setMemoryFraction(fractions_.at(device), device);
-        void *pointer = nullptr;
-        pageweave_status status = pageweave_allocate(&pointer, size, device, stream, flags);
-        if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-            run_out(size, device);
-        check(status);
-        note_allocation(pointer);
-        return pointer;
-    }
-
-    [[noreturn]] void run_out(size_t size, DeviceIndex device) {
-        /* Copied, because an observer may call the allocator. */
-        std::string message = pageweave_last_error();
-        auto stats = device_stats(device);
-        c10::reportOutOfMemoryToProfiler(
-            static_cast<int64_t>(size), stats.allocated_bytes[PAGEWEAVE_ALL].current,
-            stats.held_bytes[PAGEWEAVE_ALL].current, c10::Device(c10::kCUDA, device));
-
-        std::unique_lock<std::mutex> guard(observers_lock_);
-        auto observers = observers_;
-        guard.unlock();
-        size_t free = 0, total = 0;
-        if (!observers.empty())
-            C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
-        for (const auto &observer : observers)
-            observer(device, size, total, free);
-        C10_THROW_ERROR(OutOfMemoryError, message);
+        return device;
     }
 
     std::vector<double> fractions_;
     std::atomic<uint64_t> fraction_is_due_{0};
-    std::mutex observers_lock_;
-    std::vector<caching::OutOfMemoryObserver> observers_;
+    std::atomic<bool> caching_{true};
 };
 
 } // namespace
 
-/* For the spill unit's prefetches. NULL if the card has no room to spare. */
-ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device) {
-    auto stream = c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device));
-    void *pointer = nullptr;
-    if (pageweave_allocate(&pointer, size, device, stream,
-                           flags_for(stream) | PAGEWEAVE_OPTIONAL) == PAGEWEAVE_OK)
-        note_allocation(pointer);
-    return pointer;
-}
-
 void install_device_allocator() {
+    native = caching::get();
+    pageweave_binding binding = {free_native_cache, is_cudnn_trial, nullptr};
+    pageweave_set_binding(&binding, sizeof binding);
     /* Never destroyed: tensors are freed until the very end of the process. */
     auto *ours = new DeviceAllocator;
-    pageweave_binding binding = {nullptr, is_cudnn_trial, nullptr};
-    pageweave_set_binding(&binding, sizeof binding);
     caching::allocator.store(ours);
     c10::SetAllocator(c10::kCUDA, ours);
 }

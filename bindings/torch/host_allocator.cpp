@@ -4,30 +4,84 @@
 
 #include <cstdio>
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "adapter.h"
 #include "import_slots.h"
+#include "pools.h"
 #include "translate.h"
 #include "versions.h"
 
 namespace pageweave {
 namespace {
 
-void release_host_block(void *pointer) { check(pageweave_host_release(pointer)); }
+/* A graph copies from or to these at every replay, so they outlive their tensors. */
+std::mutex captured_lock;
+auto &captured = *new std::map<void *, PoolId>; /* NOLINT(bugprone-unhandled-exception-at-new) */
+
+void release_host_block_now(void *pointer) { check(pageweave_host_release(pointer)); }
+
+void release_host_block(void *pointer);
+
+bool outlives_its_tensor(void *pointer) {
+    std::unique_lock<std::mutex> guard(captured_lock);
+    auto found = captured.extract(pointer);
+    guard.unlock();
+    return found && pools::after_graphs(found.mapped(), [pointer] {
+               /* The last replay may still be running, on any stream. */
+               if (!pools::capture())
+                   c10::cuda::device_synchronize();
+               release_host_block(pointer);
+           });
+}
+
+void release_host_block(void *pointer) {
+    if (!pools::native_used ||
+        !(outlives_its_tensor(pointer) || pools::after_capture(release_host_block_now, pointer)))
+        release_host_block_now(pointer);
+}
 
 /* Returns false for memory that is not ours, which PyTorch reports too. */
-bool record_copy(void *pointer, void * /*context*/, c10::cuda::CUDAStream stream) {
+bool record_copy(void *pointer, void *context, c10::cuda::CUDAStream stream) {
+    if (auto pool = pools::capture(); pool && is_capturing(stream)) {
+        std::lock_guard<std::mutex> guard(captured_lock);
+        captured[context] = *pool;
+        return true;
+    }
     pageweave_status status = pageweave_host_record_stream(pointer, stream.device_index(), stream);
     if (status != PAGEWEAVE_INVALID_ARGUMENT)
         check(status);
     return status == PAGEWEAVE_OK;
 }
 
-void empty_host_cache() { check(pageweave_host_empty_cache()); }
+/* Pinning, and polling other copies, would otherwise spoil a capture on any thread. */
+class RelaxedCapture {
+  public:
+    RelaxedCapture() { exchange(); }
+    RelaxedCapture(const RelaxedCapture &) = delete;
+    RelaxedCapture &operator=(const RelaxedCapture &) = delete;
+    ~RelaxedCapture() { exchange(); }
+
+  private:
+    void exchange() {
+        if (needed_)
+            cudaThreadExchangeStreamCaptureMode(&mode_);
+    }
+
+    bool needed_ = pools::open_count > 0;
+    cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
+void empty_host_cache() {
+    if (!pools::capture())
+        check(pageweave_host_empty_cache());
+}
 
 /* Has no data, so that it can lend its table of virtual functions to another object. */
 template <typename Base> struct HostBlocks : Base {
     c10::DataPtr allocate(size_t size) override {
+        RelaxedCapture relaxed;
         void *pointer = nullptr;
         check(pageweave_host_allocate(&pointer, size));
         return {pointer, pointer, release_host_block, c10::kCPU};
@@ -54,10 +108,10 @@ struct HostAllocator final : HostBlocks<at::HostAllocator> {
         pageweave_get_host_stats(&ours, sizeof ours);
         at::HostStats stats;
         auto [blocks, live_bytes, chunks, pinned_bytes] = std::tie(HOST_STATS(stats));
-        translate(ours.blocks, blocks);
-        translate(ours.live_bytes, live_bytes);
-        translate(ours.pinned_chunks, chunks);
-        translate(ours.pinned_bytes, pinned_bytes);
+        add(ours.blocks, blocks);
+        add(ours.live_bytes, live_bytes);
+        add(ours.pinned_chunks, chunks);
+        add(ours.pinned_bytes, pinned_bytes);
         stats.num_host_alloc = ours.pinned_chunks.added;
         stats.num_host_free = ours.pinned_chunks.removed;
         return stats;
@@ -66,6 +120,16 @@ struct HostAllocator final : HostBlocks<at::HostAllocator> {
     void reset_accumulated_stats() override { pageweave_reset_host_stats(PAGEWEAVE_RESET_TOTALS); }
 
     void reset_peak_stats() override { pageweave_reset_host_stats(PAGEWEAVE_RESET_PEAKS); }
+
+    /* A graph's blocks are known by their copies instead. */
+    SINCE_2_11(void begin_allocate_to_pool(PoolId, std::function<bool(c10::Stream)>) override{})
+    SINCE_2_11(void end_allocate_to_pool(PoolId) override{})
+    SINCE_2_11(void release_pool(PoolId) override{})
+
+    SINCE_2_16(void create_pool(PoolId) override {
+        TORCH_CHECK(false, "pageweave has no private pools of pinned memory; keep the pinned tensors "
+                           "alive instead, or take backend:pageweave out of the variable");
+    })
 };
 
 void replace_pinned_allocator() { at::setHostAllocator(c10::kCUDA, new HostAllocator, 1); }

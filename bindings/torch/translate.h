@@ -14,17 +14,31 @@ inline void check(pageweave_status status) {
     TORCH_CHECK(status == PAGEWEAVE_OK, "pageweave: ", pageweave_last_error());
 }
 
-inline bool is_capturing(c10::Device device) {
+/* For entry points that Python calls. NULL, or text that lasts until the thread's next failure. */
+template <typename Action> const char *reason_for_failure(Action action) {
+    thread_local std::string reason;
+    try {
+        action();
+        return nullptr;
+    } catch (const c10::Error &error) {
+        reason = error.what_without_backtrace();
+    } catch (const std::exception &error) {
+        reason = error.what();
+    }
+    return reason.c_str();
+}
+
+inline bool is_capturing(cudaStream_t stream) {
     cudaStreamCaptureStatus status{};
-    cudaStreamIsCapturing(c10::cuda::getCurrentCUDAStream(device.index()), &status);
+    cudaStreamIsCapturing(stream, &status);
     return status != cudaStreamCaptureStatusNone;
 }
 
-template <typename Stat> void translate(const pageweave_counter &counter, Stat &stat) {
-    stat.current = counter.current;
-    stat.peak = counter.peak;
-    stat.allocated = counter.added;
-    stat.freed = counter.removed;
+template <typename Stat> void add(const pageweave_counter &counter, Stat &stat) {
+    stat.current += counter.current;
+    stat.peak += counter.peak;
+    stat.allocated += counter.added;
+    stat.freed += counter.removed;
 }
 
 } // namespace pageweave

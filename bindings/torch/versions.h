@@ -54,6 +54,34 @@
 #define SINCE_2_12(...)
 #endif
 
+#if TORCH_MINOR >= 13
+#define SINCE_2_13(...) __VA_ARGS__
+#else
+#define SINCE_2_13(...)
+#endif
+
+#if TORCH_MINOR >= 14
+#define SINCE_2_14(...) __VA_ARGS__
+#else
+#define SINCE_2_14(...)
+#endif
+
+#if TORCH_MINOR >= 16
+#define SINCE_2_16(...) __VA_ARGS__
+#else
+#define SINCE_2_16(...)
+#endif
+
+#if TORCH_MINOR >= 11
+#define ONLY_2_6_AND_2_7(...)
+#define POOL_ALLOCATOR std::shared_ptr<caching::CUDAAllocator>
+#elif TORCH_MINOR == 6 || TORCH_MINOR == 7
+#define ONLY_2_6_AND_2_7(...) __VA_ARGS__
+#else
+#define ONLY_2_6_AND_2_7(...)
+#define POOL_ALLOCATOR caching::CUDAAllocator *
+#endif
+
 /* Before this, the pinned allocator can only be replaced by patching. */
 #define HAS_HOST_ALLOCATOR_API (TORCH_MINOR >= 8)
 

@@ -160,7 +160,8 @@ def patched_in_mid_run():
     route = next(routes(zoo))
     hidden = torch.ones(ROWS, WIDTH, dtype=torch.float16, device="cuda", requires_grad=True)
     before = simgpu.counter("bytes_to_host")
-    route(torch.sin, route(torch.sin, hidden)).sum().backward()
+    for _ in range(2):
+        route(torch.sin, route(torch.sin, hidden)).sum().backward()
     assert simgpu.counter("bytes_to_host") - before > 2 * MIB
     assert moved() == 0
 
@@ -186,7 +187,7 @@ def peak_of_the_finetune():
 
 
 def test_the_finetune_needs_no_more_of_the_card_than_with_unsloths_own(tmp_path):
-    (theirs, none), _ = call(peak_of_the_finetune, conf=f"{OURS},offload:off", cwd=tmp_path)
-    (ours, some), _ = call(peak_of_the_finetune, card="pinned:64M", cwd=tmp_path)
+    (theirs, none), _ = call(peak_of_the_finetune, conf=f"{OURS},offload:off", cwd=tmp_path, fresh=True)
+    (ours, some), _ = call(peak_of_the_finetune, card="pinned:64M", cwd=tmp_path, fresh=True)
     assert (none, some) == (0, 2 * 27 * 48 * MIB)
     assert ours <= theirs

@@ -6,6 +6,7 @@ Children use the simulated GPU, or the machine's own if PAGEWEAVE_TEST_GPU is se
 import functools
 import gc
 import importlib
+import json
 import os
 import pickle
 import subprocess
@@ -23,6 +24,7 @@ WORKLOADS = CHECKOUT / "bench" / "workloads"
 OURS = "backend:pageweave"
 NATIVE = None
 MIB, GIB = 2**20, 2**30
+FORKABLE_SETTINGS = {"conf", "card", "numerics", "cwd", "PAGEWEAVE_CONF"}
 
 
 def environment(conf=OURS, card="", numerics=False, **extra):
@@ -36,6 +38,7 @@ def environment(conf=OURS, card="", numerics=False, **extra):
         OMP_NUM_THREADS="1",
         CUBLAS_WORKSPACE_CONFIG=":4096:8" if REAL_GPU else ":16:8",
         HF_HUB_OFFLINE="1",
+        PYTHONFAULTHANDLER="1",
     )
     if conf is not None:
         variables["PYTORCH_CUDA_ALLOC_CONF"] = conf
@@ -55,7 +58,35 @@ def python(*arguments, check=True, cwd=None, **settings):
         timeout=1200,
     )
     if check:
-        assert done.returncode == 0, f"{done.stdout[-3000:]}\n{done.stderr[-8000:]}"
+        require_success(done)
+    return done
+
+
+def require_success(done):
+    output = f"{done.stdout[-3000:]}\n{done.stderr[-8000:]}"
+    assert done.returncode == 0, f"{output}exit status {done.returncode}"
+
+
+@functools.cache
+def zygote():
+    command = [sys.executable, HERE / "zygote.py"]
+    pipe = subprocess.PIPE
+    return subprocess.Popen(command, env=environment(NATIVE), stdin=pipe, stdout=pipe, text=True)
+
+
+def forked(request, cwd=None, **settings):
+    with tempfile.NamedTemporaryFile("r") as stdout, tempfile.NamedTemporaryFile("r") as stderr:
+        order = {
+            "request": request,
+            "stdout": stdout.name,
+            "stderr": stderr.name,
+            "cwd": str(cwd or Path.cwd()),
+            "variables": environment(**settings),
+        }
+        print(json.dumps(order), file=zygote().stdin, flush=True)
+        status = int(zygote().stdout.readline())
+        done = subprocess.CompletedProcess(request, status, stdout.read(), stderr.read())
+    require_success(done)
     return done
 
 
@@ -65,13 +96,17 @@ def notices(done):
     return [line for line in lines if line.startswith("pageweave:") and "compiling" not in line]
 
 
-def call(function, *args, keywords=None, **settings):
-    """Returns function(*args), as computed in a child, and pageweave's notices."""
+def call(function, *args, keywords=None, fresh=False, **settings):
+    """Returns function(*args), as computed in a child, and pageweave's notices.
+
+    A `fresh` child starts a new interpreter, as does one with other environment variables.
+    """
+    fresh = fresh or REAL_GPU or not settings.keys() <= FORKABLE_SETTINGS
     with tempfile.NamedTemporaryFile() as file:
         numerics = settings.get("numerics") and not REAL_GPU
         request = (function.__module__, function.__name__, args, keywords or {}, numerics)
         Path(file.name).write_bytes(pickle.dumps(request))
-        done = python(__file__, file.name, **settings)
+        done = python(__file__, file.name, **settings) if fresh else forked(file.name, **settings)
         return pickle.loads(Path(file.name).read_bytes()), notices(done)
 
 

@@ -45,7 +45,7 @@ def both_modes(folder):
 
 @pytest.mark.card
 def test_trainer_evaluates_saves_and_resumes_to_the_same_bits(tmp_path):
-    settings = {"card": "card:p40", "numerics": True}
+    settings = {"card": "card:p40", "numerics": True, "fresh": True}
     plain, _ = call(both_modes, tmp_path / "plain", conf=NATIVE, **settings)
     ours, said = call(
         both_modes, tmp_path / "ours", conf=f"{CHECKPOINTS},pinned_limit:2M", **settings

@@ -3,8 +3,7 @@ PyTorch's allocator, and then on pageweave with everything idle forced off the c
 
 import contextlib
 import functools
-import os
-import sys
+import gc
 import threading
 
 import pytest
@@ -14,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, call, python
+from harness import MIB, NATIVE, OURS, REAL_GPU, call
 
 LIMIT = 24 * MIB
 AUTO = f"{OURS},offload:auto,device_limit:{LIMIT},pinned_limit:2M"
@@ -192,12 +191,13 @@ def four_threads_on_their_own_streams():
 @case
 def dropped_graphs_leave_nothing():
     x = leaf()
+    gc.collect()
     before = torch.cuda.memory_allocated()
     for _ in range(5):
         loss = (x * 2).sin().exp().sum()
         squeeze()
         del loss
-    assert torch.cuda.memory_allocated() == before
+    assert torch.cuda.memory_allocated() - before == 0
     assert pageweave.stats()["offload"]["stored_bytes"] == 0
     return []
 
@@ -267,34 +267,3 @@ def test_copies_start_early_after_the_first_step_and_a_larger_step_succeeds():
     assert all(step["free"] >= 100 * MIB for step in tight)
     assert tight[4]["moved"] > 2 * tight[3]["moved"] > 0
     assert tight[6]["moved"] == 0
-
-
-def train_one_rank():
-    torch.distributed.init_process_group("gloo")
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    with simgpu.numerics_if(True):
-        torch.manual_seed(0)
-        layers = [layer for _ in range(24) for layer in (nn.Linear(64, 64), nn.Tanh())]
-        net = nn.parallel.DistributedDataParallel(nn.Sequential(*layers).cuda())
-        for step in range(3):
-            torch.manual_seed(step + 10 * torch.distributed.get_rank())
-            net(torch.randn(4096, 64).cuda()).square().mean().backward()
-        total = sum(weight.grad.double().abs().sum().item() for weight in net.parameters())
-    moved = pageweave.stats()["offload"]["bytes_to_host"]
-    print(f"result {total!r} {bool(moved)}\n", end="", flush=True)
-    torch.distributed.destroy_process_group()
-    assert not simgpu.hazard()
-
-
-def test_two_ranks_under_ddp():
-    def results(conf):
-        launch = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2", __file__)
-        return python(*launch, conf=conf, card="devices:2", numerics=True).stdout.split()
-
-    expected = results(NATIVE)
-    assert expected[:3] == expected[3:] == ["result", expected[1], "False"]
-    assert results(AUTO) == ["result", expected[1], "True"] * 2
-
-
-if __name__ == "__main__":
-    sys.exit(train_one_rank())

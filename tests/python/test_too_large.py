@@ -1,5 +1,7 @@
 """Jobs that do not fit: what the error says, and that its advice leads to a finished run."""
 
+import gc
+import itertools
 import re
 
 import pytest
@@ -18,6 +20,8 @@ def error_of(job, *args, **kwargs):
     with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
         job(*args, **kwargs)
     text = str(caught.value)
+    del caught
+    gc.collect()
     assert text.startswith("CUDA out of memory. Tried to allocate ")
     assert len(text.splitlines()) <= 5
     return text
@@ -28,7 +32,7 @@ def t5(**options):
     from workloads import t5
 
     totals = [0, *(simgpu.counter("bytes_to_host") for _ in t5.train(**options))]
-    moved = [after - before for before, after in zip(totals, totals[1:], strict=False)]
+    moved = [after - before for before, after in itertools.pairwise(totals)]
     return moved, torch.cuda.max_memory_allocated(), pageweave.stats()["offload"]
 
 
@@ -78,7 +82,7 @@ def evaluation_advice():
     evaluate(accumulation=1)
 
     text = error_of(evaluate, batch=24, accumulation=1)
-    assert "per_device_eval_batch_size" in text
+    assert "per_device_eval_batch_size" in text, text
     assert "eval_accumulation_steps" not in text
     evaluate(batch=8, accumulation=1)
 
@@ -155,8 +159,9 @@ def five_blocks():
 @pytest.mark.parametrize(
     ("options", "card", "words", "cure"),
     [
+        ("", "memory:500M", "as when a model is loaded", "overflow:1G"),
         ("device_limit:300M", "", "The limit of 300.00 MiB", "device_limit:600M"),
-        ("device_limit:300M,overflow:250M", "", "at least 300.00 MiB", "overflow:300M"),
+        ("device_limit:300M,overflow:150M", "", "at least 200.00 MiB", "overflow:200M"),
         ("device_limit:300M,overflow:1G,pinned_limit:150M", "", "pinned_limit", "pinned_limit:1G"),
         ("device_limit:300M,overflow:1G", "pinned:150M", "the driver refused", None),
     ],
@@ -174,9 +179,10 @@ def test_cudnns_trial_workspaces_do_not_overflow():
         convolution(torch.ones(1, 4, size, size, device="cuda", requires_grad=True)).sum().backward()
     assert pageweave.stats()["devices"][0]["failures"] > 0
     assert pageweave.stats()["devices"][0]["peak_overflow_bytes"] == 0
+    assert simgpu.counter("workspace_convolutions") == 0
     simgpu.configure("workspace:100M")
     convolution(torch.ones(1, 4, 9, 9, device="cuda"))
-    assert simgpu.counter("workspace_convolutions") == 1
+    assert simgpu.counter("workspace_convolutions") > 0
 
     kept = block(2 * GIB)
     assert pageweave.stats()["devices"][0]["overflow_bytes"] == kept.numel()

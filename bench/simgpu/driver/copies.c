@@ -55,6 +55,11 @@ CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bo
     SIM_TRY(check_end(to, size, device, &to_pageable));
     SIM_TRY(check_end(from, size, device, &from_pageable));
 
+    if (sim_is_capturing(*sim_capture_of(stream))) {
+        sim_capture_copy(*sim_capture_of(stream), to, from, size);
+        return sim_refuse_if(to_pageable || from_pageable, "a pageable copy");
+    }
+
     const char *name = to_device == from_device ? "a copy"
                        : to_device              ? "a copy to the device"
                                                 : "a copy to the host";

@@ -176,6 +176,7 @@ CUresult cuCtxGetDevice(CUdevice *device) {
 
 CUresult cuCtxSynchronize(void) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
+    SIM_TRY(sim_refuse_if(sim_any_capture(), __func__));
     sim_count.host_waits++;
     sim_finish_device(sim_current_device());
     return CUDA_SUCCESS;

@@ -32,6 +32,12 @@ typedef struct {
     mapping **granules;
 } reservation;
 
+typedef struct {
+    int pid, file;
+    uint64_t offset;
+    size_t size;
+} shared_block;
+
 static int file = -1;
 static uint64_t file_used = SIM_GRANULE; /* offsets are never reused, and name their handle */
 static pw_table handles;
@@ -313,6 +319,7 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
 
 CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
+    SIM_UNSAFE_IN_CAPTURE();
     if (!bytesize)
         return CUDA_ERROR_INVALID_VALUE;
     int device = sim_current_device();
@@ -328,6 +335,7 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
 
 CUresult cuMemFree(CUdeviceptr dptr) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
+    SIM_UNSAFE_IN_CAPTURE();
     reservation *space = reservation_of(dptr, 1);
     if (!space || !space->plain || space->address != dptr)
         return CUDA_ERROR_INVALID_VALUE;
@@ -337,6 +345,35 @@ CUresult cuMemFree(CUdeviceptr dptr) {
     unmap(space, space->granules[0]);
     unreserve(space);
     return CUDA_SUCCESS;
+}
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle *pHandle, CUdeviceptr dptr) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    const reservation *space = reservation_of(dptr, 1);
+    if (!space || !space->plain)
+        return CUDA_ERROR_INVALID_VALUE;
+    shared_block shared = {getpid(), file, space->granules[0]->handle->offset, space->size};
+    memset(pHandle, 0, sizeof *pHandle);
+    memcpy(pHandle, &shared, sizeof shared);
+    return CUDA_SUCCESS;
+}
+
+/* The other process's pages are laid over a block of this one's, which is therefore charged. */
+CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle_in, unsigned Flags) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    (void)Flags;
+    shared_block shared;
+    char path[64];
+    memcpy(&shared, &handle_in, sizeof shared);
+    snprintf(path, sizeof path, "/proc/%d/fd/%d", shared.pid, shared.file);
+    int theirs = shared.pid == getpid() ? -1 : open(path, O_RDWR | O_CLOEXEC);
+    CUresult result = theirs < 0 ? CUDA_ERROR_INVALID_HANDLE : cuMemAlloc(pdptr, shared.size);
+    if (result == CUDA_SUCCESS)
+        map_or_die(*pdptr, shared.size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED, theirs,
+                   shared.offset);
+    if (theirs >= 0)
+        close(theirs);
+    return result;
 }
 
 CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocationHandle handle_in,

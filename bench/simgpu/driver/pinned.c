@@ -60,6 +60,7 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     (void)Flags;
     *pp = NULL;
+    SIM_UNSAFE_IN_CAPTURE();
     if (!bytesize)
         return CUDA_SUCCESS;
     void *memory = has_room(bytesize) ? mmap(NULL, bytesize, PROT_READ | PROT_WRITE,
@@ -76,6 +77,7 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
 
 CUresult cuMemFreeHost(void *p) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
+    SIM_UNSAFE_IN_CAPTURE();
     return p ? unpin(p, true) : CUDA_SUCCESS;
 }
 

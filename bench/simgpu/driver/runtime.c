@@ -35,6 +35,13 @@ static CUresult use_device(int device) {
     return cuCtxSetCurrent(context);
 }
 
+static bool is_cuda_11(void) {
+    static _Thread_local int found = -1;
+    if (found < 0)
+        found = dlopen("libcudart.so.11.0", RTLD_LAZY | RTLD_NOLOAD) != NULL;
+    return found;
+}
+
 static CUresult bind_context(void) {
     return sim_current_device() >= 0 ? CUDA_SUCCESS : use_device(0);
 }
@@ -164,8 +171,7 @@ CUresult cudaGetDeviceProperties_v2(void *properties, int device) {
 
 /* CUDA 11 and 13 both use the plain name. */
 CUresult cudaGetDeviceProperties(void *properties, int device) {
-    void *runtime_11 = dlopen("libcudart.so.11.0", RTLD_LAZY | RTLD_NOLOAD);
-    WITH_DRIVER(describe_device(properties, device, !runtime_11));
+    WITH_DRIVER(describe_device(properties, device, !is_cuda_11()));
 }
 
 /* Memory */
@@ -269,30 +275,6 @@ CUresult cudaLaunchHostFunc(CUstream stream, CUhostFn function, void *argument) 
     WITH_CONTEXT(cuLaunchHostFunc(stream, function, argument));
 }
 
-CUresult cudaStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
-    (void)stream;
-    *status = CU_STREAM_CAPTURE_STATUS_NONE;
-    return CUDA_SUCCESS;
-}
-
-CUresult cudaStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status) {
-    return cudaStreamIsCapturing(stream, status);
-}
-
-CUresult cudaStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status) {
-    return cudaStreamIsCapturing(stream, status);
-}
-
-CUresult cudaStreamBeginCapture(void) { return note(CUDA_ERROR_NOT_SUPPORTED); }
-
-CUresult cudaThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
-    static _Thread_local CUstreamCaptureMode current;
-    CUstreamCaptureMode previous = current;
-    current = *mode;
-    *mode = previous;
-    return CUDA_SUCCESS;
-}
-
 CUresult cudaEventCreateWithFlags(CUevent *event, unsigned flags) {
     WITH_CONTEXT(cuEventCreate(event, flags));
 }
@@ -325,6 +307,78 @@ CUresult cudaGetSymbolAddress(void **address) {
 }
 
 CUresult cudaMemcpyToSymbol(void) { return CUDA_SUCCESS; }
+
+/* Graphs */
+
+CUresult cudaStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
+    return sim_capture_info(stream, status, NULL, NULL);
+}
+
+CUresult cudaStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                     CUgraph *graph) {
+    return sim_capture_info(stream, status, id, graph);
+}
+
+/* In CUDA 11 it has three parameters. */
+CUresult cudaStreamGetCaptureInfo(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                                  CUgraph *graph) {
+    return sim_capture_info(stream, status, id, is_cuda_11() ? NULL : graph);
+}
+
+CUresult cudaStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+    WITH_CONTEXT(cuStreamBeginCapture(stream, mode));
+}
+
+CUresult cudaStreamEndCapture(CUstream stream, CUgraph *graph) {
+    WITH_CONTEXT(cuStreamEndCapture(stream, graph));
+}
+
+CUresult cudaThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    return cuThreadExchangeStreamCaptureMode(mode);
+}
+
+CUresult cudaGraphGetNodes(CUgraph graph, void *nodes, size_t *count) {
+    *count = 1;
+    return graph && !nodes ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
+CUresult cudaGraphInstantiate(CUgraphExec *instance, CUgraph graph) {
+    *instance = (CUgraphExec)graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cudaGraphInstantiateWithFlags(CUgraphExec *instance, CUgraph graph) {
+    return cudaGraphInstantiate(instance, graph);
+}
+
+CUresult cudaGraphLaunch(CUgraphExec graph, CUstream stream) {
+    WITH_CONTEXT(cuGraphLaunch(graph, stream));
+}
+
+SUCCEEDS(cudaGraphDestroy)
+SUCCEEDS(cudaGraphExecDestroy)
+MAKES_HANDLE(cudaUserObjectCreate)
+SUCCEEDS(cudaUserObjectRelease)
+SUCCEEDS(cudaGraphRetainUserObject)
+
+/* Between processes. An event is finished before it is shared, so the other side need not wait. */
+
+CUresult cudaIpcGetMemHandle(CUipcMemHandle *handle, CUdeviceptr pointer) {
+    WITH_CONTEXT(cuIpcGetMemHandle(handle, pointer));
+}
+
+CUresult cudaIpcOpenMemHandle(CUdeviceptr *pointer, CUipcMemHandle handle, unsigned flags) {
+    WITH_CONTEXT(cuIpcOpenMemHandle(pointer, handle, flags));
+}
+
+CUresult cudaIpcCloseMemHandle(CUdeviceptr pointer) { return cudaFree(pointer); }
+
+CUresult cudaIpcGetEventHandle(CUipcEventHandle *handle, CUevent event) {
+    memset(handle, 0, sizeof *handle);
+    return cudaEventSynchronize(event);
+}
+
+CUresult cudaIpcOpenEventHandle(CUevent *event) { return cudaEventCreate(event); }
 
 /* Kernels. Registration is left to the real runtime, which does it without a driver. */
 

@@ -81,6 +81,8 @@ void sim_leave(const CUresult *entered);
             return tried;                                                                          \
     } while (0)
 
+#define SIM_UNSAFE_IN_CAPTURE() SIM_TRY(sim_refuse_if(sim_capture_is_strict(), __func__))
+
 /* Library functions that do nothing. Their parameters are left out, as the ABI allows. */
 #define SUCCEEDS(name)                                                                             \
     int name(void) { return 0; }
@@ -214,6 +216,25 @@ CUresult sim_require_idle(const char *action, uintptr_t address, size_t size);
 /* streams.c */
 
 CUresult sim_lane_of(CUstream stream, int device, sim_lane **lane);
+
+/* Where a stream or an event notes the capture that it is part of. */
+struct sim_graph **sim_capture_of(CUstream stream);
+
+/* graphs.c */
+
+typedef struct sim_graph sim_graph;
+
+/* A graph stays known after its capture, so that streams and events may go on pointing to it. */
+bool sim_is_capturing(const sim_graph *graph);
+
+/* Hazards: a call that no capture allows, and one that needs the relaxed mode. */
+CUresult sim_refuse_if(bool captured, const char *function);
+bool sim_any_capture(void);
+bool sim_capture_is_strict(void);
+
+CUresult sim_capture_info(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+ CUgraph *graph);
+void sim_capture_copy(sim_graph *graph, uintptr_t to, uintptr_t from, size_t size);
 
 /* copies.c */
 

@@ -5,6 +5,7 @@ struct CUstream_st {
     int device, priority;
     bool non_blocking, destroyed;
     unsigned asked;
+    sim_graph *capture;
     sim_lane *lane; /* opened on first use: PyTorch creates many streams that it never uses */
     struct CUstream_st *made_before; /* destroyed streams are kept, to catch their later use */
 };
@@ -13,6 +14,7 @@ struct CUevent_st {
     int device;
     sim_clock clock; /* zero until recorded, so waiting for it is a no-op */
     unsigned asked;
+    sim_graph *capture;
 };
 
 static struct CUstream_st legacy_streams[SIM_MAX_DEVICES];
@@ -39,6 +41,11 @@ CUresult sim_lane_of(CUstream stream, int device, sim_lane **lane) {
     SIM_TRY(resolve(&stream, device));
     *lane = stream->lane;
     return CUDA_SUCCESS;
+}
+
+sim_graph **sim_capture_of(CUstream stream) {
+    static sim_graph *none;
+    return (uintptr_t)stream > (uintptr_t)CU_STREAM_PER_THREAD ? &stream->capture : &none;
 }
 
 CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority) {
@@ -76,12 +83,14 @@ CUresult cuStreamDestroy(CUstream hStream) {
 CUresult cuStreamQuery(CUstream hStream) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     SIM_TRY(resolve(&hStream, sim_current_device()));
+    SIM_TRY(sim_refuse_if(sim_is_capturing(hStream->capture), __func__));
     return sim_poll(sim_lane_clock(hStream->lane), &hStream->asked);
 }
 
 CUresult cuStreamSynchronize(CUstream hStream) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     SIM_TRY(resolve(&hStream, sim_current_device()));
+    SIM_TRY(sim_refuse_if(sim_is_capturing(hStream->capture), __func__));
     sim_count.host_waits++;
     sim_lane_advance(hStream->lane);
     sim_finish(sim_lane_clock(hStream->lane));
@@ -91,6 +100,8 @@ CUresult cuStreamSynchronize(CUstream hStream) {
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     SIM_TRY(resolve(&hStream, sim_current_device()));
+    if (sim_is_capturing(hEvent->capture))
+        hStream->capture = hEvent->capture;
     sim_lane_wait(hStream->lane, &hEvent->clock);
     return Flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
 }
@@ -119,16 +130,21 @@ CUresult cuEventRecord(CUevent hEvent, CUstream hStream) {
     sim_lane_advance(hStream->lane);
     hEvent->clock = *sim_lane_clock(hStream->lane);
     hEvent->asked = 0;
+    hEvent->capture = sim_is_capturing(hStream->capture) ? hStream->capture : NULL;
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventQuery(CUevent hEvent) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
+    SIM_TRY(sim_refuse_if(sim_is_capturing(hEvent->capture), __func__));
+    SIM_UNSAFE_IN_CAPTURE();
     return sim_poll(&hEvent->clock, &hEvent->asked);
 }
 
 CUresult cuEventSynchronize(CUevent hEvent) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
+    SIM_TRY(sim_refuse_if(sim_is_capturing(hEvent->capture), __func__));
+    SIM_UNSAFE_IN_CAPTURE();
     sim_count.host_waits++;
     sim_finish(&hEvent->clock);
     return CUDA_SUCCESS;

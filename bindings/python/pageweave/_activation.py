@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 
-from . import _adapter, _library, _setting
+from . import _adapter, _library, _setting, _sharing
 from ._imports import after_import
 
 _installed: ctypes.CDLL | None = None
@@ -67,6 +67,12 @@ def _install_adapter() -> None:
     if refusal:
         raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
     _installed = loaded
+    _sharing.prepare(loaded)
+    if _adapter.this_torch().minor > _adapter.NEWEST_MINOR:
+        _library.say(
+            f"PyTorch {torch.__version__} is newer than 2.{_adapter.NEWEST_MINOR}, the last that "
+            "this release knows; the adapter for that one compiles against it, and is in use"
+        )
 
 
 def _patch_unsloth() -> None:

@@ -17,9 +17,20 @@ from typing import NamedTuple
 from ._library import say
 
 _PACKAGE = Path(__file__).resolve().parent
-_SOURCES = _PACKAGE / "adapter"
-_OLDEST_MINOR = 3
-_LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
+_SOURCES, _HEADER = _PACKAGE / "adapter", _PACKAGE / "include" / "pageweave.h"
+# Builds from source, and patch releases, can differ in these under one minor version.
+_INTERFACES = (
+    "c10/cuda/CUDACachingAllocator.h",
+    "c10/cuda/CUDAAllocatorConfig.h",
+    "c10/core/CachingDeviceAllocator.h",
+    "c10/core/StorageImpl.h",
+    "c10/core/TensorImpl.h",
+    "ATen/core/CachingHostAllocator.h",
+    "torch/csrc/autograd/engine.h",
+    "torch/csrc/autograd/function.h",
+)
+_OLDEST_MINOR, NEWEST_MINOR = 3, 16
+LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 # Spilling needs autograd's private headers, so a release that breaks it costs nothing else.
 UNITS = {"adapter": "*.cpp", "spill": "spill/*.cpp"}
 
@@ -62,7 +73,7 @@ def compile_flags(target: Target) -> list[str]:
         f"-D_GLIBCXX_USE_CXX11_ABI={int(target.new_abi)}",
         "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
         "-DNDEBUG",
-        f"-I{_PACKAGE / 'include'}",
+        f"-I{_HEADER.parent}",
         f"-I{_SOURCES / 'cuda'}",
         f"-I{_SOURCES}",
         *("-isystem", str(target.folder / "include")),
@@ -82,13 +93,14 @@ def build(target: Target, unit: str, output: Path) -> None:
         built = Path(scratch, output.name)
         command = [
             *_compiler(),
-            *("-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(built)),
+            *("-O2", "-s", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(built)),
             *compile_flags(target),
             *("-x", "c++", "-", "-x", "none"),
             f"-L{target.folder / 'lib'}",
             # A conda build keeps its libraries at the top of the environment.
             f"-L{target.folder.parents[2]}",
-            *(f"-l{name}" for name in _LIBRARIES),
+            "-Wl,--no-as-needed",
+            *(f"-l{name}" for name in LIBRARIES),
         ]
         done = subprocess.run(
             command, input=translation_unit(unit).encode(), capture_output=True, check=False
@@ -100,17 +112,15 @@ def build(target: Target, unit: str, output: Path) -> None:
         built.replace(output)
 
 
-def _file_name(target: Target, unit: str) -> str:
-    digest = hashlib.sha256(
-        repr((target.new_abi, platform.machine(), os.confstr("CS_GNU_LIBC_VERSION"))).encode()
-    )
-    # Builds from source can differ under one version number.
-    interface = target.folder / "include/c10/cuda/CUDACachingAllocator.h"
-    if not interface.is_file():
+def file_name(target: Target, unit: str) -> str:
+    """The same for all builds of PyTorch that one binary can serve."""
+    headers = [target.folder / "include" / name for name in _INTERFACES]
+    if not headers[0].is_file():
         raise AdapterError(f"its headers are missing from {target.folder / 'include'}")
-    for file in [interface, _PACKAGE / "include/pageweave.h", *sorted(_SOURCES.rglob("*.[ch]*"))]:
-        digest.update(file.read_bytes())
-    return f"{unit}-{target.version}-{digest.hexdigest()[:16]}.so"
+    digest = hashlib.sha256(repr((target.new_abi, platform.machine())).encode())
+    for file in [*headers, _HEADER, *sorted(_SOURCES.rglob("*.[ch]*"))]:
+        digest.update(file.read_bytes() if file.exists() else b"")
+    return f"{unit}-2.{target.minor}-{digest.hexdigest()[:16]}.so"
 
 
 def _cache_folders() -> Iterator[Path]:
@@ -128,7 +138,9 @@ def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
     """The adapter's path. Of several ranks, one compiles and the others wait for it."""
     if target.minor < _OLDEST_MINOR:
         raise AdapterError(f"version 2.{_OLDEST_MINOR} or newer is needed")
-    name = _file_name(target, unit)
+    name = file_name(target, unit)
+    if (_PACKAGE / "prebuilt" / name).exists() and not rebuild:
+        return _PACKAGE / "prebuilt" / name
     problem = None
     for folder in _cache_folders():
         adapter = folder / name
@@ -142,7 +154,8 @@ def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 if rebuild or not adapter.exists():
                     part = "the adapter" if unit == "adapter" else "offload:auto"
-                    say(f"compiling {part} for PyTorch {target.version}; this happens once")
+                    if target.minor <= NEWEST_MINOR:
+                        say(f"compiling {part} for PyTorch {target.version}; this happens once")
                     build(target, unit, adapter)
             return adapter
         except OSError as error:
@@ -156,5 +169,5 @@ def load(unit: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(obtain(target, unit)), os.RTLD_GLOBAL)
     except OSError:
-        # The cache is damaged, or was filled by a different machine.
+        # It is damaged, or was built on a machine with newer system libraries.
         return ctypes.CDLL(str(obtain(target, unit, rebuild=True)), os.RTLD_GLOBAL)

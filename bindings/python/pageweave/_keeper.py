@@ -68,8 +68,9 @@ class Parcel:
     def of(cls, tensor: torch.Tensor) -> "Parcel":
         storage = tensor.untyped_storage()
         parcel = _by_storage.get(storage._cdata)
-        # An address says nothing: it may have been a storage that is gone.
-        if parcel is None or parcel._alive() is not storage or parcel._size != storage.nbytes():
+        # While a weak reference to a storage lasts, no other storage can get its address.
+        known = parcel is not None and parcel._weak.cdata == storage._cdata
+        if parcel is None or not known or parcel._size != storage.nbytes():
             parcel = _by_storage[storage._cdata] = cls(storage)
         return parcel
 
@@ -79,9 +80,8 @@ class Parcel:
         self._claims = 0
         self._size = storage.nbytes()
         self._lock = threading.Lock()
-        self._alive = weakref.ref(storage)
-        # offload:auto must see that the storage can still be reached, and leave it alone.
-        self._reachable = StorageWeakRef(storage)
+        # Not Python's kind, which offload:auto could not see, and which can outlive the data.
+        self._weak = StorageWeakRef(storage)
         self._held: torch.UntypedStorage | None = storage
         self._incoming: torch.UntypedStorage | None = None
         self._last_saved: tuple[weakref.ref[torch.Tensor], int] | None = None
@@ -127,8 +127,7 @@ class Parcel:
             )
             storage = target if storage is None else storage
             assert storage is not None
-            self._held, self._alive, self._incoming = storage, weakref.ref(storage), None
-            self._reachable = StorageWeakRef(storage)
+            self._held, self._weak, self._incoming = storage, StorageWeakRef(storage), None
             self._claims += 1
             if self._claims % self.saves == 0:
                 self._release()
@@ -148,6 +147,9 @@ class Parcel:
                 _succeeded(_library.pageweave_parcel_send(self._handle, source, stream))
         finally:
             self._lock.release()
+
+    def _alive(self) -> torch.UntypedStorage | None:
+        return torch.UntypedStorage._new_with_weak_ptr(self._weak.cdata)  # type: ignore[return-value]
 
     def _current_stream(self) -> c_void_p:
         return c_void_p(torch.cuda.current_stream(self.device).cuda_stream)

@@ -22,8 +22,7 @@ struct Record {
     pageweave_parcel *parcel = nullptr;
     c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
     c10::DataPtr incoming; /* being filled, and given to the storage only once that is sure */
-
-    bool is_away() const { return !storage->data_ptr(); }
+    bool away = false;
 };
 
 namespace {
@@ -77,13 +76,14 @@ void send_if_idle(Record &record) {
 c10::DataPtr release(Record &record) {
     if (pageweave_parcel_release(record.parcel) != PAGEWEAVE_OK)
         return {};
-    if (record.is_away())
+    if (record.away)
         return std::exchange(record.incoming, {});
+    record.away = true;
     return record.storage->set_data_ptr(c10::DataPtr(nullptr, record.stream.device()));
 }
 
 void fetch(Record &record, c10::DataPtr &target) {
-    if (target && record.is_away() && !record.incoming &&
+    if (target && record.away && !record.incoming &&
         pageweave_parcel_fetch(record.parcel, target.get(),
                                c10::cuda::getCurrentCUDAStream(target.device().index())) ==
             PAGEWEAVE_OK)
@@ -159,7 +159,7 @@ bool Save::can_keep(const at::Tensor &tensor) {
     if (storage->sym_nbytes().is_heap_allocated() || storage->nbytes() < SMALLEST)
         return false;
     pageweave_block_info block;
-    return storage->allocator() == caching::get() && !is_capturing(tensor.device()) &&
+    return storage->allocator() == caching::get() && !is_capturing(c10::cuda::getCurrentCUDAStream(tensor.device().index())) &&
            pageweave_describe(storage->data(), &block, sizeof block) == PAGEWEAVE_OK;
 }
 
@@ -199,17 +199,18 @@ at::Tensor Save::claim() {
     auto stream = c10::cuda::getCurrentCUDAStream();
     c10::DataPtr memory;
     std::unique_lock<std::mutex> guard(record.lock);
-    while (record.is_away() && !record.incoming) {
+    while (record.away && !record.incoming) {
         guard.unlock();
         memory = caching::get()->allocate(record.size);
         guard.lock();
-        if (record.is_away() && !record.incoming)
+        if (record.away && !record.incoming)
             record.incoming = std::move(memory);
     }
     check(pageweave_parcel_claim(record.parcel, record.incoming.get(), stream));
     if (record.incoming) {
         caching::get()->recordStream(record.incoming, stream);
         record.storage->set_data_ptr_noswap(std::exchange(record.incoming, {}));
+        record.away = false;
     }
     record.stream = stream;
     guard.unlock();

@@ -1,0 +1,49 @@
+/* The memory held, piece by piece, for snapshots. */
+#include "allocator/device.h"
+
+typedef struct {
+    pageweave_extent *extents;
+    size_t capacity, count;
+} listing;
+
+static void add(listing *out, pageweave_extent extent) {
+    if (out->count < out->capacity)
+        out->extents[out->count] = extent;
+    out->count++;
+}
+
+static void add_block(listing *out, const pw_device *device, const pw_block *block,
+                      pageweave_extent_state state) {
+    CUstream stream = block->stream->handle;
+    add(out, (pageweave_extent){block->address, block->size, block->requested, stream, state,
+                                block->pieces->span != NULL});
+    size_t padding = pw_round_up(block->size, device->page_size) - block->size;
+    if (block->view && padding)
+        add(out, (pageweave_extent){block->address + block->size, padding, 0, stream, 0, false});
+}
+
+static void add_holes(listing *out, const pw_holes *holes, CUstream stream, bool small) {
+    for (const pw_range *hole = pw_holes_fit(holes, 0); hole; hole = pw_holes_next(hole))
+        add(out, (pageweave_extent){hole->start, hole->size, 0, stream, PAGEWEAVE_FREE, small});
+}
+
+size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capacity) {
+    listing out = {.capacity = capacity};
+    out.extents = extents;
+    pw_device *owner = pw_device_peek(device);
+    if (!owner)
+        return 0;
+    pthread_mutex_lock(&owner->lock);
+    for (size_t at = 0; at < owner->live.capacity; at++)
+        if (owner->live.slots[at].record)
+            add_block(&out, owner, owner->live.slots[at].record, PAGEWEAVE_LIVE);
+    for (const pw_uses *uses = owner->pending.first; uses; uses = uses->next_pending)
+        add_block(&out, owner, (const pw_block *)uses, PAGEWEAVE_WAITING);
+    add_holes(&out, &owner->common, NULL, false);
+    for (const pw_stream *stream = owner->streams; stream; stream = stream->next) {
+        add_holes(&out, &stream->holes, stream->handle, false);
+        add_holes(&out, &stream->slab_holes, stream->handle, true);
+    }
+    pthread_mutex_unlock(&owner->lock);
+    return out.count;
+}

@@ -1,0 +1,99 @@
+/* Stream capture. A graph keeps its copies, and makes them again at each launch. */
+#include "bench/simgpu/driver/state.h"
+
+typedef struct {
+    uintptr_t to, from;
+    size_t size;
+} copy_node;
+
+struct sim_graph {
+    bool capturing;
+    CUstreamCaptureMode mode;
+    cuuint64_t id;
+    copy_node *nodes;
+    size_t count;
+    sim_graph *made_before;
+};
+
+static sim_graph *newest;
+static _Thread_local CUstreamCaptureMode thread_mode;
+
+bool sim_is_capturing(const sim_graph *graph) { return graph && graph->capturing; }
+
+bool sim_any_capture(void) {
+    const sim_graph *graph = newest;
+    while (graph && !graph->capturing)
+        graph = graph->made_before;
+    return graph;
+}
+
+bool sim_capture_is_strict(void) {
+    for (const sim_graph *graph = newest; graph; graph = graph->made_before)
+        if (graph->capturing && graph->mode != CU_STREAM_CAPTURE_MODE_RELAXED)
+            return thread_mode != CU_STREAM_CAPTURE_MODE_RELAXED;
+    return false;
+}
+
+CUresult sim_refuse_if(bool captured, const char *function) {
+    return captured ? sim_hazard("%s spoils a stream capture", function) : CUDA_SUCCESS;
+}
+
+void sim_capture_copy(sim_graph *graph, uintptr_t to, uintptr_t from, size_t size) {
+    graph->nodes = sim_resize(graph->nodes, (graph->count + 1) * sizeof *graph->nodes);
+    graph->nodes[graph->count++] = (copy_node){to, from, size};
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    CUstreamCaptureMode previous = thread_mode;
+    thread_mode = *mode;
+    *mode = previous;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamBeginCapture(CUstream hStream, CUstreamCaptureMode mode) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    if (!hStream || hStream == CU_STREAM_LEGACY)
+        return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    sim_graph *graph = sim_zeroed(sizeof *graph);
+    *graph = (sim_graph){
+        .capturing = true, .mode = mode, .id = newest ? newest->id + 1 : 1, .made_before = newest};
+    *sim_capture_of(hStream) = newest = graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream hStream, CUgraph *phGraph) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    sim_graph *graph = *sim_capture_of(hStream);
+    if (!sim_is_capturing(graph))
+        return CUDA_ERROR_ILLEGAL_STATE;
+    graph->capturing = false;
+    *phGraph = (CUgraph)graph;
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_capture_info(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
+                          CUgraph *graph_out) {
+    SIM_LOCK();
+    sim_graph *graph = *sim_capture_of(stream);
+    bool capturing = sim_is_capturing(graph);
+    *status = capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
+    if (id && capturing)
+        *id = graph->id;
+    if (graph_out && capturing)
+        *graph_out = (CUgraph)graph;
+    return CUDA_SUCCESS;
+}
+
+static bool is_known(uintptr_t address) {
+    return sim_is_device_address(address) || sim_pinning_of(address, 1) == SIM_PINNED;
+}
+
+CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    const sim_graph *graph = (const sim_graph *)hGraphExec;
+    for (const copy_node *node = graph->nodes; node < graph->nodes + graph->count; node++) {
+        if (!is_known(node->to) || !is_known(node->from) || sim_copy(node->to, node->from, node->size, hStream, true))
+            return sim_hazard("a graph copies memory that is gone");
+    }
+    return sim_launch(hStream);
+}

@@ -1,0 +1,28 @@
+/* Allocating and freeing for PyTorch: from the library, or from a pool of PyTorch's own. */
+#pragma once
+
+#include <optional>
+
+#include "pageweave.h"
+#include "versions.h"
+
+namespace pageweave {
+
+void *allocate_block(size_t size, c10::DeviceIndex device, cudaStream_t stream, unsigned flags);
+
+/* The one deleter of both kinds, since CUDA graph trees compare deleters. */
+void release_block(void *pointer);
+
+/* Nothing for a block of PyTorch's own. */
+std::optional<pageweave_block_info> describe(const void *pointer);
+
+pageweave_device_stats device_stats(c10::DeviceIndex device);
+void add_out_of_memory_observer(caching::OutOfMemoryObserver observer);
+
+/* PyTorch never destroys the streams of its own pools. An external stream's id is its address,
+ * and so even. */
+inline unsigned flags_for(c10::cuda::CUDAStream stream) {
+    return stream.id() % 2 ? PAGEWEAVE_PERMANENT_STREAM : 0;
+}
+
+} // namespace pageweave

@@ -1,0 +1,42 @@
+/* Graph pools and MemPool stay with PyTorch's own allocator, which is kept behind ours. */
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <optional>
+
+#include "pageweave.h"
+#include "versions.h"
+
+namespace pageweave::pools {
+
+inline caching::CUDAAllocator *native;
+
+/* How many pools are being allocated to. While none is, a request pays only for reading this. */
+inline std::atomic<int> open_count{0};
+
+/* Whether PyTorch's allocator has ever served a request. */
+inline std::atomic<bool> native_used{false};
+
+void begin(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter);
+void end(c10::DeviceIndex device, PoolId pool);
+void retain(c10::DeviceIndex device, PoolId pool);
+void release(c10::DeviceIndex device, PoolId pool);
+
+/* The pool of a capture that is under way on any thread. The library must then leave the card
+ * alone: polling or waiting for a stream would spoil the capture. */
+std::optional<PoolId> capture();
+
+bool wants(c10::DeviceIndex device, cudaStream_t stream);
+
+/* Puts `action` off until no capture is under way. Returns false if none is. */
+bool after_capture(void (*action)(void *), void *pointer);
+
+/* Calls `action` once the last graph that was captured into the pool is gone. Returns false if
+ * it is gone already. */
+bool after_graphs(PoolId pool, std::function<void()> action);
+
+/* Whether a graph that still exists was captured after this block of ours was allocated. */
+bool may_be_in_a_graph(const pageweave_block_info &block);
+
+} // namespace pageweave::pools

@@ -1,0 +1,29 @@
+"""QLoRA with bitsandbytes, over two cards. Its kernels cannot run here, so values are not checked."""
+
+import torch
+
+import pageweave
+import small_llama
+from harness import OURS, in_child
+
+
+@in_child(conf=f"{OURS},offload:checkpoints", card="card:t4,devices:2", fresh=True)
+def test_a_quantised_model_split_over_two_cards_trains(tmp_path):
+    from peft import prepare_model_for_kbit_training
+    from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+
+    small_llama.base_model().save_pretrained(tmp_path)
+    places = {"model.embed_tokens": 0, "model.rotary_emb": 0, "model.norm": 1, "lm_head": 1}
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path,
+        quantization_config=BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4"),
+        device_map=places | {f"model.layers.{index}": min(index, 1) for index in range(3)},
+    )
+    model = small_llama.with_lora(prepare_model_for_kbit_training(model)).train()
+    assert any(type(weight).__name__ == "Params4bit" for weight in model.parameters())
+    tokens = small_llama.tokens(0, 128)[None].cuda()
+    model(input_ids=tokens, labels=tokens).loss.backward()
+    trained = [weight for weight in model.parameters() if weight.requires_grad]
+    assert {weight.grad.device.index for weight in trained} == {0, 1}
+    assert torch.cuda.memory_allocated(1) > 0
+    assert pageweave.stats()["offload"]["bytes_to_device"] > 0
