@@ -138,8 +138,14 @@ static void report_spilling(const situation *now, pw_writer *out) {
         pw_write(out, "and the rest is in use. Lower the batch size or the length.");
 }
 
-static void name_the_cure(const situation *now, pw_writer *out) {
+static void name_the_cure(const situation *now, const char *advice, pw_writer *out) {
     bool spilling = now->options->offload == PAGEWEAVE_OFFLOAD_AUTO;
+    bool could_spill =
+        !spilling && now->idle_activations > pw_max(shortfall(now), now->allocated / 16);
+    if (advice)
+        pw_write(out, "\n%s", advice);
+    if (advice && !could_spill)
+        return;
     if (keeps_growing(now))
         pw_write(out,
                  "\nThe requests are getting ever larger: one tensor has been replaced by a larger "
@@ -150,7 +156,7 @@ static void name_the_cure(const situation *now, pw_writer *out) {
         pw_write(out, " Lower the batch size, or crop the longest input, to which all are padded.");
     else if (spilling && pw_can_spill(now->ordinal))
         report_spilling(now, out);
-    else if (!spilling && now->idle_activations > pw_max(shortfall(now), now->allocated / 16))
+    else if (could_spill)
         pw_write(out,
                  "\nAbout %s is activations that wait for backward. offload:auto would have freed "
                  "that much, by moving them to the host.",
@@ -182,9 +188,7 @@ pageweave_status pw_explain(int ordinal, size_t size, bool overflow_refused, con
 
     if (!blame_others(&now, &out) && now.options) {
         name_the_budget(&now, &out);
-        if (advice)
-            pw_write(&out, "\n%s", advice);
-        name_the_cure(&now, &out);
+        name_the_cure(&now, advice, &out);
         if (!now.options->overflow)
             pw_write(&out, "\nAs a slow last resort, overflow:SIZE puts what does not fit in "
                            "pinned host memory.");

@@ -9,6 +9,7 @@ from .control import (
     is_active,
     numerics_if,
     reset_peaks,
+    small_values_if_simulated,
 )
 
 __all__ = [
@@ -20,4 +21,5 @@ __all__ = [
     "is_active",
     "numerics_if",
     "reset_peaks",
+    "small_values_if_simulated",
 ]

@@ -71,3 +71,13 @@ def numerics_if(wanted: bool) -> AbstractContextManager[object]:
     from .numerics import RealNumerics
 
     return RealNumerics()
+
+
+def small_values_if_simulated() -> AbstractContextManager[object]:
+    """Real values for masks and the like, which a real card has anyway."""
+    if not is_active():
+        return nullcontext()
+    from .small_values import SmallValues
+
+    configure("schedule:eager")
+    return SmallValues()

@@ -94,7 +94,7 @@ def _announce_host(
         raise HazardError(hazard())
 
 
-def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """The same bytes, seen as a CPU tensor."""
     if not tensor.is_cuda:
         return tensor
@@ -111,7 +111,7 @@ def _on_host(tensor: torch.Tensor) -> torch.Tensor:
     return seen
 
 
-def _written(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     return tensors_in(
         [
             args[position] if position < len(args) else kwargs.get(parameter.name)
@@ -148,7 +148,7 @@ class RealNumerics(TorchDispatchMode):
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cuda":
             devices.insert(0, torch.device(kwargs["device"]))
         if not devices:
-            _announce_host(str(operator), inputs, _written(operator, args, kwargs))
+            _announce_host(str(operator), inputs, written_by(operator, args, kwargs))
             return operator(*args, **kwargs)
         if operator is aten._to_copy.default:
             return self._to_copy(args[0], **kwargs)
@@ -187,7 +187,7 @@ class RealNumerics(TorchDispatchMode):
         self, operator: Any, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         name = str(operator)
-        written = _written(operator, args, kwargs)
+        written = written_by(operator, args, kwargs)
         _announce_kernel(name, device, tensors_in((args, kwargs)), written)
 
         stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -199,7 +199,7 @@ class RealNumerics(TorchDispatchMode):
                 return _cpu_generator(value)
             if not isinstance(value, torch.Tensor):
                 return value
-            seen = _on_host(value)
+            seen = on_host(value)
             stand_ins[id(seen)] = (seen, value)
             return seen
 

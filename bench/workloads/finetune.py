@@ -19,6 +19,7 @@ from workloads import common
 
 SHAPES = {
     # layers, hidden, intermediate, heads, key-value heads, vocabulary
+    "8b": (32, 4096, 14336, 32, 8, 128256),
     "3b": (28, 3072, 8192, 24, 8, 128256),
     "1b": (16, 2048, 8192, 32, 8, 128256),
     "tiny": (3, 128, 1024, 8, 2, 2048),
@@ -89,7 +90,7 @@ def llama_config(shape: str, **settings: Any) -> LlamaConfig:
         num_key_value_heads=key_value_heads,
         vocab_size=vocabulary,
         max_position_embeddings=131072,
-        tie_word_embeddings=True,
+        tie_word_embeddings=shape != "8b",
         use_cache=False,
         **settings,
     )

@@ -67,6 +67,7 @@ void notify_observers(size_t size, DeviceIndex device, cudaStream_t stream) {
 }
 
 void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
+    pools::RelaxedCapture relaxed;
     pools::native_used = true;
     for (bool emptied = false;; emptied = true) {
         try {

@@ -6,11 +6,28 @@
 #include <execinfo.h>
 
 #include <array>
+#include <atomic>
 #include <cstring>
 
+#include "adapter.h"
 #include "pageweave.h"
 
 namespace pageweave {
+namespace {
+
+std::atomic<const char *(*)(size_t)> adviser{nullptr};
+
+} // namespace
+
+ADAPTER_EXPORT void pageweave_adapter_set_adviser(const char *(*function)(size_t)) {
+    adviser = function;
+}
+
+/* A trial's error is never read, and is not worth Python's lock. */
+const char *advise(size_t size) {
+    auto function = adviser.load();
+    return function && !is_cudnn_trial() ? function(size) : nullptr;
+}
 
 /* An operation that records gradients makes its node, and then its few results. */
 unsigned activation_flag(size_t size) {

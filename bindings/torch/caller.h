@@ -11,4 +11,7 @@ unsigned activation_flag(size_t size);
 /* Whether cuDNN wants a workspace, and would try another algorithm if it got none. */
 int is_cudnn_trial();
 
+/* What Python has to say about a request that failed, or NULL. */
+const char *advise(size_t size);
+
 } // namespace pageweave

@@ -320,7 +320,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
 void install_device_allocator() {
     native = caching::get();
-    pageweave_binding binding = {free_native_cache, is_cudnn_trial, nullptr};
+    pageweave_binding binding = {free_native_cache, is_cudnn_trial, advise};
     pageweave_set_binding(&binding, sizeof binding);
     /* Never destroyed: tensors are freed until the very end of the process. */
     auto *ours = new DeviceAllocator;

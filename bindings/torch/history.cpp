@@ -91,7 +91,7 @@ std::vector<caching::SegmentInfo> segments_of(int device) {
         if (block.allocated)
             block.context_when_allocated = context_of(reinterpret_cast<void *>(extent.address));
         segment.total_size += extent.size;
-        segment.requested_size += extent.requested;
+        segment.requested_size += block.allocated ? extent.requested : 0;
         segment.allocated_size += block.allocated ? extent.size : 0;
         segment.active_size += block.active ? extent.size : 0;
     }

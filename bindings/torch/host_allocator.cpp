@@ -55,24 +55,6 @@ bool record_copy(void *pointer, void *context, c10::cuda::CUDAStream stream) {
     return status == PAGEWEAVE_OK;
 }
 
-/* Pinning, and polling other copies, would otherwise spoil a capture on any thread. */
-class RelaxedCapture {
-  public:
-    RelaxedCapture() { exchange(); }
-    RelaxedCapture(const RelaxedCapture &) = delete;
-    RelaxedCapture &operator=(const RelaxedCapture &) = delete;
-    ~RelaxedCapture() { exchange(); }
-
-  private:
-    void exchange() {
-        if (needed_)
-            cudaThreadExchangeStreamCaptureMode(&mode_);
-    }
-
-    bool needed_ = pools::open_count > 0;
-    cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
-};
-
 void empty_host_cache() {
     if (!pools::capture())
         check(pageweave_host_empty_cache());
@@ -81,7 +63,7 @@ void empty_host_cache() {
 /* Has no data, so that it can lend its table of virtual functions to another object. */
 template <typename Base> struct HostBlocks : Base {
     c10::DataPtr allocate(size_t size) override {
-        RelaxedCapture relaxed;
+        pools::RelaxedCapture relaxed;
         void *pointer = nullptr;
         check(pageweave_host_allocate(&pointer, size));
         return {pointer, pointer, release_host_block, c10::kCPU};

@@ -39,4 +39,22 @@ bool after_graphs(PoolId pool, std::function<void()> action);
 /* Whether a graph that still exists was captured after this block of ours was allocated. */
 bool may_be_in_a_graph(const pageweave_block_info &block);
 
+/* Allocating, pinning and polling would otherwise spoil a capture on any thread. */
+class RelaxedCapture {
+  public:
+    RelaxedCapture() { exchange(); }
+    RelaxedCapture(const RelaxedCapture &) = delete;
+    RelaxedCapture &operator=(const RelaxedCapture &) = delete;
+    ~RelaxedCapture() { exchange(); }
+
+  private:
+    void exchange() {
+        if (needed_)
+            cudaThreadExchangeStreamCaptureMode(&mode_);
+    }
+
+    bool needed_ = open_count > 0;
+    cudaStreamCaptureMode mode_ = cudaStreamCaptureModeRelaxed;
+};
+
 } // namespace pageweave::pools

@@ -7,7 +7,6 @@ from importlib.metadata import version
 import pytest
 import torch
 
-import interpreted
 import pageweave
 import simgpu
 import small_llama
@@ -17,7 +16,8 @@ EARLY = version("unsloth").startswith("2025.1.")
 # Over Unsloth's own threshold for offloading.
 ROWS, WIDTH = 40 * 1024, 32
 SETTINGS = {
-    **interpreted.SETTINGS,
+    "numerics": True,
+    "TRITON_INTERPRET": "1",
     "UNSLOTH_COMPILE_DISABLE": "1",
     "UNSLOTH_DISABLE_STATISTICS": "1",
 }
@@ -99,7 +99,21 @@ def every_route():
         assert EARLY or torch.utils.checkpoint.CheckpointFunction.__name__ == "CheckpointFunction"
 
 
+def write_back_only_changes():
+    """The interpreter also writes back what a kernel only read, which would race with a copy."""
+    from triton.runtime.interpreter import GridExecutor
+
+    def write_back(_, args, host_args, kwargs, host_kwargs):
+        pairs = zip([*args, *kwargs.values()], [*host_args, *host_kwargs.values()], strict=True)
+        for on_card, on_host in pairs:
+            if torch.is_tensor(on_card) and not torch.equal(on_card.cpu(), on_host):
+                on_card.data.copy_(on_host.data)
+
+    GridExecutor._restore_args_dev = write_back
+
+
 def interpret_kernels():
+    """Real numerics for Unsloth's kernels, through Triton's own interpreter."""
     from unsloth.kernels import cross_entropy_loss
     from unsloth.models import llama
 
@@ -108,8 +122,8 @@ def interpret_kernels():
         result = torch.nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
         return result.transpose(1, 2).contiguous()
 
-    interpreted.write_back_only_changes()
-    # Both are bound where the interpreter cannot reach them.
+    write_back_only_changes()
+    # It is bound where the interpreter cannot reach it.
     cross_entropy_loss.triton_cast = lambda value, kind: value.to(kind)
     llama.xformers_attention = attention
 

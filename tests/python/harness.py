@@ -71,7 +71,8 @@ def require_success(done):
 def zygote():
     command = [sys.executable, HERE / "zygote.py"]
     pipe = subprocess.PIPE
-    return subprocess.Popen(command, env=environment(NATIVE), stdin=pipe, stdout=pipe, text=True)
+    process = subprocess.Popen(command, env=environment(NATIVE), stdin=pipe, stdout=pipe, text=True)
+    return process if int(process.stdout.readline()) else None
 
 
 def forked(request, cwd=None, **settings):
@@ -101,7 +102,7 @@ def call(function, *args, keywords=None, fresh=False, **settings):
 
     A `fresh` child starts a new interpreter, as does one with other environment variables.
     """
-    fresh = fresh or REAL_GPU or not settings.keys() <= FORKABLE_SETTINGS
+    fresh = fresh or REAL_GPU or not settings.keys() <= FORKABLE_SETTINGS or not zygote()
     with tempfile.NamedTemporaryFile() as file:
         numerics = settings.get("numerics") and not REAL_GPU
         request = (function.__module__, function.__name__, args, keywords or {}, numerics)

@@ -69,7 +69,8 @@ def test_history_and_snapshots_open_in_pytorchs_viewer(tmp_path):
 
     torch.cuda.memory._record_memory_history(max_entries=3, stacks="python")
     block(1)
-    assert len(torch.cuda.memory._snapshot()["device_traces"][0]) == 3
+    trace = torch.cuda.memory._snapshot()["device_traces"][0]
+    assert [entry["size"] for entry in trace if entry["action"] != "snapshot"] == [1, 1, 1]
     torch.cuda.memory._record_memory_history(None)
     assert not torch.cuda.memory._snapshot()["device_traces"][0]
 

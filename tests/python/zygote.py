@@ -17,6 +17,7 @@ def preload():
     import pytest  # noqa: F401
     from transformers import Trainer  # noqa: F401
 
+    import simgpu  # noqa: F401
     from workloads import finetune, hubert, t5  # noqa: F401
 
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
@@ -40,6 +41,8 @@ def main():
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     preload()
+    # Some optional packages start the driver as they are imported.
+    print(int(not sys.modules["simgpu"].counter("cuInit")), file=replies)
     warnings.filterwarnings("ignore", ".*multi-threaded, use of fork")
     for line in sys.stdin:
         child = os.fork()

@@ -8,15 +8,17 @@ if TYPE_CHECKING:
     from . import unsloth
     from ._activation import install
     from ._checkpoints import checkpoint
+    from ._lean import lean
     from ._library import empty_host_cache, stats
     from ._saving import offload_activations
 
-__all__ = ["checkpoint", "empty_host_cache", "install", "offload_activations", "stats", "unsloth"]
+__all__ = ["checkpoint", "empty_host_cache", "install", "lean", "offload_activations", "stats", "unsloth"]
 
 _HOMES = {
     "checkpoint": "_checkpoints",
     "empty_host_cache": "_library",
     "install": "_activation",
+    "lean": "_lean",
     "offload_activations": "_saving",
     "stats": "_library",
 }

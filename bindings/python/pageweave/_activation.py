@@ -49,6 +49,13 @@ def configure(setting: str) -> None:
     _setting.remember(_setting.current(), kept)
 
 
+def _offer_advice() -> None:
+    from . import _advice
+
+    if _installed:
+        _advice.offer_to(_installed)
+
+
 def _install_adapter() -> None:
     global _installed
     import torch
@@ -68,6 +75,7 @@ def _install_adapter() -> None:
         raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
     _installed = loaded
     _sharing.prepare(loaded)
+    after_import("transformers", _offer_advice)
     if _adapter.this_torch().minor > _adapter.NEWEST_MINOR:
         _library.say(
             f"PyTorch {torch.__version__} is newer than 2.{_adapter.NEWEST_MINOR}, the last that "

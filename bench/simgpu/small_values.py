@@ -1,0 +1,141 @@
+"""Real values for small tensors alone, such as masks and token ids, on which scripts branch.
+
+Large tensors are never computed. A small one that is made from them holds zeros, and it and all
+that follows from it are *unknown*. Reading one back to the host is noted.
+"""
+
+import collections
+import sys
+import sysconfig
+from collections.abc import Sequence
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from .numerics import RealNumerics, on_host, tensors_in, touches_no_element, written_by
+
+aten = torch.ops.aten
+_LARGEST_INTEGERS, _LARGEST_FLOATS = 4 << 20, 4 << 10
+_BENCH = Path(__file__).parents[1]
+_PLUMBING = tuple(
+    f"{folder}/" for folder in (Path(torch.__file__).parent, _BENCH / "simgpu", _BENCH / "simulate")
+)
+_STANDARD = sysconfig.get_path("stdlib")
+
+
+def is_small(tensor: torch.Tensor) -> bool:
+    limit = _LARGEST_FLOATS if tensor.is_floating_point() else _LARGEST_INTEGERS
+    return tensor.layout == torch.strided and tensor.numel() * tensor.element_size() <= limit
+
+
+def calling_line() -> str:
+    """The innermost line outside PyTorch and the simulator."""
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        name = frame.f_code.co_filename
+        standard = name.startswith(_STANDARD) and "site-packages" not in name
+        if not name.startswith((*_PLUMBING, "<frozen")) and not standard:
+            return f"{name}:{frame.f_lineno}"
+        frame = frame.f_back
+    return "backward"
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+
+
+class SmallValues(RealNumerics):
+    """Needs `schedule:eager`, since it writes to the device's bytes behind the streams' backs."""
+
+    def __init__(self) -> None:
+        # Skips RealNumerics' own, which turns the fused attention kernels off.
+        super(RealNumerics, self).__init__()
+        self.unknown_reads: collections.Counter[tuple[str, str]] = collections.Counter()
+        self._known: set[int] = set()
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        inputs = [each for each in tensors_in((args, kwargs)) if each.is_cuda]
+        if touches_no_element(operator) or any(hasattr(t, "__tensor_flatten__") for t in inputs):
+            result = operator(*args, **kwargs)
+            self._mark(self._new(result, inputs), known=False)
+            return result
+        small = all(map(is_small, inputs))
+        known = small and all(_address(each) in self._known or not each.numel() for each in inputs)
+        if torch.Tag.dynamic_output_shape in operator.tags and inputs:
+            return self._sized_by_data(operator, args, kwargs, small, known)
+
+        result = operator(*args, **kwargs)
+        changed = [*self._new(result, inputs), *written_by(operator, args, kwargs)]
+        outputs = [each for each in changed if each.is_cuda]
+        if inputs and not outputs and not known:
+            self._note_read(inputs[0])
+        if outputs:
+            computed = small and all(map(is_small, outputs))
+            computed = computed and self._recompute(operator, args, kwargs, result)
+            for output in [] if computed else filter(is_small, outputs):
+                on_host(output).zero_()
+            self._mark(outputs, known=known and computed)
+        return result
+
+    def _new(self, result: Any, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        old = set(map(_address, inputs))
+        return [each for each in tensors_in(result) if each.is_cuda and _address(each) not in old]
+
+    def _mark(self, tensors: list[torch.Tensor], known: bool) -> None:
+        (self._known.update if known else self._known.difference_update)(map(_address, tensors))
+
+    def _note_read(self, tensor: torch.Tensor) -> None:
+        kind = "number" if tensor.is_floating_point() else "branch"
+        self.unknown_reads[kind, calling_line()] += 1
+
+    def _recompute(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:
+        """The kernel did nothing, so the CPU does its work, into the tensors that it returned."""
+        if operator is aten.copy_.default and args[1].is_cpu:
+            args = args[:2]
+        options = {key: value for key, value in kwargs.items() if key != "generator"}
+        options |= {"device": torch.device("cpu")} if "device" in options else {}
+        try:
+            values = operator(
+                *tree_map_only(torch.Tensor, on_host, args),
+                **tree_map_only(torch.Tensor, on_host, options),
+            )
+            for output, value in zip(tensors_in(result), tensors_in(values), strict=True):
+                if output.is_cuda and output.data_ptr() != value.data_ptr():
+                    on_host(output).copy_(value)
+        except (RuntimeError, IndexError, ValueError):
+            # No CPU kernel, or zeros that stand for unknown values are out of range.
+            return False
+        return True
+
+    def _sized_by_data(self, operator: Any, args: Any, kwargs: Any, small: bool, known: bool) -> Any:
+        """A kernel that does nothing would report a size of nothing."""
+        if operator is aten.index.Tensor and not small:
+            indices = [
+                each
+                for index in args[1]
+                for each in (self._positions(index) if _is_mask(index) else [index])
+            ]
+            result = operator(args[0], indices)
+            self._mark([result], known=False)
+            return result
+        if not known:
+            self.unknown_reads["size", calling_line()] += 1
+        if not small:
+            return operator(*args, **kwargs)
+        result = self._compute(operator, tensors_in(args)[0].device, args, kwargs)
+        self._mark(tensors_in(result), known)
+        return result
+
+    def _positions(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
+        found = self.__torch_dispatch__(aten.nonzero.default, (), (mask,)) if mask.is_cuda else None
+        return (mask.nonzero() if found is None else found).unbind(1)
+
+
+def _is_mask(index: torch.Tensor | None) -> bool:
+    return index is not None and index.dtype in (torch.bool, torch.uint8)

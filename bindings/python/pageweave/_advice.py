@@ -1,0 +1,69 @@
+"""Recognising attention matrices and logits in a failed request, from who is asking."""
+
+import ctypes
+import sys
+from collections.abc import Iterator
+from types import FrameType
+
+import torch
+
+CURES = {
+    "attention": "attention matrices, which grow with the square of the length. "
+    "pageweave.lean(model) uses a kernel that never builds them.",
+    "logits": "logits over the whole vocabulary. pageweave.lean(model) computes the loss in chunks.",
+}
+_FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma")
+_FOLDERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")
+_FUNCTIONS = {
+    "sdpa_attention_forward": "attention",
+    "eager_attention_forward": "attention",
+    "ForCausalLMLoss": "logits",
+}
+_NODES = {
+    "SafeSoftmaxBackward0": "attention",
+    "SoftmaxBackward0": "attention",
+    "BmmBackward0": "attention",
+    "LogSoftmaxBackward0": "logits",
+    "NllLossBackward0": "logits",
+}
+# These want the logits, or already have the cure.
+_BEYOND_HELP = {"prediction_step", "generate", "_attend", "summed"}
+_TEXTS = {
+    kind: ctypes.create_string_buffer(f"This request is for {text}".encode())
+    for kind, text in CURES.items()
+}
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe()
+    while frame:
+        yield frame
+        frame = frame.f_back
+
+
+def _kind_of_request() -> str | None:
+    names = [frame.f_code.co_name for frame in _frames()]
+    modules = [frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "forward"]
+    models = [type(each).__name__ for each in modules if hasattr(each, "config")]
+    if _BEYOND_HELP.intersection(names):
+        return None
+    if not names[names.index("_advise") + 1 :]:
+        # Backward's own thread, with no Python under it.
+        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        return _NODES.get(node.name()) if node else None
+    if models and not any(name.startswith(_FAMILIES) for name in models):
+        return None
+    if len(modules) >= 2 and getattr(modules[1], "lm_head", None) is modules[0]:
+        return "logits"
+    return next((_FUNCTIONS[name] for name in names if name in _FUNCTIONS), None)
+
+
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
+def _advise(size: int) -> int | None:
+    in_use = any(f"transformers.models.{name}.modeling_{name}" in sys.modules for name in _FOLDERS)
+    kind = _kind_of_request() if in_use and 32 * size >= torch.cuda.memory_reserved() else None
+    return ctypes.addressof(_TEXTS[kind]) if kind else None
+
+
+def offer_to(adapter: ctypes.CDLL) -> None:
+    adapter.pageweave_adapter_set_adviser(_advise)
