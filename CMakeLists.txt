@@ -73,14 +73,28 @@ endif()
 if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
   file(GLOB simgpu_sources CONFIGURE_DEPENDS bench/simgpu/driver/*.c)
   add_library(simgpu SHARED ${simgpu_sources} allocator/base/parse.c allocator/base/table.c)
-  set_target_properties(simgpu PROPERTIES
-    OUTPUT_NAME cuda SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY simgpu)
   target_link_options(simgpu PRIVATE LINKER:--no-undefined,-Bsymbolic)
-  add_custom_command(TARGET simgpu POST_BUILD
-    COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 simgpu/libnvidia-ml.so.1)
+  # An empty library that needs the first, since a wheel cannot hold a symbolic link.
+  file(CONFIGURE OUTPUT nvml.c CONTENT "typedef int nothing;\n")
+  add_library(simgpu_nvml SHARED ${PROJECT_BINARY_DIR}/nvml.c)
+  target_link_libraries(simgpu_nvml PRIVATE simgpu)
+  target_link_options(simgpu_nvml PRIVATE LINKER:--no-as-needed)
+  set_target_properties(simgpu PROPERTIES OUTPUT_NAME cuda)
+  set_target_properties(simgpu_nvml PROPERTIES OUTPUT_NAME nvidia-ml)
+  set_target_properties(simgpu simgpu_nvml PROPERTIES
+    SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY bench/simgpu)
 
-  add_executable(replay bench/replay.c allocator/base/table.c)
-  target_link_libraries(replay pageweave simgpu)
+  # It has no run path, so that it finds whichever driver the process is given.
+  add_library(replay SHARED
+    bench/replay/replay.c bench/replay/rivals.c offload/jemalloc.c allocator/base/table.c)
+  target_link_libraries(replay PRIVATE simgpu)
+  set_target_properties(replay PROPERTIES LIBRARY_OUTPUT_DIRECTORY bench SKIP_BUILD_RPATH ON)
+
+  install(TARGETS simgpu simgpu_nvml LIBRARY DESTINATION pageweave/bench/lib/simgpu ${in_wheel})
+  install(TARGETS replay LIBRARY DESTINATION pageweave/bench/lib ${in_wheel})
+  install(DIRECTORY bench/ DESTINATION pageweave/bench ${in_wheel}
+    FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE PATTERN driver EXCLUDE
+    PATTERN replay EXCLUDE)
 endif()
 
 if(PAGEWEAVE_TESTS)

@@ -25,7 +25,7 @@ tools:
 
 install-%: tools
 	@scripts/environment.sh "$(ENVS)" $*
-	"$(ENVS)/$*/bin/python" -m pip install -q --disable-pip-version-check --force-reinstall .
+	"$(ENVS)/$*/bin/python" -m pip install -q --disable-pip-version-check --force-reinstall --no-deps .
 
 demo: build install-$(DEMO_STACK)
 	"$(ENVS)/$(DEMO_STACK)/bin/python" bench/demo.py

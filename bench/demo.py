@@ -8,7 +8,7 @@ import traceback
 from typing import Any
 
 import simgpu
-from has_gpu import has_gpu
+from has_gpu import gpu_name
 
 MIB = 2**20
 PINNED_CAP = "1G"
@@ -59,7 +59,7 @@ def run_in_child(conf: str, simulated_card: str | None) -> Any:
 
 def main() -> None:
     print("A LoRA fine-tune of the Llama 3.2 3B shape, with each layer's input saved on the host.")
-    if has_gpu():
+    if gpu_name():
         print("Using this machine's GPU. Memory is as each allocator reports it.")
         cards: dict[str, str | None] = {"this machine's pinning": None}
     else:

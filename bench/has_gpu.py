@@ -4,18 +4,18 @@ import ctypes
 import sys
 
 
-def has_gpu() -> bool:
+def gpu_name() -> str | None:
+    """The first one's."""
     try:
         driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
-        return False
-    count = ctypes.c_int()
-    return (
-        not driver.cuInit(0)
-        and not driver.cuDeviceGetCount(ctypes.byref(count))
-        and count.value > 0
-    )
+        return None
+    device, name = ctypes.c_int(), ctypes.create_string_buffer(256)
+    if driver.cuInit(0) or driver.cuDeviceGet(ctypes.byref(device), 0):
+        return None
+    driver.cuDeviceGetName(name, len(name), device)
+    return name.value.decode(errors="replace")
 
 
 if __name__ == "__main__":
-    sys.exit(not has_gpu())
+    sys.exit(not gpu_name())

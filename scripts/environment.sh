@@ -17,6 +17,6 @@ else
     index=${PIP_INDEX_URL:-$("$1/tools/bin/python" -m pip config get global.index-url 2>/dev/null || true)}
     [[ -z $index ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
     "$1/tools/bin/python" -m venv --clear "$folder"
-    "$1/tools/bin/uv" pip install -q --python "$folder/bin/python" -r "$list" pytest pytest-xdist build
+    "$1/tools/bin/uv" pip install -q --python "$folder/bin/python" -r "$list" pytest pytest-xdist build matplotlib rich
 fi
 echo "$wanted" >"$folder/installed.txt"

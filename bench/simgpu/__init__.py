@@ -1,6 +1,8 @@
 """The simulated GPU, from Python. docs/simulator.md describes it."""
 
 from .control import (
+    BINARIES,
+    CARDS,
     configure,
     counter,
     environment,
@@ -10,9 +12,12 @@ from .control import (
     numerics_if,
     reset_peaks,
     small_values_if_simulated,
+    with_benchmarks,
 )
 
 __all__ = [
+    "BINARIES",
+    "CARDS",
     "configure",
     "counter",
     "environment",
@@ -22,4 +27,5 @@ __all__ = [
     "numerics_if",
     "reset_peaks",
     "small_values_if_simulated",
+    "with_benchmarks",
 ]

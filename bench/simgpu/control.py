@@ -7,7 +7,11 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
-_CHECKOUT = Path(__file__).resolve().parents[2]
+CARDS = ("m40", "p40", "t4", "h100")
+_BENCH = Path(__file__).resolve().parents[1]
+# In the installed package, or in a checkout.
+_BUILT = _BENCH / "lib" if (_BENCH / "lib").exists() else _BENCH.parent / "build" / "bench"
+BINARIES = Path(os.environ.get("SIMGPU_DIR", _BUILT))
 
 
 def _prepend(variables: dict[str, str], name: str, value: object) -> None:
@@ -16,14 +20,19 @@ def _prepend(variables: dict[str, str], name: str, value: object) -> None:
 
 def environment(settings: str = "", base: Mapping[str, str] | None = None) -> dict[str, str]:
     """The environment in which a child process finds the simulated GPU instead of a driver."""
-    folder = Path(os.environ.get("SIMGPU_DIR", _CHECKOUT / "build" / "simgpu"))
+    folder = BINARIES / "simgpu"
     if not (folder / "libcuda.so.1").exists():
         raise FileNotFoundError(f"the simulated GPU is not in {folder}; run `make build`")
     variables = dict(os.environ if base is None else base, SIMGPU=settings)
     _prepend(variables, "LD_LIBRARY_PATH", folder)
     # By name, because LD_PRELOAD cannot hold a path with a space in it.
     _prepend(variables, "LD_PRELOAD", "libcuda.so.1")
-    _prepend(variables, "PYTHONPATH", _CHECKOUT / "bench")
+    return with_benchmarks(variables)
+
+
+def with_benchmarks(variables: dict[str, str]) -> dict[str, str]:
+    """Lets a child import this package and those beside it."""
+    _prepend(variables, "PYTHONPATH", _BENCH)
     return variables
 
 

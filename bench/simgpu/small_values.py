@@ -63,7 +63,7 @@ class SmallValues(RealNumerics):
         inputs = [each for each in tensors_in((args, kwargs)) if each.is_cuda]
         if touches_no_element(operator) or any(hasattr(t, "__tensor_flatten__") for t in inputs):
             result = operator(*args, **kwargs)
-            self._mark(self._new(result, inputs), known=False)
+            self._mark(self.new_tensors(result, inputs), known=False)
             return result
         small = all(map(is_small, inputs))
         known = small and all(_address(each) in self._known or not each.numel() for each in inputs)
@@ -71,7 +71,7 @@ class SmallValues(RealNumerics):
             return self._sized_by_data(operator, args, kwargs, small, known)
 
         result = operator(*args, **kwargs)
-        changed = [*self._new(result, inputs), *written_by(operator, args, kwargs)]
+        changed = [*self.new_tensors(result, inputs), *written_by(operator, args, kwargs)]
         outputs = [each for each in changed if each.is_cuda]
         if inputs and not outputs and not known:
             self._note_read(inputs[0])
@@ -83,7 +83,7 @@ class SmallValues(RealNumerics):
             self._mark(outputs, known=known and computed)
         return result
 
-    def _new(self, result: Any, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    def new_tensors(self, result: Any, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         old = set(map(_address, inputs))
         return [each for each in tensors_in(result) if each.is_cuda and _address(each) not in old]
 

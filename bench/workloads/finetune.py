@@ -51,6 +51,11 @@ class HostCheckpoint(torch.autograd.Function):
         return None, hidden_states.grad, *[None] * len(ctx.rest)
 
 
+def checkpoint_on_cpu(layer: Callable[..., Any], *args: Any) -> Any:
+    with torch.autograd.graph.save_on_cpu(pin_memory=True):
+        return torch.utils.checkpoint.checkpoint(layer, *args, use_reentrant=True)
+
+
 def unsloth_checkpoint() -> Callable[..., Any]:
     """The class that the installed release of Unsloth puts around a Llama's layers."""
     # Importing unsloth itself would also replace the loss.
@@ -73,7 +78,7 @@ def parse(arguments: list[str] | None = None) -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, nargs=2, default=(256, 2048), metavar=("MIN", "MAX"))
     parser.add_argument(
         "--checkpointing",
-        choices=["host", "blocking", "unsloth", "reentrant", "nonreentrant", "none"],
+        choices=["host", "blocking", "save_on_cpu", "unsloth", "reentrant", "nonreentrant", "none"],
         default="host",
     )
     parser.add_argument("--seed", type=int, default=0)
@@ -119,6 +124,8 @@ def build(options: argparse.Namespace) -> Any:
     if options.checkpointing in ("host", "blocking"):
         HostCheckpoint.non_blocking = options.checkpointing == "host"
         base._set_gradient_checkpointing(gradient_checkpointing_func=HostCheckpoint.apply)
+    elif options.checkpointing == "save_on_cpu":
+        base._set_gradient_checkpointing(gradient_checkpointing_func=checkpoint_on_cpu)
     elif options.checkpointing == "unsloth":
         base._set_gradient_checkpointing(gradient_checkpointing_func=unsloth_checkpoint())
     return model.to(options.device).train()

@@ -13,7 +13,7 @@ SAMPLE_RATE = 16000
 
 
 def train(
-    steps: int = 2, batch: int = 32, seconds: Sequence[float] = (70.25, 70.25)
+    steps: int = 2, batch: int = 32, seconds: Sequence[float] = (70.25, 70.25), half: bool = True
 ) -> Iterator[float]:
     torch.manual_seed(0)
     with torch.device("cuda"):
@@ -23,7 +23,7 @@ def train(
     lengths = random.Random(0)
     for _ in range(steps):
         audio = torch.empty(batch, int(lengths.uniform(*seconds) * SAMPLE_RATE), device="cuda")
-        with torch.autocast("cuda", torch.float16):
+        with torch.autocast("cuda", torch.float16, half):
             loss = model(audio, labels=torch.zeros(batch, dtype=torch.long).cuda()).loss
         yield common.step(loss, optimizer)
 

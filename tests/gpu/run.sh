@@ -25,7 +25,7 @@ site=$("$work/env/bin/python" -c 'import sysconfig; print(sysconfig.get_path("pu
 "$python" -c 'import sys; print(*filter(None, sys.path), sep="\n")' >"$site/outer.pth"
 cmake --install "$work" --component python --prefix "$site" >/dev/null
 
-export SIMGPU_DIR=$work/simgpu PYTHONPATH=$PWD/bench PAGEWEAVE_TEST_GPU=1 PYTHONUNBUFFERED=1
+export SIMGPU_DIR=$work/bench PYTHONPATH=$PWD/bench PAGEWEAVE_TEST_GPU=1 PYTHONUNBUFFERED=1
 mkdir -p "$results"
 status=0
 timeout 130 "$work/env/bin/python" tests/gpu/probe.py --report "$results/probes.json" || status=1

@@ -1,13 +1,12 @@
 """The fine-tune that dies of pinned memory, end to end. Memory is the simulator's count."""
 
-import json
-import subprocess
-
 import pytest
 
 import pageweave
 import simgpu
-from harness import CHECKOUT, GIB, MIB, NATIVE, OURS, WORKLOADS, call, notices, python
+from harness import GIB, MIB, NATIVE, OURS, WORKLOADS, call, notices, python
+from suite import placement, traces
+from suite.allocators import Allocator
 
 SCRIPT = WORKLOADS / "finetune.py"
 HIDDEN_STATES_PER_TOKEN = 28 * 4 * 3072 * 2
@@ -54,10 +53,11 @@ def test_with_no_cap_it_pins_little_and_holds_little(tmp_path):
     assert stats["host"]["pageable_blocks"] == 0
     assert steps[-1]["cuMemHostAlloc"] == steps[3]["cuMemHostAlloc"]
 
-    replay = json.loads(subprocess.check_output([CHECKOUT / "build" / "replay", trace]))
-    assert replay["peak_live"] > 15 * GIB
-    assert replay["peak_live"] / steps[-1]["held_peak"] >= 0.99
-    assert replay["smallest_card"] / replay["peak_live"] <= 1.01
+    recorded = traces.read(trace)
+    replayed = placement.measure(Allocator("ours", "pageweave"), recorded, "m40", 2, timed=False)
+    assert recorded.peak_live > 15 * GIB
+    assert recorded.peak_live / steps[-1]["held_peak"] >= 0.99
+    assert replayed["smallest_card"] / recorded.peak_live <= 1.01
 
 
 def small_llama(device):

@@ -57,7 +57,7 @@ def test_it_installs_and_runs_the_finetune(source, sdist, tmp_path):
     home = tmp_path / "a new environment"
     run(sys.executable, "-m", "venv", "--without-pip", home)
     interpreter = home / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", interpreter, "install", source(sdist, tmp_path))
+    run(sys.executable, "-m", "pip", "--python", interpreter, "install", "--no-deps", source(sdist, tmp_path))
     # PyTorch is borrowed from this environment, whose own start-up hook does not come with it.
     site = next(home.glob("lib/*/site-packages"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))

@@ -2,6 +2,7 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "bench/simgpu/driver/state.h"
@@ -36,7 +37,20 @@ static bool fault_is_due(const char *name) {
     return due;
 }
 
+static _Thread_local unsigned depth;
+static _Thread_local int64_t own_time;
+
+static int64_t real_time(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000 + now.tv_nsec;
+}
+
+int64_t simgpu_own_nanoseconds(void) { return own_time; }
+
 CUresult sim_enter(sim_site *site, sim_needs needs) {
+    if (!depth++)
+        own_time -= real_time();
     pthread_mutex_lock(&lock);
     if (!started) {
         started = true;
@@ -65,6 +79,8 @@ CUresult sim_enter(sim_site *site, sim_needs needs) {
 void sim_leave(const CUresult *entered) {
     (void)entered;
     pthread_mutex_unlock(&lock);
+    if (!--depth)
+        own_time += real_time();
 }
 
 CUresult sim_hazard(const char *format, ...) {

@@ -187,6 +187,11 @@ CUresult cudaFree(CUdeviceptr pointer) {
     WITH_CONTEXT(pointer ? cuMemFree(pointer) : CUDA_SUCCESS);
 }
 
+/* With no pool behind them, so they say nothing of the real ones' speed or memory. */
+CUresult cudaMallocAsync(CUdeviceptr *pointer, size_t size) { return cudaMalloc(pointer, size); }
+
+CUresult cudaFreeAsync(CUdeviceptr pointer) { return cudaFree(pointer); }
+
 CUresult cudaHostAlloc(void **pointer, size_t size, unsigned flags) {
     WITH_CONTEXT(cuMemHostAlloc(pointer, size, flags));
 }

@@ -1,10 +1,19 @@
 """The `pageweave` command."""
 
 import argparse
+import importlib
+import sys
+from pathlib import Path
 
 import pageweave
 
 from . import _library, doctor
+
+# These have command lines of their own, and live with the simulator.
+_TOOLS = {
+    "bench": ("suite.command", "compare allocators and ways to offload"),
+    "simulate": ("simulate.command", "find out, with no GPU, whether a script fits a card"),
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -21,10 +30,15 @@ def _parser() -> argparse.ArgumentParser:
         "--card", type=str.lower, choices=doctor.traps.CARDS, help="check the packages for this card"
     )
     check.set_defaults(run=lambda options: doctor.run(options.json, options.card))
+    for name, (_, purpose) in _TOOLS.items():
+        commands.add_parser(name, help=purpose)
     return parser
 
 
 def main() -> int:
+    if sys.argv[1:2] and sys.argv[1] in _TOOLS:
+        sys.path.insert(0, str(Path(__file__).with_name("bench")))
+        return int(importlib.import_module(_TOOLS[sys.argv[1]][0]).main(sys.argv[2:]))
     options = _parser().parse_args()
     return int(options.run(options) or 0)
 

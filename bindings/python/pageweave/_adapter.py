@@ -32,7 +32,7 @@ _INTERFACES = (
 _OLDEST_MINOR, NEWEST_MINOR = 3, 16
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 # Spilling needs autograd's private headers, so a release that breaks it costs nothing else.
-UNITS = {"adapter": "*.cpp", "spill": "spill/*.cpp"}
+UNITS = {"adapter": "*.cpp", "spill": "spill/*.cpp", "bench": "bench/*.cpp"}
 
 
 class AdapterError(RuntimeError):
@@ -153,7 +153,7 @@ def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
                 with contextlib.suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 if rebuild or not adapter.exists():
-                    part = "the adapter" if unit == "adapter" else "offload:auto"
+                    part = {"spill": "offload:auto"}.get(unit, f"the {unit}")
                     if target.minor <= NEWEST_MINOR:
                         say(f"compiling {part} for PyTorch {target.version}; this happens once")
                     build(target, unit, adapter)

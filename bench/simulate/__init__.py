@@ -1,0 +1,1 @@
+"""`pageweave simulate`. docs/simulator.md describes it."""

@@ -1,0 +1,1 @@
+"""`pageweave bench`. docs/benchmark.md describes it."""

@@ -1,0 +1,103 @@
+"""Results as tables of text, which the terminal and the report both show."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+_MIB = 2**20
+
+
+@dataclass
+class Table:
+    title: str
+    caption: str
+    header: list[str]
+    rows: list[list[str]]  # a row of two cells under a longer header is a reason for no figures
+
+
+def _cell(value: float | None, form: str = ",.0f", scale: float = 1) -> str:
+    return "n/a" if value is None else format(value / scale, form)
+
+
+def _rows(results: dict[str, Any], cells: Callable[[Any], list[str]]) -> list[list[str]]:
+    return [
+        [name, f"not run: {found['error']}"] if "error" in found else [name, *cells(found)]
+        for name, found in results.items()
+    ]
+
+
+def _memory_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
+    live = work["peak_live"]
+    largest = f" Largest block from {work['largest_from']}." if work["largest_from"] else ""
+    return Table(
+        work["name"],
+        f"Peak live {live / _MIB:,.0f} MiB in up to {work['peak_blocks']:,} blocks.{largest} "
+        f"Memory: {sources['memory']}. Per step: {sources['calls']}; ms: {sources['driver_time']}.",
+        ["Allocator", "Held / live", "Smallest card / live", "Driver calls", "Handles", "Driver ms"],
+        _rows(
+            work["allocators"],
+            lambda found: [
+                _cell(found["peak_held"], ".4f", live),
+                _cell(found["smallest_card"], ".4f", live),
+                _cell(found["driver_calls_per_step"]),
+                _cell(found["handles_per_step"]),
+                _cell(found["driver_ms_per_step"], ",.1f"),
+            ],
+        ),
+    )
+
+
+def _time_table(work: dict[str, Any], results: dict[str, Any]) -> Table:
+    threads, keys = results["threads"], ("pair", "median", "p99")
+    timed = {name: found for name, found in work["allocators"].items() if "host_ns" in found}
+    return Table(
+        f"{work['name']}: host time",
+        f"Nanoseconds, for a pair of calls and for one call. {results['sources']['host_time']}.",
+        ["Allocator", "Pair", "Median", "p99", f"{threads} threads: pair", "median", "p99"],
+        _rows(
+            timed,
+            lambda found: [
+                _cell((found[run] or {}).get(key))
+                for run in ("host_ns", "host_ns_threaded")
+                for key in keys
+            ],
+        ),
+    )
+
+
+def _offload_table(ways: dict[str, Any], sources: dict[str, str]) -> Table:
+    plain = next(iter(ways.values())).get("step_seconds")
+    return Table(
+        "Host memory and offload",
+        "The Llama 3.2 3B shape, batch 4; live is its 28 layer inputs at 2,048 tokens. "
+        f"Pinned: {sources['pinned']}. Step: {sources['step_time']}. The rest: the allocator's own.",
+        ["Way", "Device, MiB", "Pinned / live", "Pageable / live", "Step, s", "Step / plain"],
+        _rows(
+            ways,
+            lambda found: [
+                _cell(found["peak_allocated"], scale=_MIB),
+                _cell(found["peak_pinned"], ".3f", found["live_hidden_states"]),
+                _cell(found["peak_pageable"], ".3f", found["live_hidden_states"]),
+                _cell(found["step_seconds"], ".3f"),
+                _cell(plain and found["step_seconds"] / plain, ".4f"),
+            ],
+        ),
+    )
+
+
+def tables_of(work: dict[str, Any], results: dict[str, Any]) -> Iterator[Table]:
+    yield _memory_table(work, results["sources"])
+    if any("host_ns" in found for found in work["allocators"].values()):
+        yield _time_table(work, results)
+
+
+def job_tables(results: dict[str, Any]) -> Iterator[Table]:
+    if results["offload"]:
+        yield _offload_table(results["offload"], results["sources"])
+    for shape, set_ups in results["context"].items():
+        yield Table(
+            f"Longest context in 24 GiB, Llama {shape.upper()}",
+            "Trainer, fp16, LoRA, one unpadded sequence. The simulator's counters, for a P40.",
+            ["Set-up", "Tokens"],
+            _rows(set_ups, lambda found: [_cell(found["tokens"])]),
+        )
