@@ -16,6 +16,8 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_package(Threads REQUIRED)
+include(CheckIPOSupported)
+check_ipo_supported(RESULT has_link_time_optimization)
 
 # Only cuda.h is needed. Under pip it comes from NVIDIA's runtime wheel, a build requirement.
 find_package(Python COMPONENTS Interpreter QUIET)
@@ -44,6 +46,10 @@ file(GLOB core_sources CONFIGURE_DEPENDS allocator/*.c allocator/base/*.c offloa
 add_library(core OBJECT ${core_sources} bindings/pluggable.c)
 set_source_files_properties(bindings/pluggable.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 add_library(pageweave SHARED $<TARGET_OBJECTS:core>)
+# The hit path runs through half a dozen files.
+if(has_link_time_optimization AND CMAKE_BUILD_TYPE MATCHES Rel)
+  set_target_properties(core pageweave PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)
+endif()
 # Never unloaded: blocks, fork handlers and exit handlers outlive any dlclose.
 target_link_options(pageweave PRIVATE LINKER:--no-undefined,-Bsymbolic,-z,nodelete)
 
@@ -101,8 +107,11 @@ if(PAGEWEAVE_TESTS)
   find_package(PkgConfig REQUIRED)
   pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/c/*.c)
-  add_executable(c_tests ${test_sources} $<TARGET_OBJECTS:core>)
+  # Built anew, because the linker can only wrap calls that link-time optimisation has not seen.
+  add_executable(c_tests ${test_sources} ${core_sources} bindings/pluggable.c)
   # Check's macros compare everything as intmax_t.
   set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -Wno-sign-conversion)
   target_link_libraries(c_tests simgpu PkgConfig::CHECK)
+  target_link_options(c_tests PRIVATE
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=pthread_create)
 endif()

@@ -34,8 +34,8 @@ static pageweave_status grant_everywhere(const pw_device *device) {
             PW_TRY(pw_grant_access(device, start, pw_range_end(range) - start));
     }
     for (const pw_view *view = device->newest_view; view; view = view->older)
-        if (view->usable && view->mapped_pages)
-            PW_TRY(pw_grant_access(device, view->address, view->mapped_pages * device->page_size));
+        if (view->usable_pages)
+            PW_TRY(pw_grant_access(device, view->address, view->usable_pages * device->page_size));
     return PAGEWEAVE_OK;
 }
 

@@ -7,16 +7,16 @@ static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static pw_device *_Atomic devices[PW_MAX_DEVICES];
 static atomic_int ordinals_used;
 
-/* A partly used page wastes memory, and every page costs driver calls. 8 MiB keeps both small
+/* A partly used page wastes memory, and every page costs driver calls. 6 MiB keeps both small
  * on the cards people train on; a smaller card gets at least a thousand pages. */
-static size_t choose_page_size(const pw_device *device, size_t granularity) {
+static size_t choose_page_size(const pw_device *device) {
     size_t size = device->options->page_size;
     if (size == PW_AUTO) {
-        size = 8 * PW_MIB;
+        size = 6 * PW_MIB;
         while (size > PW_SLAB_SIZE && device->limit / size < 1000)
-            size /= 2;
+            size -= 2 * PW_MIB;
     }
-    return granularity ? pw_round_up(size, granularity) : size;
+    return device->granularity ? pw_round_up(size, device->granularity) : size;
 }
 
 /* More addresses than memory, so that a large block can find an unbroken gap. */
@@ -29,7 +29,7 @@ static pageweave_status reserve_heap(pw_device *device) {
         return PW_NO_METADATA();
 
     CUdeviceptr base = 0;
-    while (PW_CALL(reserve, &base, count * device->page_size, 0, 0, 0) != PAGEWEAVE_OK) {
+    while (PW_CALL(reserve, &base, count * device->page_size, device->granularity, 0, 0) != PAGEWEAVE_OK) {
         count /= 2;
         if (count < needed) {
             pw_say("GPU %d has no addresses left for a heap (%s); running without stitching, so "
@@ -47,15 +47,15 @@ static pageweave_status reserve_heap(pw_device *device) {
 
 static pageweave_status set_up(pw_device *device) {
     const pw_options *options = device->options;
-    size_t driver_free = 0, granularity = 0;
+    size_t driver_free = 0;
     PW_TRY(PW_CALL(memory_info, &driver_free, &device->total));
-    PW_TRY(pw_probe(device, &granularity));
+    PW_TRY(pw_probe(device, &device->granularity));
 
     device->limit = pw_min(device->total, options->device_limit);
     device->headroom =
         options->headroom != PW_AUTO ? options->headroom : pw_min(256 * PW_MIB, device->total / 16);
     device->ceiling = SIZE_MAX;
-    device->page_size = choose_page_size(device, granularity);
+    device->page_size = choose_page_size(device);
     if (device->ability != PW_SEGMENTS)
         PW_TRY(reserve_heap(device));
 

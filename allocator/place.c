@@ -3,6 +3,7 @@
 #include "allocator/heap.h"
 #include "allocator/retire.h"
 #include "allocator/segments.h"
+#include "allocator/stitch.h"
 #include "allocator/streams.h"
 #include "allocator/trim.h"
 #include "allocator/views.h"
@@ -16,7 +17,28 @@ static bool has_free_pages(pw_device *device, const pw_block *block) {
            pw_heap_survey(device, block->stream) >= pw_pages_for(device, block->size);
 }
 
-/* Never adds more pages than stitching would need, which is what bounds the memory held. */
+/* Large blocks of random sizes in a fragmented heap miss every cached view. Once a job has mapped
+ * its peak several times over without passing it, it is cheaper to grow while the card has room:
+ * by a page for every few more that were stitched. */
+static bool grow_instead(pw_device *device, pw_block *block) {
+    enum { PEAKS_BEFORE_GROWTH = 4, STITCHED_PER_GROWN = 10 };
+    pw_churn *churn = &device->churn;
+    size_t peak = pw_pages_for(device, pw_active(device) + block->size);
+    if (peak > churn->peak_pages + churn->peak_pages / 100)
+        *churn = (pw_churn){.peak_pages = peak};
+    size_t earned = pw_excess(churn->stitched_pages, PEAKS_BEFORE_GROWTH * churn->peak_pages) /
+                    STITCHED_PER_GROWN;
+    if (earned <= churn->grown_pages)
+        return false;
+    pw_window window = pw_heap_cheapest_window(device, block);
+    if (window.missing_pages > earned - churn->grown_pages ||
+        pw_heap_fill_window(device, block, window, device->headroom) != PAGEWEAVE_OK)
+        return false;
+    churn->grown_pages += window.missing_pages;
+    return true;
+}
+
+/* Churn aside, never adds more pages than stitching would need, which bounds the memory held. */
 static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_t keep_free) {
     size_t shortfall =
         pw_excess(pw_pages_for(device, block->size), pw_heap_survey(device, block->stream));
@@ -29,7 +51,8 @@ static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_
             return PAGEWEAVE_OK;
         pw_heap_survey(device, block->stream);
     }
-    return pw_views_reuse(device, block) ? PAGEWEAVE_OK : pw_views_build(device, block);
+    return pw_views_reuse(device, block) || grow_instead(device, block) ? PAGEWEAVE_OK
+                                                                       : pw_stitch(device, block);
 }
 
 static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_free) {
@@ -47,7 +70,7 @@ static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_
 }
 
 static pageweave_status attempt_with_everything(pw_device *device, pw_block *block, bool optional) {
-    if (device->streams->next || device->common.root)
+    if (device->streams->next || device->common.bytes)
         pw_streams_borrow(device, block->stream);
     return attempt(device, block, optional ? device->headroom : 0);
 }

@@ -30,7 +30,7 @@ static pageweave_status try_mapping(trial *run) {
 
     CUmemAllocationProp properties = pw_page_properties(run->device);
     PW_TRY(PW_CALL(granularity, &run->size, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
-    PW_TRY(PW_CALL(reserve, &run->address, 2 * run->size, 0, 0, 0));
+    PW_TRY(PW_CALL(reserve, &run->address, 2 * run->size, run->size, 0, 0));
     PW_TRY(PW_CALL(create, &run->handle, run->size, &properties, 0));
     run->created = true;
     return map_again(run);

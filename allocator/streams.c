@@ -88,11 +88,11 @@ static uint64_t settled_tick(const pw_device *device, const pw_stream *stream) {
 void pw_streams_share(pw_device *device, const pw_stream *except) {
     for (pw_stream **link = &device->streams; *link;) {
         pw_stream *stream = *link;
-        if (stream != except && stream->holes.root) {
+        if (stream != except && stream->holes.bytes) {
             pw_stream_poll(device, stream);
             move_holes(device, &stream->holes, settled_tick(device, stream), &device->common, 0);
         }
-        if (stream->references || stream->holes.root) {
+        if (stream->references || stream->holes.bytes) {
             link = &stream->next;
             continue;
         }
@@ -108,7 +108,7 @@ void pw_streams_borrow(pw_device *device, pw_stream *borrower) {
     /* pw_stream_tick below hands out this tick, after all the waits have been queued. */
     uint64_t tick = device->clock + 1;
     for (pw_stream *lender = device->streams; lender; lender = lender->next) {
-        if (lender == borrower || !lender->holes.root)
+        if (lender == borrower || !lender->holes.bytes)
             continue;
         pw_stream_poll(device, lender);
         uint64_t covered = settled_tick(device, lender);

@@ -26,7 +26,7 @@ static pageweave_status trim_segments(pw_device *device, size_t target) {
 
 static void mark_leaving(pw_device *device, pw_run run, bool leaving) {
     for (size_t page = run.first; page < run.first + run.count; page++)
-        device->pages[page].leaving = leaving;
+        device->pages[page].marked = leaving;
 }
 
 static void choose_leaving(pw_device *device, size_t wanted) {
@@ -57,7 +57,7 @@ static pageweave_status trim_heap(pw_device *device, size_t target) {
         drop_stranded(device);
     choose_leaving(device, pw_pages_for(device, pw_excess(pw_held(device), target)));
     pageweave_status status = pw_ranges_reserve(&device->ranges, 2 * device->free_run_count)
-                                  ? pw_views_drop_leaving(device)
+                                  ? pw_views_drop_marked(device)
                                   : PW_NO_METADATA();
     for (size_t i = 0; i < device->free_run_count; i++) {
         pw_free_run run = device->free_runs[i];
@@ -79,7 +79,7 @@ pageweave_status pw_trim(pw_device *device, size_t target) {
     PW_TRY(pw_streams_synchronize(device));
     pw_retire_finished(device, true);
     /* Holes of different owners do not merge, which could hide a free page. */
-    if (device->common.root || (device->streams && device->streams->next))
+    if (device->common.bytes || (device->streams && device->streams->next))
         pw_streams_share(device, NULL);
     return device->ability == PW_SEGMENTS ? trim_segments(device, target)
                                           : trim_heap(device, target);

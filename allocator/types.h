@@ -44,16 +44,20 @@ typedef struct {
     size_t first, count;
 } pw_run;
 
+#define PW_NO_PAGE UINT32_MAX
+enum { PW_REMEMBERED_MISSES = 256 };
+
 typedef struct pw_view {
     uintptr_t address;
-    size_t reserved_pages, mapped_pages;
-    bool usable; /* false when a failed build could not be undone */
-    bool busy;
+    size_t reserved_pages;
+    size_t usable_pages; /* the leading ones, which are mapped, accessible and all different */
+    pw_run *runs;        /* of those */
+    size_t run_count;
+    bool busy, frozen;
     pw_stream *stream; /* with tick: the last free */
     uint64_t tick;
     struct pw_view *newer, *older;
-    size_t run_count;
-    pw_run runs[];
+    uint32_t pages[]; /* what is mapped at each position */
 } pw_view;
 
 typedef struct {
@@ -71,7 +75,7 @@ typedef struct {
 typedef struct {
     CUmemGenericAllocationHandle handle;
     bool created, mapped;
-    bool leaving; /* only during a trim */
+    bool marked; /* only during a trim, or while a view is planned */
 } pw_page;
 
 typedef struct pw_segment {
@@ -92,6 +96,11 @@ typedef struct {
     size_t replacements;
 } pw_growth;
 
+/* Since the peak last rose. */
+typedef struct {
+    size_t peak_pages, stitched_pages, grown_pages;
+} pw_churn;
+
 typedef enum { PW_SEGMENTS, PW_MAPPING, PW_STITCHING } pw_ability;
 
 typedef struct {
@@ -99,7 +108,7 @@ typedef struct {
     pw_context *context;
     const pw_options *options;
     pw_ability ability;
-    size_t page_size, total, limit, headroom;
+    size_t granularity, page_size, total, limit, headroom;
     uint64_t peers; /* a bit for each other device with access */
 
     pw_range *heap;
@@ -113,7 +122,9 @@ typedef struct {
     size_t free_run_count;
 
     pw_view *newest_view, *oldest_view;
-    size_t view_pages;
+    size_t view_pages;             /* mapped in them */
+    uint64_t misses[PW_REMEMBERED_MISSES], miss_count;
+    pw_churn churn;
 
     pw_stream *streams;
     uint64_t clock, settled;

@@ -1,7 +1,5 @@
 #include "allocator/validate.h"
 
-#include "allocator/views.h"
-
 typedef struct {
     size_t blocks, bytes;     /* live and waiting */
     size_t heap_bytes;        /* that blocks and slabs claim */
@@ -31,10 +29,10 @@ static pageweave_status count_heap_block(const pw_device *device, const pw_block
         return PAGEWEAVE_OK;
     }
     size_t pages = pw_pages_for(device, block->size);
-    PW_VERIFY(view->busy && view->usable && view->address == block->address);
-    PW_VERIFY(bytes == pages * device->page_size && pages <= view->mapped_pages);
+    PW_VERIFY(view->busy && view->address == block->address);
+    PW_VERIFY(bytes == pages * device->page_size && pages <= view->usable_pages);
     for (size_t position = 0; position < pages; position++)
-        PW_VERIFY(has_piece_at(block, pw_page_address(device, pw_view_page(view, position))));
+        PW_VERIFY(has_piece_at(block, pw_page_address(device, view->pages[position])));
     sum->busy_views++;
     return PAGEWEAVE_OK;
 }
@@ -91,7 +89,7 @@ static pageweave_status count_pages(const pw_device *device, size_t *backed) {
              index < pw_pages_for(device, offset + range->size); index++) {
             const pw_page *page = &device->pages[index];
             PW_VERIFY(gap ? !page->created || device->stranded_pages : page->mapped);
-            PW_VERIFY(!page->leaving && (page->created || !page->mapped));
+            PW_VERIFY(!page->marked && (page->created || !page->mapped));
             created += page->created;
         }
     }
@@ -105,10 +103,13 @@ static pageweave_status count_views(const pw_device *device, size_t busy) {
     size_t count = 0, pages = 0;
     for (const pw_view *view = device->newest_view; view; view = view->older) {
         PW_VERIFY((view->older ? view->older->newer : device->oldest_view) == view);
-        for (size_t position = 0; position < view->mapped_pages; position++)
-            PW_VERIFY(device->pages[pw_view_page(view, position)].mapped);
+        for (size_t position = 0; position < view->reserved_pages; position++) {
+            bool mapped = view->pages[position] != PW_NO_PAGE;
+            PW_VERIFY(mapped ? device->pages[view->pages[position]].mapped
+                             : position >= view->usable_pages);
+            pages += mapped;
+        }
         count++;
-        pages += view->reserved_pages;
         busy -= view->busy;
     }
     PW_VERIFY(busy == 0 && pages == device->view_pages);

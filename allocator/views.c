@@ -1,7 +1,6 @@
 #include "allocator/views.h"
 
 #include "allocator/heap.h"
-#include "allocator/pages.h"
 #include "allocator/streams.h"
 
 /* Training steps cycle through views spanning up to about three times the memory held.
@@ -20,29 +19,57 @@ static void link_as_newest(pw_device *device, pw_view *view) {
     device->newest_view = view;
 }
 
-size_t pw_view_page(const pw_view *view, size_t position) {
-    const pw_run *run = view->runs;
-    for (; position >= run->count; run++)
-        position -= run->count;
-    return run->first + position;
+pageweave_status pw_view_create(pw_device *device, pw_stream *stream, size_t pages, pw_view **made) {
+    pw_view *view = calloc(1, sizeof *view + pages * sizeof *view->pages);
+    if (!view)
+        return PW_NO_METADATA();
+    CUdeviceptr address = 0;
+    pageweave_status status = PW_CALL(reserve, &address, pages * device->page_size, device->granularity, 0, 0);
+    if (status != PAGEWEAVE_OK) {
+        free(view);
+        return status;
+    }
+    view->address = address;
+    view->reserved_pages = pages;
+    memset(view->pages, 0xFF, pages * sizeof *view->pages);
+    view->stream = stream;
+    stream->references++;
+    link_as_newest(device, view);
+    pw_count_up(&device->stats.views, 1);
+    *made = view;
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_view_unmap(pw_device *device, pw_view *view, size_t position) {
+    if (view->pages[position] == PW_NO_PAGE)
+        return PAGEWEAVE_OK;
+    PW_TRY(PW_CALL(unmap, view->address + position * device->page_size, device->page_size));
+    view->pages[position] = PW_NO_PAGE;
+    device->view_pages--;
+    device->stats.unmap_calls++;
+    return PAGEWEAVE_OK;
 }
 
 /* Unmaps all but `keep` pages. A view with none left is destroyed. */
 static pageweave_status shorten(pw_device *device, pw_view *view, size_t keep) {
-    size_t size = device->page_size;
-    for (; view->mapped_pages > keep; view->mapped_pages--) {
-        PW_TRY(PW_CALL(unmap, view->address + (view->mapped_pages - 1) * size, size));
-        device->stats.unmap_calls++;
-    }
+    view->usable_pages = pw_min(view->usable_pages, keep);
+    for (size_t position = view->reserved_pages; position-- > keep;)
+        PW_TRY(pw_view_unmap(device, view, position));
     if (keep)
         return PAGEWEAVE_OK;
-    PW_TRY(PW_CALL(unreserve, view->address, view->reserved_pages * size));
+    PW_TRY(PW_CALL(unreserve, view->address, view->reserved_pages * device->page_size));
     unlink_view(device, view);
-    device->view_pages -= view->reserved_pages;
     pw_count_down(&device->stats.views, 1);
     view->stream->references--;
+    free(view->runs);
     free(view);
     return PAGEWEAVE_OK;
+}
+
+bool pw_view_is_quiet(pw_device *device, const pw_view *view) {
+    if (!view->busy && !pw_stream_has_settled(device, view->stream, view->tick))
+        pw_stream_poll(device, view->stream);
+    return !view->busy && pw_stream_has_settled(device, view->stream, view->tick);
 }
 
 static bool is_over_budget(const pw_device *device, size_t percent) {
@@ -59,9 +86,7 @@ static bool evict_settled(pw_device *device) {
         next = view->newer;
         if (view->busy)
             continue;
-        if (!pw_stream_has_settled(device, view->stream, view->tick))
-            pw_stream_poll(device, view->stream);
-        if (!pw_stream_has_settled(device, view->stream, view->tick))
+        if (!pw_view_is_quiet(device, view))
             return true;
         shorten(device, view, 0);
     }
@@ -94,7 +119,7 @@ static pw_run leading(pw_run run, size_t *left) {
 }
 
 static bool can_hold(const pw_device *device, const pw_view *view, size_t pages) {
-    if (view->busy || !view->usable || view->mapped_pages < pages)
+    if (view->busy || view->usable_pages < pages)
         return false;
     for (const pw_run *run = view->runs; pages; run++)
         if (!free_run_holding(device, leading(*run, &pages)))
@@ -102,7 +127,7 @@ static bool can_hold(const pw_device *device, const pw_view *view, size_t pages)
     return true;
 }
 
-static void occupy(pw_device *device, pw_view *view, pw_block *block) {
+void pw_view_occupy(pw_device *device, pw_view *view, pw_block *block) {
     size_t left = pw_pages_for(device, block->size);
     for (const pw_run *next = view->runs; left; next++) {
         pw_run run = leading(*next, &left);
@@ -121,86 +146,11 @@ bool pw_views_reuse(pw_device *device, pw_block *block) {
         if (can_hold(device, view, pages)) {
             if (!pw_ranges_reserve(&device->ranges, 2 * view->run_count))
                 return false;
-            occupy(device, view, block);
+            pw_view_occupy(device, view, block);
             return true;
         }
     }
     return false;
-}
-
-static int longest_first(const void *a, const void *b) {
-    const pw_run *left = a, *right = b;
-    if (left->count != right->count)
-        return left->count > right->count ? -1 : 1;
-    return (left->first > right->first) - (left->first < right->first);
-}
-
-/* Takes the longest runs until one can supply the rest, then the best fit for that. */
-static size_t choose_runs(pw_run *runs, size_t available, size_t pages) {
-    qsort(runs, available, sizeof *runs, longest_first);
-    size_t chosen = 0;
-    for (; chosen + 1 < available && runs[chosen].count < pages; chosen++)
-        pages -= runs[chosen].count;
-    size_t fit = chosen;
-    for (size_t i = chosen; i < available && runs[i].count >= pages; i++)
-        if (runs[i].count < runs[fit].count)
-            fit = i;
-    runs[chosen] = (pw_run){runs[fit].first, pages};
-    return chosen + 1;
-}
-
-static pw_view *plan_view(const pw_device *device, size_t pages) {
-    size_t available = device->free_run_count;
-    pw_view *view = calloc(1, sizeof *view + available * sizeof(pw_run));
-    if (!view)
-        return NULL;
-    for (size_t i = 0; i < available; i++)
-        view->runs[i] = device->free_runs[i].pages;
-    view->run_count = choose_runs(view->runs, available, pages);
-    view->reserved_pages = pages;
-    pw_view *smaller = realloc(view, sizeof *view + view->run_count * sizeof(pw_run));
-    return smaller ? smaller : view;
-}
-
-static pageweave_status map_view(pw_device *device, pw_view *view) {
-    size_t size = device->page_size;
-    for (const pw_run *run = view->runs; run < view->runs + view->run_count; run++) {
-        for (size_t page = run->first; page < run->first + run->count; page++) {
-            PW_TRY(PW_CALL(map, view->address + view->mapped_pages * size, size, 0,
-                           device->pages[page].handle, 0));
-            view->mapped_pages++;
-            device->stats.map_calls++;
-        }
-    }
-    return pw_grant_access(device, view->address, view->mapped_pages * size);
-}
-
-pageweave_status pw_views_build(pw_device *device, pw_block *block) {
-    size_t pages = pw_pages_for(device, block->size);
-    pw_view *view = plan_view(device, pages);
-    CUdeviceptr address = 0;
-    pageweave_status status = view && pw_ranges_reserve(&device->ranges, 2 * view->run_count)
-                                  ? PW_CALL(reserve, &address, pages * device->page_size, 0, 0, 0)
-                                  : PW_NO_METADATA();
-    if (status != PAGEWEAVE_OK) {
-        free(view);
-        return status;
-    }
-    view->address = address;
-    view->stream = block->stream;
-    view->stream->references++;
-    link_as_newest(device, view);
-    device->view_pages += pages;
-    pw_count_up(&device->stats.views, 1);
-
-    status = map_view(device, view);
-    if (status != PAGEWEAVE_OK) {
-        shorten(device, view, 0);
-        return status;
-    }
-    view->usable = true;
-    occupy(device, view, block);
-    return PAGEWEAVE_OK;
 }
 
 void pw_view_vacate(pw_device *device, const pw_block *block) {
@@ -216,21 +166,15 @@ void pw_view_vacate(pw_device *device, const pw_block *block) {
     link_as_newest(device, view);
 }
 
-static size_t pages_before_leaving(const pw_device *device, const pw_view *view) {
-    size_t position = 0;
-    for (const pw_run *run = view->runs; position < view->mapped_pages; run++)
-        for (size_t i = 0; i < run->count && position < view->mapped_pages; i++, position++)
-            if (device->pages[run->first + i].leaving)
-                return position;
-    return position;
-}
-
-pageweave_status pw_views_drop_leaving(pw_device *device) {
-    /* Tenants take leading pages, so whoever used a later page also used the leaving one, and
-     * has finished. That makes the cut safe even in a busy view. */
+pageweave_status pw_views_drop_marked(pw_device *device) {
+    /* Tenants take leading pages, so whoever used a later page also used the marked one, and has
+     * finished. That makes the cut safe even in a busy view. */
     for (pw_view *view = device->oldest_view, *next = NULL; view; view = next) {
         next = view->newer;
-        PW_TRY(shorten(device, view, view->usable ? pages_before_leaving(device, view) : 0));
+        size_t keep = 0;
+        while (keep < view->usable_pages && !device->pages[view->pages[keep]].marked)
+            keep++;
+        PW_TRY(shorten(device, view, keep));
     }
     return PAGEWEAVE_OK;
 }

@@ -1,24 +1,24 @@
-/* Stitched views, and the cache of idle ones.
- *
- * A block in a view takes the view's leading pages out of the heap, so no page serves live
- * blocks at two addresses. An idle view stays mapped and is checked only when wanted. */
+/* The cache of views. Each stays mapped after its block is freed, and is checked only when wanted,
+ * so nothing is ever invalidated. */
 #pragma once
 
 #include "allocator/types.h"
 
-/* Both place a block in the pages of a fresh survey that found enough of them. Reuse makes no
- * driver call. */
+/* Gives the block an idle view whose leading pages are all in the last survey. No driver call. */
 bool pw_views_reuse(pw_device *device, pw_block *block);
-pageweave_status pw_views_build(pw_device *device, pw_block *block);
 
-/* The block has left its view. */
+/* These two are for stitch.c. A new view maps nothing, and may be dropped while it is idle. */
+pageweave_status pw_view_create(pw_device *device, pw_stream *stream, size_t pages, pw_view **view);
+void pw_view_occupy(pw_device *device, pw_view *view, pw_block *block);
+pageweave_status pw_view_unmap(pw_device *device, pw_view *view, size_t position);
+
+/* Whether no work can still be using it. */
+bool pw_view_is_quiet(pw_device *device, const pw_view *view);
+
 void pw_view_vacate(pw_device *device, const pw_block *block);
 
-/* Waits for the device if the host is so far ahead that the cache cannot shrink otherwise. */
+/* May release the lock, to wait for the device. */
 void pw_views_enforce_budget(pw_device *device);
 
-/* Cuts every view short at its first page that is marked as leaving. */
-pageweave_status pw_views_drop_leaving(pw_device *device);
-
-/* The heap page behind a view's page. */
-size_t pw_view_page(const pw_view *view, size_t position);
+/* Unmaps the marked pages from every view, and all that follows them. They must be idle. */
+pageweave_status pw_views_drop_marked(pw_device *device);

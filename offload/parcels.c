@@ -211,9 +211,26 @@ static void note_claim(pageweave_parcel *parcel, bool missed) {
     pthread_mutex_unlock(&ledger->lock);
 }
 
+static pageweave_status hand_out(pageweave_parcel *parcel, bool missed) {
+    note_claim(parcel, missed);
+    /* Whoever claimed it may write to it, so it can only leave again with a new copy. */
+    if (parcel->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED) {
+        pw_transfer_drop(&parcel->transfer);
+        advance(parcel, PW_WAITING);
+    }
+    return PAGEWEAVE_OK;
+}
+
 pageweave_status pageweave_parcel_claim(pageweave_parcel *parcel, void *target,
                                         pageweave_stream stream) {
     PW_REFUSE_IN_CHILD();
+    /* A prefetch that failed is simply made again. */
+    if (parcel->state == PW_BACK) {
+        withdraw(parcel);
+        if (join(parcel, PW_BACK, stream) == PAGEWEAVE_OK)
+            return hand_out(parcel, false);
+        enlist(parcel, PW_AWAY);
+    }
     bool missed = parcel->state == PW_AWAY && target;
     if (missed) {
         pw_count_late_fetch();
@@ -225,11 +242,5 @@ pageweave_status pageweave_parcel_claim(pageweave_parcel *parcel, void *target,
         enlist(parcel, PW_AWAY);
         return status;
     }
-    note_claim(parcel, missed);
-    /* Whoever claimed it may write to it, so it can only leave again with a new copy. */
-    if (parcel->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED) {
-        pw_transfer_drop(&parcel->transfer);
-        advance(parcel, PW_WAITING);
-    }
-    return PAGEWEAVE_OK;
+    return hand_out(parcel, missed);
 }

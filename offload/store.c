@@ -106,8 +106,7 @@ static pw_range *take_pieces(pw_holes *holes, size_t size) {
     pw_range *first = NULL;
     for (pw_range **link = &first; size; link = &(*link)->next_piece) {
         pw_range *hole = pw_holes_fit(holes, size);
-        for (pw_range *larger = hole ? NULL : holes->root; larger; larger = larger->larger)
-            hole = larger;
+        hole = hole ? hole : pw_holes_largest(holes);
         *link = pw_holes_carve(&records, hole, hole->start, pw_min(size, hole->size));
         size -= (*link)->size;
     }

@@ -27,6 +27,7 @@ static atomic_bool exiting;
 static slot slots[PW_RING_SLOTS];
 static size_t slot_size, next_slot;
 static bool lost_data;
+static const pw_route *unsettled; /* whose chunks may be in flight with no event behind them */
 
 pageweave_status pw_copy(bool outward, uintptr_t device_address, uintptr_t host, size_t size,
                          CUstream stream) {
@@ -67,7 +68,15 @@ static pageweave_status move_chunk(const pw_job *job, size_t offset, char *host,
     return PAGEWEAVE_OK;
 }
 
+static pageweave_status settle(void) {
+    if (unsettled)
+        PW_TRY(PW_CALL(stream_synchronize, unsettled->staged));
+    unsettled = NULL;
+    return PAGEWEAVE_OK;
+}
+
 static pageweave_status queue_chunks(const pw_job *job) {
+    PW_TRY(settle());
     if (lost_data)
         return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "an earlier copy to the host did not finish");
     PW_TRY(PW_CALL(stream_wait, job->route->staged, job->ready, 0));
@@ -103,16 +112,16 @@ static void run(pw_job *job) {
         return;
     }
     status = queue_chunks(job);
-    /* With no event behind the chunks, only a wait can tell when they have stopped. */
+    /* The driver does not promise to be done with pageable memory when it returns. */
+    if (!unsettled && (status != PAGEWEAVE_OK || !slot_size))
+        unsettled = route;
     if (status != PAGEWEAVE_OK)
-        pw_driver.stream_synchronize(route->staged);
+        settle();
     announce(job, status);
 
     for (size_t i = 0; i < PW_RING_SLOTS; i++)
         vacate(&slots[(next_slot + i) % PW_RING_SLOTS]);
-    /* The driver does not promise to be done with pageable memory when it returns. */
-    if (!slot_size)
-        pw_driver.stream_synchronize(route->staged);
+    settle();
     pw_context_leave();
 }
 

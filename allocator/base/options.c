@@ -120,7 +120,8 @@ enum {
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static bool configured, fixed;
+static bool configured;
+static atomic_bool fixed;
 static pw_options current = {.device_limit = PW_AUTO,
                              .headroom = PW_AUTO,
                              .page_size = PW_AUTO,
@@ -210,6 +211,11 @@ pageweave_status pageweave_configure(const char *options, char *torch_options, s
 }
 
 pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode) {
+    /* A forked child must not wait for a thread that it does not have. */
+    if (fixed) {
+        *mode = (pageweave_offload_mode)current.offload;
+        return PAGEWEAVE_OK;
+    }
     pthread_mutex_lock(&lock);
     pageweave_status status = configured ? PAGEWEAVE_OK : configure("", NULL, 0);
     *mode = (pageweave_offload_mode)current.offload;

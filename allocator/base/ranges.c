@@ -8,6 +8,15 @@ static pw_range **child_towards(pw_range *parent, const pw_range *range) {
     return precedes(parent, range->size, range->start) ? &parent->larger : &parent->smaller;
 }
 
+static uint32_t bin_of(size_t size) {
+    size_t units = size >> 9;
+    if (units < 16)
+        return (uint32_t)units;
+    uint32_t shift = 59 - (uint32_t)__builtin_clzll(units);
+    uint32_t bin = 16 * shift + (uint32_t)(units >> shift);
+    return bin < PW_BINS ? bin : PW_BINS - 1;
+}
+
 static uint32_t scramble(uint64_t value) {
     value = (value ^ (value >> 29)) * 0x9E3779B97F4A7C15ULL;
     return (uint32_t)(((value ^ (value >> 32)) * 0x9E3779B97F4A7C15ULL) >> 32);
@@ -16,9 +25,11 @@ static uint32_t scramble(uint64_t value) {
 static void insert(pw_holes *holes, pw_range *range) {
     range->holes = holes;
     range->priority = scramble(range->start);
+    range->bin = bin_of(range->size);
     holes->bytes += range->size;
+    holes->filled[range->bin / 64] |= (uint64_t)1 << range->bin % 64;
 
-    pw_range **link = &holes->root;
+    pw_range **link = &holes->roots[range->bin];
     while (*link && (*link)->priority > range->priority)
         link = child_towards(*link, range);
 
@@ -39,7 +50,7 @@ static void insert(pw_holes *holes, pw_range *range) {
 }
 
 static void withdraw(pw_range *range) {
-    pw_range **link = &range->holes->root;
+    pw_range **link = &range->holes->roots[range->bin];
     while (*link != range)
         link = child_towards(*link, range);
 
@@ -56,13 +67,29 @@ static void withdraw(pw_range *range) {
         }
     }
     *link = smaller ? smaller : larger;
+    uint64_t emptied = !range->holes->roots[range->bin];
+    range->holes->filled[range->bin / 64] &= ~(emptied << range->bin % 64);
     range->holes->bytes -= range->size;
     range->holes = NULL;
 }
 
+static pw_range *first_above(const pw_holes *holes, uint32_t bin) {
+    uint32_t word = bin / 64;
+    uint64_t filled = holes->filled[word] & ~(uint64_t)1 << bin % 64;
+    while (!filled && ++word < PW_BIN_WORDS)
+        filled = holes->filled[word];
+    if (!filled)
+        return NULL;
+    pw_range *range = holes->roots[64 * word + (uint32_t)__builtin_ctzll(filled)];
+    while (range->smaller)
+        range = range->smaller;
+    return range;
+}
+
 static pw_range *first_from(const pw_holes *holes, size_t size, uintptr_t start) {
+    uint32_t bin = bin_of(size);
     pw_range *found = NULL;
-    for (pw_range *range = holes->root; range;) {
+    for (pw_range *range = holes->roots[bin]; range;) {
         if (precedes(range, size, start)) {
             range = range->larger;
         } else {
@@ -70,7 +97,7 @@ static pw_range *first_from(const pw_holes *holes, size_t size, uintptr_t start)
             range = range->smaller;
         }
     }
-    return found;
+    return found ? found : first_above(holes, bin);
 }
 
 /* Leaves `size` bytes in a range that is in no tree, and returns the rest. */
@@ -117,6 +144,16 @@ pw_range *pw_holes_fit(const pw_holes *holes, size_t size) { return first_from(h
 
 pw_range *pw_holes_next(const pw_range *hole) {
     return first_from(hole->holes, hole->size, hole->start + 1);
+}
+
+pw_range *pw_holes_largest(const pw_holes *holes) {
+    size_t bin = PW_BINS - 1;
+    while (bin && !holes->roots[bin])
+        bin--;
+    pw_range *range = holes->roots[bin];
+    while (range && range->larger)
+        range = range->larger;
+    return range;
 }
 
 pw_range *pw_holes_carve(pw_stock *records, pw_range *hole, uintptr_t start, size_t size) {

@@ -14,7 +14,7 @@ typedef struct pw_range {
     uintptr_t start;
     size_t size;
     struct pw_range *smaller, *larger; /* a treap, while a hole */
-    uint32_t priority;
+    uint32_t priority, bin;
     struct pw_holes *holes;          /* NULL while taken */
     struct pw_range *before, *after; /* NULL at the span's ends */
     uint64_t tick;                   /* the latest free that went into this hole */
@@ -22,8 +22,12 @@ typedef struct pw_range {
     struct pw_range *next_piece;     /* while taken: more of the same block */
 } pw_range;
 
+/* Sizes within a sixteenth of each other share a bin, so most trees hold a hole or two. */
+enum { PW_BINS = 640, PW_BIN_WORDS = PW_BINS / 64 };
+
 typedef struct pw_holes {
-    pw_range *root;
+    uint64_t filled[PW_BIN_WORDS];
+    pw_range *roots[PW_BINS];
     size_t bytes;
 } pw_holes;
 
@@ -47,6 +51,7 @@ void pw_span_close(pw_stock *records, pw_range *hole);
 /* The smallest hole of at least `size`, the lowest among equals; or NULL. */
 pw_range *pw_holes_fit(const pw_holes *holes, size_t size);
 pw_range *pw_holes_next(const pw_range *hole);
+pw_range *pw_holes_largest(const pw_holes *holes);
 
 /* Takes part of a hole. The hole's record stays at the hole's first address. */
 pw_range *pw_holes_carve(pw_stock *records, pw_range *hole, uintptr_t start, size_t size);

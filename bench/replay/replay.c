@@ -100,7 +100,7 @@ static int64_t now(void) {
 
 static void note_step(int64_t *triple, int64_t steps_before) {
     triple[0] = sim_counter("calls", 0) - steps_before;
-    triple[1] = sim_counter("cuMemMap", 0) + sim_counter("cuMemUnmap", 0);
+    triple[1] = sim_counter("cuMemMap", 0) + sim_counter("unmappings", 0);
     triple[2] = sim_counter("nanoseconds", 0);
 }
 

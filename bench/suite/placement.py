@@ -127,5 +127,5 @@ def measure(allocator: Allocator, trace: Trace, card: str | None, threads: int, 
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(trace))
         arguments = [dataclasses.asdict(allocator), file.name, threads, timed]
-        settings = card and f"card:{card},context:0,schedule:eager"
+        settings = card and f"card:{card},context:0,addresses:32T,schedule:eager"
         return children.run(__name__, arguments, allocator.conf, settings, **more)

@@ -35,6 +35,7 @@ def train(
             folder,
             per_device_train_batch_size=1,
             max_steps=2,
+            fp16=True,
             gradient_checkpointing=True,
             gradient_checkpointing_kwargs={"use_reentrant": False},
             save_strategy="no",

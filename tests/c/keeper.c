@@ -59,6 +59,7 @@ pageweave_status save(tensor *made, pageweave_ledger *ledger, size_t size,
 }
 
 pageweave_status claim(tensor *saved, pageweave_ledger *ledger, CUstream stream) {
+    saved->busy = true;
     pageweave_status status = saved->block ? PAGEWEAVE_OK : allocate_for(saved, stream, 0);
     if (status != PAGEWEAVE_OK)
         return status;
@@ -67,7 +68,6 @@ pageweave_status claim(tensor *saved, pageweave_ledger *ledger, CUstream stream)
         free_block(saved);
         return status;
     }
-    saved->busy = true;
     const uint64_t *words = words_of(saved, false, stream);
     for (size_t i = 0; i < saved->size / sizeof *words; i++)
         if (words[i] != saved->mark + i)
@@ -91,4 +91,12 @@ pageweave_offload_stats offload_stats(void) {
     pageweave_offload_stats stats;
     pageweave_get_offload_stats(&stats, sizeof stats);
     return stats;
+}
+
+void answer_shortage(pageweave_ledger *ledger) { run_errands(ledger, NULL); }
+
+pageweave_ledger *new_spilling_ledger(void) {
+    pageweave_ledger *ledger = new_ledger();
+    pageweave_ledger_answer_shortages(ledger, answer_shortage);
+    return ledger;
 }

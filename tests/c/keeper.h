@@ -24,4 +24,8 @@ pageweave_status claim(tensor *saved, pageweave_ledger *ledger, CUstream stream)
 void discard(tensor *saved);
 
 pageweave_ledger *new_ledger(void);
+
+/* One that answers shortages, for tensors on the default stream. */
+pageweave_ledger *new_spilling_ledger(void);
+void answer_shortage(pageweave_ledger *ledger);
 pageweave_offload_stats offload_stats(void);

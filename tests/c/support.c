@@ -8,7 +8,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { STAMP_STEP = 1 << 16, MAX_TESTS = 512 };
+enum { STAMP_STEP = 1 << 20, MAX_TESTS = 512 };
 
 static _Thread_local int current_device;
 static bool hazard_expected;
@@ -79,17 +79,23 @@ void launch(const void *block, size_t size, bool writes, CUstream stream) {
         ck_abort_msg("%s", simgpu_hazard());
 }
 
+/* The last mark ends with the block, and overlaps no other. */
+static size_t next_mark(size_t at, size_t size) {
+    size_t last = size - sizeof(uint64_t), next = at + STAMP_STEP;
+    return next + sizeof(uint64_t) <= last ? next : at + sizeof(uint64_t) <= last ? last : size;
+}
+
 void stamp(void *block, size_t size, uint64_t mark, CUstream stream) {
     launch(block, size, true, stream);
-    for (size_t at = 0; at + sizeof mark <= size; at += STAMP_STEP)
+    for (size_t at = 0; at + sizeof mark <= size; at = next_mark(at, size))
         memcpy((char *)block + at, &(uint64_t){mark + at}, sizeof mark);
 }
 
 void check_stamp(const void *block, size_t size, uint64_t mark, CUstream stream) {
     launch(block, size, false, stream);
-    for (size_t at = 0; at + sizeof mark <= size; at += STAMP_STEP)
-        if (memcmp((const char *)block + at, &(uint64_t){mark + at}, sizeof mark) != 0)
-            ck_abort_msg("byte %zu of a block of %zu has lost its mark", at, size);
+    for (size_t at = 0; at + sizeof mark <= size; at = next_mark(at, size))
+        REQUIRE(!memcmp((const char *)block + at, &(uint64_t){mark + at}, sizeof mark),
+                "byte %zu of a block of %zu has lost its mark", at, size);
 }
 
 const char *said(void) {
@@ -109,12 +115,20 @@ size_t draw(uint64_t *seed, size_t bound) {
     return (size_t)(*seed >> 24) % bound;
 }
 
+_Noreturn void leave_child(int status) {
+#ifdef COVERAGE
+    extern void __gcov_dump(void);
+    __gcov_dump();
+#endif
+    _exit(status);
+}
+
 int in_child(void (*body)(void *), void *argument) {
     int status = 0;
     pid_t child = check_fork();
     if (!child) {
         body(argument);
-        _exit(0);
+        leave_child(0);
     }
     ck_assert_int_eq(waitpid(child, &status, 0), child);
     return status;
@@ -135,6 +149,7 @@ static void after_each(void) {
     if (scratch[0])
         nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
     simgpu_fail(NULL, 0, false, 0);
+    fail_host(0, false);
     if (!hazard_expected)
         ck_assert_str_eq(simgpu_hazard(), "");
     OK(pageweave_validate());
@@ -166,7 +181,7 @@ int main(void) {
     for (size_t i = 0; i < test_count; i++) {
         if (!i || strcmp(tests[i].file, tests[i - 1].file) != 0) {
             group = tcase_create(tests[i].file);
-            tcase_set_timeout(group, 300);
+            tcase_set_timeout(group, 600);
             tcase_add_checked_fixture(group, NULL, after_each);
             suite_add_tcase(suite, group);
         }

@@ -23,8 +23,14 @@
 
 void add_test(const char *file, const TTest *test, int runs);
 
-#define OK(call) ck_assert_msg((call) == PAGEWEAVE_OK, "%s: %s", #call, pageweave_last_error())
-#define DRIVER(call) ck_assert_int_eq(call, CUDA_SUCCESS)
+/* Not Check's assertions, which write to a file each time they pass. */
+#define REQUIRE(condition, ...)                                                                    \
+    do {                                                                                           \
+        if (!(condition))                                                                          \
+            ck_abort_msg(__VA_ARGS__);                                                             \
+    } while (0)
+#define OK(call) REQUIRE((call) == PAGEWEAVE_OK, "%s: %s", #call, pageweave_last_error())
+#define DRIVER(call) REQUIRE((call) == CUDA_SUCCESS, "%s failed: %s", #call, simgpu_hazard())
 #define CONTAINS(text, part) ck_assert_msg(strstr(text, part), "'%s' lacks '%s'", text, part)
 
 /* Sets up a card whose context takes no memory, and makes its context current. */
@@ -46,7 +52,7 @@ void *allocate_host(size_t size);
 /* Announces a kernel on the current device, whose work the caller then does. */
 void launch(const void *block, size_t size, bool writes, CUstream stream);
 
-/* Kernels on the current device that write, and check, a mark in every 64 KiB of a block. */
+/* Kernels on the current device that write, and check, a mark in each MiB of a block, and at its end. */
 void stamp(void *block, size_t size, uint64_t mark, CUstream stream);
 void check_stamp(const void *block, size_t size, uint64_t mark, CUstream stream);
 
@@ -55,6 +61,14 @@ const char *said(void);
 
 /* A number below `bound`, from a generator that a seed replays. */
 size_t draw(uint64_t *seed, size_t bound);
+
+/* Makes the library's nth call from now to malloc, calloc, realloc or pthread_create fail; if
+ * `lasting`, all later ones too. An nth of 0 turns faults off. */
+void fail_host(unsigned nth, bool lasting);
+bool host_fault_fired(void);
+
+/* Ends a child at once, keeping its count of the branches taken. */
+_Noreturn void leave_child(int status);
 
 /* Runs `body` in a child, and returns its wait status. */
 int in_child(void (*body)(void *), void *argument);

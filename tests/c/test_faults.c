@@ -1,23 +1,30 @@
-/* Fails each driver call of a scenario in turn, once and from then on. */
-#include <stdio.h>
-#include <stdlib.h>
+/* Fails each driver call of a scenario in turn, once and from then on; and so each host call. */
 #include <sys/wait.h>
-#include <unistd.h>
 
-#include "tests/c/support.h"
+#include "tests/c/keeper.h"
 
-enum { KEPT = 4, NO_FAULT_FIRED = 77 };
+enum { KEPT = 4, TENSORS = 5, HOST_FAULT = 0, NO_FAULT_FIRED = 77 };
 
 typedef struct {
-    const char *card;
+    const char *card, *options;
+    void (*run)(void);
+} scenario;
+
+typedef struct {
+    const scenario *scenario;
     unsigned nth;
     bool lasting;
     int error;
 } plan;
 
+/* What a scenario leaves, whose contents must have survived. */
+static void *kept[KEPT];
+static tensor tensors[TENSORS];
+static pageweave_ledger *ledger;
+static CUstream other;
+
 static bool succeeds(pageweave_status status) {
-    if (status != PAGEWEAVE_OK)
-        ck_assert_msg(pageweave_last_error()[0], "a failure has no message");
+    REQUIRE(status == PAGEWEAVE_OK || pageweave_last_error()[0], "a failure has no message");
     OK(pageweave_validate());
     return status == PAGEWEAVE_OK;
 }
@@ -29,75 +36,210 @@ static void *try_block(size_t size, uint64_t mark, CUstream stream) {
     return block;
 }
 
-/* Grows, stitches, borrows, waits, trims and pins. Leaves live blocks in `kept`. */
-static void scenario(void *kept[KEPT], CUstream other) {
-    void *freed[KEPT], *host = NULL;
+static void fragment(size_t size) {
+    void *freed[KEPT];
     for (size_t i = 0; i < KEPT; i++) {
-        freed[i] = try_block(4 * MIB, 0, NULL);
+        freed[i] = try_block(size, 0, NULL);
         kept[i] = try_block(4 * MIB, i, NULL);
     }
     for (size_t i = 0; i < KEPT; i++)
         OK(pageweave_release(freed[i]));
+}
+
+static void grow_stitch_borrow_wait_and_trim(void) {
+    fragment(4 * MIB);
     OK(pageweave_release(try_block(20 * MIB, 0, NULL)));
     OK(pageweave_release(try_block(100, 0, NULL)));
-
     void *lent = try_block(22 * MIB, 0, other);
     succeeds(pageweave_record_stream(lent, 0, NULL));
     OK(pageweave_release(lent));
     OK(pageweave_release(try_block(24 * MIB, 0, NULL)));
     succeeds(pageweave_empty_cache());
+}
 
-    if (succeeds(pageweave_host_allocate(&host, 4 * MIB))) {
-        memset(host, 1, 4 * MIB);
+static void refit_and_evict(void) {
+    fragment(10 * MIB);
+    for (size_t i = 0; i < 3; i++) {
+        OK(pageweave_release(try_block((32 + 2 * i) * MIB, 0, NULL)));
+        void *in_the_way = try_block(2 * MIB, 0, NULL);
+        cuCtxSynchronize();
+        OK(pageweave_release(try_block(32 * MIB, 0, NULL)));
+        OK(pageweave_release(in_the_way));
+    }
+    succeeds(pageweave_enable_peer(0, 1));
+}
+
+static void pin_and_overflow(void) {
+    void *host = NULL;
+    for (int round = 0; round < 3; round++) {
+        if (!succeeds(pageweave_host_allocate(&host, 12 * MIB)))
+            continue;
         succeeds(pageweave_host_record_stream(host, 0, other));
         OK(pageweave_host_release(host));
     }
     succeeds(pageweave_host_empty_cache());
+    fragment(4 * MIB);
+    succeeds(pageweave_record_stream(kept[KEPT - 1], 0, other));
 }
 
-static void run_plan(void *argument) {
-    const plan *faults = argument;
-    void *kept[KEPT];
-    start(faults->card, "");
-    said();
-    CUstream other = new_stream();
-    OK(pageweave_release(allocate(100, NULL)));
-    OK(pageweave_empty_cache());
+static void save_and_claim(pageweave_urgency urgency, size_t size) {
+    if (!succeeds(pageweave_ledger_open(&ledger, 0)))
+        return;
+    if (urgency == PAGEWEAVE_MOVE_WHEN_NEEDED)
+        pageweave_ledger_answer_shortages(ledger, answer_shortage);
+    for (size_t i = 0; i < TENSORS; i++) {
+        succeeds(save(&tensors[i], ledger, size, urgency, NULL));
+        pageweave_ledger_flush(ledger);
+        succeeds(run_errands(ledger, NULL));
+    }
+    for (size_t i = TENSORS; i-- > 2;)
+        if (tensors[i].parcel && succeeds(claim(&tensors[i], ledger, NULL)))
+            discard(&tensors[i]);
+    succeeds(pageweave_host_empty_cache());
+}
 
-    simgpu_fail(NULL, faults->nth, faults->lasting, faults->error);
-    scenario(kept, other);
-    simgpu_fail(NULL, 0, false, 0);
+static void offload_and_restore(void) { save_and_claim(PAGEWEAVE_MOVE_NOW, 640 * KIB); }
 
+static void spill(void) { save_and_claim(PAGEWEAVE_MOVE_WHEN_NEEDED, MIB); }
+
+static const scenario scenarios[] = {
+    {"memory:40M,data:sparse", "", grow_stitch_borrow_wait_and_trim},
+    {"memory:40M,data:sparse,alias:refused", "", grow_stitch_borrow_wait_and_trim},
+    {"memory:40M,data:sparse,vmm:off", "", grow_stitch_borrow_wait_and_trim},
+    {"memory:60M,data:sparse,devices:2", "headroom:0", refit_and_evict},
+    {"memory:12M,data:sparse", "overflow:32M,pinned_limit:40M", pin_and_overflow},
+    {"memory:8M", "pinned_limit:2M", offload_and_restore},
+    {"memory:8M,pinned:0", "", offload_and_restore},
+    {"memory:4M", "pinned_limit:2M,headroom:0", spill},
+};
+
+static void check_and_free_everything(void) {
     for (size_t i = 0; i < KEPT; i++) {
         if (kept[i])
             check_stamp(kept[i], 4 * MIB, i, NULL);
         OK(pageweave_release(kept[i]));
     }
-    OK(pageweave_release(allocate(40 * MIB, NULL)));
+    for (tensor *each = tensors + TENSORS; each-- > tensors;) {
+        /* A driver that goes on failing can lose a chunk in flight. That has to be said. */
+        if (each->parcel && claim(each, ledger, NULL) != PAGEWEAVE_OK)
+            CONTAINS(pageweave_last_error(), "did not finish");
+        discard(each);
+    }
+    OK(pageweave_release(allocate(4 * MIB, NULL)));
     /* An event that could not be recorded is recorded by the first call. */
     OK(pageweave_host_empty_cache());
     OK(pageweave_empty_cache());
     OK(pageweave_host_empty_cache());
-    ck_assert_int_eq(counter("held") + counter("mappings") + counter("pinned"), 0);
-    ck_assert_int_eq(device_stats().views.current, 0);
+    ck_assert_int_eq(counter("held") + counter("mappings") + device_stats().views.current, 0);
+    ck_assert_int_eq(host_stats().live_bytes.current + host_stats().pageable_bytes.current, 0);
+    ck_assert_int_le(counter("pinned"), offload_stats().ring_bytes ? MIB : 0);
     ck_assert_str_eq(simgpu_hazard(), "");
-    _exit(counter("faults") ? 0 : NO_FAULT_FIRED);
 }
 
-static const char *const cards[] = {"memory:40M,data:sparse",
-                                    "memory:40M,data:sparse,alias:refused",
-                                    "memory:40M,data:sparse,vmm:off"};
+static void run_plan(void *argument) {
+    const plan *faults = argument;
+    start(faults->scenario->card, faults->scenario->options);
+    said();
+    other = new_stream();
+    OK(pageweave_release(allocate(100, NULL)));
+    OK(pageweave_empty_cache());
 
-TEST_LOOP(every_driver_call_fails_in_turn, 4 * COUNT(cards)) {
-    plan faults = {cards[_i / 4], 0, _i & 1,
-                   _i & 2 ? CUDA_ERROR_OUT_OF_MEMORY : CUDA_ERROR_UNKNOWN};
+    if (faults->error == HOST_FAULT)
+        fail_host(faults->nth, faults->lasting);
+    else
+        simgpu_fail(NULL, faults->nth, faults->lasting, faults->error);
+    faults->scenario->run();
+    simgpu_fail(NULL, 0, false, 0);
+    fail_host(0, false);
+    check_and_free_everything();
+    leave_child(counter("faults") || host_fault_fired() ? 0 : NO_FAULT_FIRED);
+}
+
+static void sweep(void (*body)(void *), plan faults, unsigned at_least) {
     int status = 0;
     while (!status) {
         faults.nth++;
-        status = in_child(run_plan, &faults);
+        status = in_child(body, &faults);
     }
     ck_assert_msg(WIFEXITED(status) && WEXITSTATUS(status) == NO_FAULT_FIRED,
                   "failing call %u broke something", faults.nth);
-    ck_assert_uint_gt(faults.nth, 50);
+    ck_assert_uint_gt(faults.nth, at_least);
+}
+
+/* An illegal address that lasts is what a fault on the card looks like. */
+static const plan ways[] = {
+    {.error = CUDA_ERROR_UNKNOWN},
+    {.error = CUDA_ERROR_OUT_OF_MEMORY},
+    {.error = CUDA_ERROR_OUT_OF_MEMORY, .lasting = true},
+    {.error = CUDA_ERROR_ILLEGAL_ADDRESS, .lasting = true},
+    {.error = HOST_FAULT},
+    {.error = HOST_FAULT, .lasting = true},
+};
+
+TEST_LOOP(every_call_fails_in_turn, COUNT(ways) * COUNT(scenarios)) {
+    plan faults = ways[_i % COUNT(ways)];
+    faults.scenario = &scenarios[_i / COUNT(ways)];
+    sweep(run_plan, faults, faults.error == HOST_FAULT ? 5 : 40);
+}
+END_TEST
+
+static void run_start(void *argument) {
+    const plan *faults = argument;
+    simgpu_configure("memory:16M,context:0,data:sparse");
+    said();
+    if (faults->error == HOST_FAULT)
+        fail_host(faults->nth, faults->lasting);
+    else
+        simgpu_fail(NULL, faults->nth, faults->lasting, faults->error);
+    void *block = NULL;
+    succeeds(pageweave_allocate(&block, 100, 0, NULL, 0));
+    simgpu_fail(NULL, 0, false, 0);
+    fail_host(0, false);
+    stamp(allocate(8 * MIB, NULL), 8 * MIB, 0, NULL);
+    leave_child(counter("faults") || host_fault_fired() ? 0 : NO_FAULT_FIRED);
+}
+
+TEST_LOOP(every_call_of_the_start_fails_in_turn, COUNT(ways)) { sweep(run_start, ways[_i], 5); }
+END_TEST
+
+TEST(out_of_memory_from_set_access_is_survived) {
+    start("memory:64M", "");
+    allocate(100, NULL);
+    simgpu_fail("cuMemSetAccess", 1, true, CUDA_ERROR_OUT_OF_MEMORY);
+    ck_assert_ptr_null(pageweave_malloc(8 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "would not provide or map");
+    ck_assert_int_eq(counter("held"), 2 * MIB);
+    simgpu_fail(NULL, 0, false, 0);
+    stamp(allocate(8 * MIB, NULL), 8 * MIB, 0, NULL);
+}
+END_TEST
+
+/* Room for the heap and a view or two; for the heap alone; and for neither. */
+static const char *const address_spaces[] = {"addresses:800M", "addresses:512M", "addresses:250M"};
+
+TEST_LOOP(maxwell_may_run_out_of_addresses, COUNT(address_spaces)) {
+    start("memory:256M,data:sparse", "headroom:0");
+    simgpu_configure(address_spaces[_i]);
+    said();
+    fragment(40 * MIB);
+    for (size_t size = 50; size < 160; size += 7) {
+        void *block = allocate(size * MIB, NULL);
+        stamp(block, size * MIB, size, NULL);
+        OK(pageweave_release(block));
+    }
+    check_and_free_everything();
+}
+END_TEST
+
+TEST(another_process_may_take_memory_in_mid_run) {
+    start("memory:256M,data:sparse", "");
+    fragment(20 * MIB);
+    simgpu_configure("others:150M");
+    OK(pageweave_release(allocate(80 * MIB, NULL)));
+    ck_assert_ptr_null(pageweave_malloc(120 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "other-job (pid 4242424, 150.00 MiB)");
+    simgpu_configure("others:0");
+    OK(pageweave_release(allocate(120 * MIB, NULL)));
+    check_and_free_everything();
 }
 END_TEST

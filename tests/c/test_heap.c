@@ -115,7 +115,7 @@ TEST(memory_is_taken_as_needed_and_small_blocks_share_it) {
     start("", "");
     for (int i = 0; i < 1000; i++)
         allocate(4000, NULL);
-    ck_assert_int_eq(counter("held"), 8 * MIB);
+    ck_assert_int_eq(counter("held"), 6 * MIB);
 }
 END_TEST
 

@@ -130,3 +130,13 @@ TEST(the_lowest_cgroup_limit_above_the_process_counts) {
     ck_assert_uint_eq(pw_cgroup_limit("missing", "."), SIZE_MAX);
 }
 END_TEST
+
+TEST(ranks_share_the_machines_budgets) {
+    const pw_options automatic = {.pinned_limit = PW_AUTO, .host_limit = PW_AUTO};
+    size_t alone = pw_pinned_limit(&automatic);
+    ck_assert_uint_eq(alone, pw_usable_ram() / 2);
+    setenv("LOCAL_WORLD_SIZE", "4", 1);
+    ck_assert_uint_eq(pw_pinned_limit(&automatic), alone / 4);
+    ck_assert_uint_le(4 * pw_host_limit(&automatic), pw_usable_ram() * 2 / 3);
+}
+END_TEST

@@ -81,3 +81,35 @@ TEST(options_are_fixed_by_the_first_block) {
     CONTAINS(pageweave_last_error(), "headroom cannot change");
 }
 END_TEST
+
+/* Whatever the text, it is applied whole or named as a mistake, and what PyTorch is handed fits
+ * the room that was promised and reads back the same. */
+TEST(mutated_options_never_do_harm) {
+    static const char *const pieces[] = {
+        "backend", "device_limit", "headroom", "stitch", "page_size", "pinned_limit", "pinned_reuse",
+        "host_limit", "host_pool", "offload", "overflow", "trace", "verbose", "expandable_segments",
+        "roundup_power2_divisions", ":", ":", ":", "=", ",", ",", ",", " ", "\"", "'", "[", "]", "~/",
+        "-", ".", "0", "2", "1.5", "99999999999999999999", "1e9", "M", "GiB", "kb", "on", "off",
+        "true", "auto", "sync", "jemalloc", "checkpoint", "\t", "\xff", "%s%n"};
+    uint64_t seed = 7;
+    int accepted = 0;
+    for (int round = 0; round < 100000; round++) {
+        char text[512] = "", again[512];
+        for (size_t count = 1 + draw(&seed, 9); count--;)
+            strncat(text, pieces[draw(&seed, COUNT(pieces))], 32);
+        if (!draw(&seed, 4))
+            text[draw(&seed, strlen(text))] = (char)draw(&seed, 256);
+        size_t room = strlen(text) + 1;
+        char *theirs = malloc(room);
+        if (pageweave_configure(text, theirs, room) == PAGEWEAVE_OK) {
+            accepted++;
+            OK(pageweave_configure(text, again, sizeof again));
+            REQUIRE(!strcmp(theirs, again), "'%s' gave '%s', cut to '%s'", text, again, theirs);
+        } else {
+            REQUIRE(strstr(pageweave_last_error(), "option"), "'%s' is not explained", text);
+        }
+        free(theirs);
+    }
+    ck_assert_int_gt(accepted, 1000);
+}
+END_TEST

@@ -1,10 +1,12 @@
-/* Seeded mixes of threads, streams and devices, with every block's contents checked. */
+/* Seeded mixes of threads, streams, devices and offload, against a shadow of what should be live.
+ * SCHEDULE_SEED, SCHEDULE_RUNS and SCHEDULE_OPERATIONS choose others than the quick set. */
 #include <pthread.h>
 #include <stdio.h>
+#include <stdlib.h>
 
-#include "tests/c/support.h"
+#include "tests/c/keeper.h"
 
-enum { SLOTS = 48, STREAMS = 3 };
+enum { SLOTS = 48, STREAMS = 3, TENSORS = 12, THREADS = 4 };
 
 typedef struct {
     void *pointer;
@@ -17,23 +19,40 @@ typedef struct {
     uint64_t seed;
     int device;
     size_t operations;
+    bool alone;
+    pageweave_urgency urgency;
+    pageweave_ledger *ledger;
     CUstream streams[STREAMS];
     CUevent event;
     slot slots[SLOTS];
+    tensor tensors[TENSORS];
 } player;
 
-static void fill(player *self, slot *block) {
-    static const size_t bounds[] = {4 * KIB, MIB, 6 * MIB, 40 * MIB};
-    *block = (slot){.size = 8 + draw(&self->seed, bounds[draw(&self->seed, COUNT(bounds))]),
+static int setting(const char *name, int otherwise) {
+    const char *text = getenv(name);
+    return text ? (int)strtol(text, NULL, 10) : otherwise;
+}
+
+static bool fits(pageweave_status status) {
+    REQUIRE(status == PAGEWEAVE_OK || status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "%s",
+            pageweave_last_error());
+    return status == PAGEWEAVE_OK;
+}
+
+/* A long run spends most of its operations where they are cheap to simulate, and a short one
+ * would never reach the other cases at that rate. */
+static bool is_stormy(const player *self, size_t operation) {
+    return self->operations <= 10000 || operation % 200000 < 4000;
+}
+
+static void fill(player *self, slot *block, bool stormy) {
+    static const size_t bounds[] = {4 * KIB, 256 * KIB, 3 * MIB, 40 * MIB};
+    *block = (slot){.size = 8 + draw(&self->seed, bounds[draw(&self->seed, stormy ? 4 : 3)]),
                     .mark = self->seed,
                     .stream = self->streams[draw(&self->seed, STREAMS)]};
-    pageweave_status status =
-        pageweave_allocate(&block->pointer, block->size, self->device, block->stream,
-                           block->stream == self->streams[1] ? PAGEWEAVE_PERMANENT_STREAM : 0);
-    if (status == PAGEWEAVE_OK)
+    if (fits(pageweave_allocate(&block->pointer, block->size, self->device, block->stream,
+                                block->stream == self->streams[1] ? PAGEWEAVE_PERMANENT_STREAM : 0)))
         stamp(block->pointer, block->size, block->mark, block->stream);
-    else if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        ck_abort_msg("%s", pageweave_last_error());
 }
 
 static void empty(player *self, slot *block) {
@@ -44,9 +63,41 @@ static void empty(player *self, slot *block) {
         DRIVER(cuStreamWaitEvent(reader, self->event, 0));
         OK(pageweave_record_stream(block->pointer, self->device, reader));
     }
+    pageweave_block_info info;
+    OK(pageweave_describe(block->pointer, &info, sizeof info));
+    REQUIRE(info.requested == block->size && info.device == self->device, "a block is misdescribed");
     check_stamp(block->pointer, block->size, block->mark, reader);
     pageweave_free(block->pointer, block->size, self->device, block->stream);
     block->pointer = NULL;
+}
+
+/* No larger than the copies whose data the simulator moves when memory is sparse. */
+static void use_tensor(player *self, tensor *chosen) {
+    CUstream stream = self->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? NULL : self->streams[2];
+    size_t choice = draw(&self->seed, 8);
+    if (!chosen->parcel) {
+        fits(save(chosen, self->ledger, 8 + 8 * draw(&self->seed, 32 * KIB), self->urgency, stream));
+    } else if (choice < 2) {
+        pageweave_ledger_flush(self->ledger);
+        OK(run_errands(self->ledger, stream));
+    } else {
+        if (choice > 2)
+            fits(claim(chosen, self->ledger, stream));
+        discard(chosen);
+    }
+}
+
+static void compare_with_shadow(const player *self) {
+    OK(pageweave_validate());
+    size_t live = 0;
+    for (size_t i = 0; i < SLOTS; i++)
+        live += self->slots[i].pointer ? pw_round_up(self->slots[i].size, 512) : 0;
+    for (size_t i = 0; i < TENSORS; i++)
+        live += self->tensors[i].block ? pw_round_up(self->tensors[i].size, 512) : 0;
+    pageweave_device_stats stats = device_stats();
+    REQUIRE(!self->alone || (int64_t)live == stats.allocated_bytes[PAGEWEAVE_ALL].current +
+                                                 stats.overflow_bytes.current,
+            "the statistics differ from the shadow");
 }
 
 static void *play(void *argument) {
@@ -55,57 +106,63 @@ static void *play(void *argument) {
     DRIVER(cuEventCreate(&self->event, 0));
     for (size_t i = 1; i < STREAMS; i++)
         self->streams[i] = new_stream();
+    self->ledger = self->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? new_spilling_ledger() : new_ledger();
     for (size_t i = 0; i < self->operations; i++) {
+        bool stormy = is_stormy(self, i);
         slot *block = &self->slots[draw(&self->seed, SLOTS)];
-        (block->pointer ? empty : fill)(self, block);
         size_t chance = draw(&self->seed, 400);
-        if (chance == 0)
-            OK(pageweave_empty_cache());
-        else if (chance < 4)
-            OK(pageweave_validate());
+        if (chance == 0 && stormy)
+            OK(draw(&self->seed, 2) ? pageweave_empty_cache() : pageweave_host_empty_cache());
+        else if (chance < 3)
+            compare_with_shadow(self);
         else if (chance < 8)
             DRIVER(cuStreamSynchronize(self->streams[draw(&self->seed, STREAMS)]));
+        else if (chance < (stormy ? 80 : 20))
+            use_tensor(self, &self->tensors[draw(&self->seed, TENSORS)]);
+        else if (block->pointer)
+            empty(self, block);
+        else
+            fill(self, block, stormy);
     }
     for (slot *block = self->slots; block < self->slots + SLOTS; block++)
         if (block->pointer)
             empty(self, block);
+    for (size_t i = 0; i < TENSORS; i++)
+        discard(&self->tensors[i]);
     return NULL;
 }
 
-static void start_variant(int seed, const char *size) {
-    static const char *const cards[] = {"schedule:late", "schedule:random",
-                                        "schedule:random,vmm:off", "schedule:random,alias:refused"};
+/* The lists' lengths have no common factor, so that the seeds go through every combination. */
+static const char *const cards[] = {"schedule:late", "schedule:random", "schedule:random,vmm:off",
+                                    "schedule:random,alias:refused", "schedule:late,pinned:0"};
+static const char *const options[] = {"pinned_limit:1M", "pinned_limit:3M", "",
+                                      "overflow:20M,pinned_limit:24M", "pinned_limit:2M,host_limit:2M",
+                                      "pinned_limit:1M,pinned_reuse:sync", "page_size:4M"};
+
+TEST_LOOP(seeded, setting("SCHEDULE_RUNS", 24)) {
+    static player players[THREADS];
+    pthread_t threads[THREADS];
+    int seed = setting("SCHEDULE_SEED", 0) + _i, count = seed % 4 == 3 ? THREADS : 1;
     char card[128];
-    snprintf(card, sizeof card, "%s,%s,data:sparse,seed:%d", cards[seed % COUNT(cards)], size,
-             seed);
-    start(card, "");
+    snprintf(card, sizeof card, "%s,memory:%dM,devices:2,data:sparse,seed:%d",
+             cards[seed % COUNT(cards)], count == 1 ? 140 : 280, seed);
+    start(card, options[seed % COUNT(options)]);
     said();
-}
-
-static void expect_nothing_held(void) {
-    OK(pageweave_empty_cache());
-    ck_assert_int_eq(counter("handles"), 0);
-    ck_assert_int_eq(counter("mappings"), 0);
-}
-
-TEST_LOOP(one_thread, 12) {
-    start_variant(_i, "memory:160M");
-    play(&(player){.seed = (uint64_t)_i, .operations = 4000});
-    ck_assert_int_gt(device_stats().failures, 0);
-    expect_nothing_held();
-}
-END_TEST
-
-TEST_LOOP(four_threads_on_two_devices, 4) {
-    static player players[4];
-    pthread_t threads[4];
-    start_variant(_i, "memory:320M,devices:2");
-    for (int i = 0; i < 4; i++) {
-        players[i] = (player){.seed = (uint64_t)(10 * _i + i), .device = i % 2, .operations = 2000};
-        pthread_create(&threads[i], NULL, play, &players[i]);
+    for (int i = 0; i < count; i++) {
+        /* This keeper cannot answer another thread's shortage. */
+        players[i] = (player){.seed = (uint64_t)(THREADS * seed + i),
+                              .device = i % 2,
+                              .operations = (size_t)(setting("SCHEDULE_OPERATIONS", 3000) / count),
+                              .alone = count == 1,
+                              .urgency = (pageweave_urgency)(count == 1 ? seed % 3 : i / 2)};
+        ck_assert_int_eq(pthread_create(&threads[i], NULL, play, &players[i]), 0);
     }
-    for (int i = 0; i < 4; i++)
+    for (int i = 0; i < count; i++)
         pthread_join(threads[i], NULL);
-    expect_nothing_held();
+    ck_assert(count > 1 || device_stats().failures + device_stats().overflow_blocks.added > 0);
+    ck_assert_int_gt(offload_stats().bytes_to_device, 0);
+    OK(pageweave_empty_cache());
+    ck_assert_int_eq(counter("handles") + counter("mappings"), 0);
+    ck_assert_int_eq(offload_stats().stored_bytes.current, 0);
 }
 END_TEST

@@ -69,7 +69,7 @@ TEST(devices_are_separate_until_peer_access_is_enabled) {
     start("devices:2", "");
     void *early = pageweave_malloc(4 * MIB, 1, NULL);
     ck_assert_int_eq(simgpu_counter("held", 0), 0);
-    ck_assert_int_eq(simgpu_counter("held", 1), 8 * MIB);
+    ck_assert_int_eq(simgpu_counter("held", 1), 6 * MIB);
     OK(pageweave_enable_peer(1, 0));
     void *late = pageweave_malloc(64 * MIB, 1, NULL);
     stamp(early, 4 * MIB, 1, NULL);

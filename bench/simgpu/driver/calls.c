@@ -144,6 +144,7 @@ int64_t simgpu_counter(const char *name, int device) {
         {"addresses_peak", sim_count.addresses.peak},
         {"mappings", sim_count.mappings.now},
         {"mappings_peak", sim_count.mappings.peak},
+        {"unmappings", sim_count.unmappings},
         {"handles", sim_count.handles.now},
         {"events", sim_count.events.now},
         {"host_waits", sim_count.host_waits},

@@ -37,6 +37,8 @@ static CUresult check_device(CUdevice device) {
 
 CUresult cuInit(unsigned Flags) {
     SIM_CALL(SIM_FALLIBLE);
+    if (sim.stub)
+        return CUDA_ERROR_STUB_LIBRARY;
     if (!sim_visible_count())
         return CUDA_ERROR_NO_DEVICE;
     sim_initialized = true;

@@ -171,6 +171,7 @@ static mapping *map(const reservation *space, uintptr_t address, handle *physica
 
 static void set_access(mapping *mapped, uint32_t access) {
     mapped->access = access;
+    sim_spend(sim_cost_of("access"));
     mprotect((void *)mapped->address, mapped->handle->size,
              access ? PROT_READ | PROT_WRITE : PROT_NONE);
 }
@@ -184,6 +185,8 @@ static uintptr_t unmap(const reservation *space, mapping *mapped) {
     for (uintptr_t at = mapped->address; at < end; at += SIM_GRANULE)
         *granule_at(space, at) = NULL;
     free(mapped);
+    sim_spend(sim_cost_of("unmapping"));
+    sim_count.unmappings++;
     physical->mappings--;
     sim_level_add(&sim_count.mappings, -1);
     destroy_if_unused(physical);

@@ -11,6 +11,7 @@ typedef struct pin {
     uintptr_t address;
     size_t size;
     bool allocated; /* by the driver, rather than registered */
+    bool mapped;    /* asked for with DEVICEMAP */
     struct pin *next;
 } pin;
 
@@ -30,9 +31,9 @@ static bool has_room(size_t size) {
            pw_round_up(size, HOST_PAGE) <= pw_excess(sim.pinned, (size_t)sim_count.pinned.now);
 }
 
-static void add(const void *memory, size_t size, bool allocated) {
+static void add(const void *memory, size_t size, bool allocated, bool mapped) {
     pin *added = sim_zeroed(sizeof *added);
-    *added = (pin){(uintptr_t)memory, size, allocated, pins};
+    *added = (pin){(uintptr_t)memory, size, allocated, mapped, pins};
     pins = added;
     sim_spend((double)size / PINNING_RATE);
     sim_level_add(&sim_count.pinned, (int64_t)pw_round_up(size, HOST_PAGE));
@@ -58,7 +59,6 @@ static CUresult unpin(void *memory, bool allocated) {
 
 CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
-    (void)Flags;
     *pp = NULL;
     SIM_UNSAFE_IN_CAPTURE();
     if (!bytesize)
@@ -70,7 +70,7 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
         return CUDA_ERROR_OUT_OF_MEMORY;
     if (sim.real_data)
         memset(memory, 0xFF, bytesize);
-    add(memory, bytesize, true);
+    add(memory, bytesize, true, Flags & CU_MEMHOSTALLOC_DEVICEMAP);
     *pp = memory;
     return CUDA_SUCCESS;
 }
@@ -83,14 +83,13 @@ CUresult cuMemFreeHost(void *p) {
 
 CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
-    (void)Flags;
     if (!p || !bytesize)
         return CUDA_ERROR_INVALID_VALUE;
     if (sim_pinning_of((uintptr_t)p, bytesize) != SIM_PAGEABLE)
         return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
     if (!has_room(bytesize))
         return CUDA_ERROR_OUT_OF_MEMORY;
-    add(p, bytesize, false);
+    add(p, bytesize, false, Flags & CU_MEMHOSTREGISTER_DEVICEMAP);
     return CUDA_SUCCESS;
 }
 
@@ -102,6 +101,8 @@ CUresult cuMemHostUnregister(void *p) {
 CUresult cuMemHostGetDevicePointer(CUdeviceptr *pdptr, void *p, unsigned Flags) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     *pdptr = (uintptr_t)p;
-    return !Flags && sim_pinning_of((uintptr_t)p, 1) == SIM_PINNED ? CUDA_SUCCESS
-                                                                   : CUDA_ERROR_INVALID_VALUE;
+    const pin *holder = pins;
+    while (holder && (uintptr_t)p - holder->address >= holder->size)
+        holder = holder->next;
+    return !Flags && holder && holder->mapped ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

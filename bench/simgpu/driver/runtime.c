@@ -193,13 +193,13 @@ CUresult cudaMallocAsync(CUdeviceptr *pointer, size_t size) { return cudaMalloc(
 CUresult cudaFreeAsync(CUdeviceptr pointer) { return cudaFree(pointer); }
 
 CUresult cudaHostAlloc(void **pointer, size_t size, unsigned flags) {
-    WITH_CONTEXT(cuMemHostAlloc(pointer, size, flags));
+    WITH_CONTEXT(cuMemHostAlloc(pointer, size, flags | CU_MEMHOSTALLOC_DEVICEMAP));
 }
 
 CUresult cudaFreeHost(void *pointer) { WITH_CONTEXT(cuMemFreeHost(pointer)); }
 
 CUresult cudaHostRegister(void *pointer, size_t size, unsigned flags) {
-    WITH_CONTEXT(cuMemHostRegister(pointer, size, flags));
+    WITH_CONTEXT(cuMemHostRegister(pointer, size, flags | CU_MEMHOSTREGISTER_DEVICEMAP));
 }
 
 CUresult cudaHostUnregister(void *pointer) { WITH_CONTEXT(cuMemHostUnregister(pointer)); }

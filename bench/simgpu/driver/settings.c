@@ -76,6 +76,8 @@ static bool apply(pw_text key, pw_text value) {
         return read_others(value);
     if (pw_text_is(key, "vmm"))
         return pw_parse_switch(value, &sim.vmm);
+    if (pw_text_is(key, "stub"))
+        return pw_parse_switch(value, &sim.stub);
     if (pw_text_is(key, "nvml"))
         return pw_parse_switch(value, &sim.nvml);
     if (pw_text_is(key, "peers"))

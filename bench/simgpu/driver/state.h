@@ -30,7 +30,7 @@ typedef struct {
     size_t devices, driver_version, seed;
     size_t pinned, largest_pin, workspace;
     size_t others[SIM_MAX_DEVICES];
-    bool vmm, peers, nvml, real_data;
+    bool vmm, peers, nvml, stub, real_data;
     sim_aliasing aliasing;
     sim_schedule schedule;
 } sim_settings;
@@ -108,7 +108,7 @@ typedef struct {
 typedef struct {
     sim_level held[SIM_MAX_DEVICES], pinned, addresses, mappings, handles, events;
     size_t overhead[SIM_MAX_DEVICES]; /* the context and library handles */
-    int64_t host_waits, bytes_to_host, bytes_to_device, pageable_copies, workspace_convolutions;
+    int64_t unmappings, host_waits, bytes_to_host, bytes_to_device, pageable_copies, workspace_convolutions;
 } sim_counters;
 
 extern sim_counters sim_count;

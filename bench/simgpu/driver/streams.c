@@ -99,11 +99,13 @@ CUresult cuStreamSynchronize(CUstream hStream) {
 
 CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned Flags) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
+    if (Flags || !hEvent)
+        return CUDA_ERROR_INVALID_VALUE;
     SIM_TRY(resolve(&hStream, sim_current_device()));
     if (sim_is_capturing(hEvent->capture))
         hStream->capture = hEvent->capture;
     sim_lane_wait(hStream->lane, &hEvent->clock);
-    return Flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS;
+    return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *phEvent, unsigned Flags) {

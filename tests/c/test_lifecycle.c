@@ -1,0 +1,193 @@
+/* Misuse, forks, exits, and machines that lack something. */
+#include <pthread.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "tests/c/keeper.h"
+
+static void free_twice(void *block) {
+    pageweave_free(block, 0, 0, NULL);
+    pageweave_free(block, 0, 0, NULL);
+}
+
+TEST(a_double_or_foreign_free_is_named) {
+    start("memory:8M", "overflow:16M");
+    said();
+    char *blocks[] = {allocate(100, NULL), allocate(4 * MIB, NULL), allocate(12 * MIB, NULL)};
+    for (int i = 0; i < COUNT(blocks); i++) {
+        ck_assert_int_eq(pageweave_release(blocks[i] + 512), PAGEWEAVE_INVALID_ARGUMENT);
+        OK(pageweave_release(blocks[i]));
+        ck_assert_int_eq(pageweave_release(blocks[i]), PAGEWEAVE_INVALID_ARGUMENT);
+        CONTAINS(pageweave_last_error(), "already freed, or not from pageweave");
+        ck_assert_int_eq(pageweave_record_stream(blocks[i], 0, NULL), PAGEWEAVE_INVALID_ARGUMENT);
+        ck_assert_int_eq(pageweave_describe(blocks[i], &(pageweave_block_info){0}, 8),
+                         PAGEWEAVE_INVALID_ARGUMENT);
+    }
+}
+END_TEST
+
+static void allocate_and_free_twice(void *unused) {
+    (void)unused;
+    start("", "");
+    free_twice(allocate(100, NULL));
+}
+
+TEST(the_plain_function_aborts_at_a_double_free) {
+    said();
+    int status = in_child(allocate_and_free_twice, NULL);
+    ck_assert(WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
+    CONTAINS(said(), "already freed");
+}
+END_TEST
+
+TEST_LOOP(sizes_at_both_ends_and_bad_devices, 2) {
+    start("", _i ? "overflow:1G" : "");
+    said();
+    ck_assert_ptr_null(pageweave_malloc(0, 0, NULL));
+    pageweave_free(NULL, 0, 0, NULL);
+    OK(pageweave_record_stream(NULL, 0, NULL));
+    for (size_t below = 0; below < 8 * MIB; below = 8 * below + 1) {
+        ck_assert_ptr_null(pageweave_malloc(SIZE_MAX - below, 0, NULL));
+        CONTAINS(pageweave_last_error(), "larger than the whole card");
+    }
+    const int devices[] = {-1, 1, 64, INT32_MAX, INT32_MIN};
+    for (int i = 0; i < COUNT(devices); i++) {
+        ck_assert_ptr_null(pageweave_malloc(1, devices[i], NULL));
+        CONTAINS(said(), "there is no GPU");
+        ck_assert_int_ne(pageweave_enable_peer(0, devices[i]), PAGEWEAVE_OK);
+        ck_assert_int_ne(pageweave_enable_peer(devices[i], 0), PAGEWEAVE_OK);
+        ck_assert_int_ne(pageweave_set_memory_fraction(devices[i], 1), PAGEWEAVE_OK);
+        ck_assert_int_ne(pageweave_largest_block(devices[i], &(size_t){0}), PAGEWEAVE_OK);
+        ck_assert_int_ne(pageweave_record_stream(&i, devices[i], NULL), PAGEWEAVE_OK);
+        ck_assert_int_ne(pageweave_host_record_stream(&i, devices[i], NULL), PAGEWEAVE_OK);
+        ck_assert_uint_eq(pageweave_list_extents(devices[i], NULL, 0), 0);
+        pageweave_reset_device_stats(devices[i], PAGEWEAVE_RESET_PEAKS);
+    }
+}
+END_TEST
+
+TEST(the_per_thread_stream_serves_blocks_but_cannot_be_recorded) {
+    start("", "");
+    void *block = pageweave_malloc(4 * MIB, 0, CU_STREAM_PER_THREAD);
+    stamp(block, 4 * MIB, 1, CU_STREAM_PER_THREAD);
+    ck_assert_int_eq(pageweave_record_stream(block, 0, CU_STREAM_PER_THREAD),
+                     PAGEWEAVE_INVALID_ARGUMENT);
+    OK(pageweave_release(block));
+    stamp(allocate(4 * MIB, CU_STREAM_LEGACY), 4 * MIB, 2, NULL);
+    ck_assert_ptr_eq(pageweave_malloc(4 * MIB, 0, CU_STREAM_PER_THREAD), block);
+}
+END_TEST
+
+static const char *const lacking[][2] = {
+    {"stub:on", "the CUDA Toolkit's stub"},
+    {"devices:0", "CUDA_ERROR_NO_DEVICE"},
+    {"others:24G", "no room even for a CUDA context"},
+};
+
+TEST_LOOP(a_machine_that_cannot_serve_is_named, COUNT(lacking)) {
+    void *block = NULL;
+    simgpu_configure(lacking[_i][0]);
+    ck_assert_int_ne(pageweave_allocate(&block, 1, 0, NULL, 0), PAGEWEAVE_OK);
+    CONTAINS(pageweave_last_error(), lacking[_i][1]);
+    ck_assert_int_ne(pageweave_host_allocate(&block, 1), PAGEWEAVE_OK);
+    ck_assert_int_ne(pageweave_ledger_open(&(pageweave_ledger *){NULL}, 0), PAGEWEAVE_OK);
+}
+END_TEST
+
+static atomic_bool stopping;
+static tensor inherited;
+static pageweave_ledger *inherited_ledger;
+
+static void *hold_the_locks(void *unused) {
+    tensor own = {0};
+    pageweave_ledger *ledger = new_ledger();
+    while (!stopping) {
+        OK(pageweave_host_release(allocate_host(100)));
+        OK(save(&own, ledger, 4 * KIB, PAGEWEAVE_MOVE_NOW, NULL));
+        discard(&own);
+        OK(pageweave_configure("", NULL, 0));
+    }
+    return unused;
+}
+
+static void use_everything_in_the_child(void *host_block) {
+    void *block = NULL;
+    char text[4096];
+    pageweave_offload_mode mode = 0;
+    alarm(20);
+    bool refused = pageweave_allocate(&block, 1, 0, NULL, 0) && pageweave_host_allocate(&block, 1) &&
+                   pageweave_record_stream(inherited.block, 0, NULL) &&
+                   pageweave_host_record_stream(host_block, 0, NULL) &&
+                   pageweave_describe(inherited.block, &(pageweave_block_info){0}, 8) &&
+                   pageweave_ledger_open(&(pageweave_ledger *){NULL}, 0) &&
+                   pageweave_parcel_save(inherited.parcel, 0, 0, 0) &&
+                   pageweave_parcel_send(inherited.parcel, NULL, NULL) &&
+                   pageweave_parcel_release(inherited.parcel) &&
+                   pageweave_parcel_fetch(inherited.parcel, NULL, NULL) &&
+                   pageweave_parcel_claim(inherited.parcel, NULL, NULL) && pageweave_validate() &&
+                   strstr(pageweave_last_error(), "spawn");
+    pageweave_ledger_flush(inherited_ledger);
+    pageweave_reset_host_stats(PAGEWEAVE_RESET_PEAKS);
+    bool harmless = !pageweave_next_errand(inherited_ledger, &(uint64_t){0}) &&
+                    !pageweave_parcel_close(inherited.parcel) && !pageweave_release(inherited.block) &&
+                    !pageweave_host_release(host_block) && !pageweave_empty_cache() &&
+                    !pageweave_host_empty_cache() && pageweave_stats_json(text, sizeof text) &&
+                    !pageweave_get_offload_mode(&mode);
+    leave_child(!(refused && harmless));
+}
+
+TEST(a_fork_while_another_thread_holds_our_locks) {
+    pthread_t thread;
+    start("pinned:1M", "");
+    inherited_ledger = new_ledger();
+    OK(save(&inherited, inherited_ledger, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    said();
+    void *host_block = allocate_host(100);
+    ck_assert_int_eq(pthread_create(&thread, NULL, hold_the_locks, NULL), 0);
+    for (int round = 0; round < 40; round++)
+        ck_assert_int_eq(in_child(use_everything_in_the_child, host_block), 0);
+    stopping = true;
+    pthread_join(thread, NULL);
+    OK(claim(&inherited, inherited_ledger, NULL));
+}
+END_TEST
+
+static void leave_with_copies_in_flight(void *interrupted) {
+    static tensor saved[8];
+    start("pinned:1M", "verbose,trace:trace.csv");
+    pageweave_ledger *ledger = new_ledger();
+    for (int i = 0; i < COUNT(saved); i++)
+        OK(save(&saved[i], ledger, 8 * MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    if (interrupted) {
+        signal(SIGINT, SIG_DFL);
+        kill(getpid(), SIGINT);
+    }
+    exit(0);
+}
+
+TEST(exit_and_ctrl_c_with_copies_in_flight) {
+    char first[64] = "";
+    enter_scratch_folder();
+    said();
+    ck_assert_int_eq(in_child(leave_with_copies_in_flight, NULL), 0);
+    CONTAINS(said(), "offload: 64.00 MiB to the host");
+    ck_assert_int_eq(WTERMSIG(in_child(leave_with_copies_in_flight, first)), SIGINT);
+    CONTAINS(said(), "goes to trace.csv.1");
+    FILE *trace = fopen("trace.csv", "r");
+    ck_assert_str_eq(fgets(first, sizeof first, trace), "# pageweave trace 1\n");
+    CONTAINS(fgets(first, sizeof first, trace), ",8388608,0,0\n");
+    fclose(trace);
+}
+END_TEST
+
+TEST(a_trace_that_cannot_be_written_is_named) {
+    start("", "trace:/proc/no/such/folder");
+    said();
+    ck_assert_ptr_null(pageweave_malloc(1, 0, NULL));
+    CONTAINS(said(), "cannot write the trace to /proc/no/such/folder");
+}
+END_TEST

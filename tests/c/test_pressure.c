@@ -1,0 +1,275 @@
+/* A card that is too small, and runs that are long. */
+#include <malloc.h>
+#include <stdlib.h>
+
+#include "tests/c/keeper.h"
+
+TEST(a_thousand_failures_leak_nothing) {
+    start("memory:64M,data:sparse", "");
+    void *kept = allocate(30 * MIB, NULL);
+    stamp(kept, 30 * MIB, 1, NULL);
+    int64_t before = 0;
+    for (size_t i = 0; i < 1000; i++) {
+        OK(pageweave_release(allocate(10 * MIB, NULL)));
+        ck_assert_ptr_null(pageweave_malloc(35 * MIB + i * KIB, 0, NULL));
+        int64_t now = counter("held") + counter("addresses") + counter("events") + counter("mappings");
+        before = i ? before : now;
+        ck_assert_int_eq(now, before);
+    }
+    ck_assert_int_eq(device_stats().failures, 1000);
+    check_stamp(kept, 30 * MIB, 1, NULL);
+    allocate(34 * MIB, NULL);
+}
+END_TEST
+
+static void train_step(pageweave_ledger *ledger, int layers, size_t size) {
+    static tensor saved[64];
+    for (int i = 0; i < layers; i++)
+        OK(save(&saved[i], ledger, size, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+    while (layers--) {
+        OK(claim(&saved[layers], ledger, NULL));
+        discard(&saved[layers]);
+    }
+}
+
+TEST_LOOP(only_the_excess_is_spilled_and_comes_back_early, 2) {
+    start(_i ? "memory:64M,schedule:eager" : "memory:64M,pinned:4M", "headroom:4M");
+    pageweave_ledger *ledger = new_spilling_ledger();
+    train_step(ledger, 28, 2 * MIB);
+    ck_assert_int_eq(offload_stats().bytes_to_host, 0);
+    for (int step = 0; step < 4; step++) {
+        int64_t before = offload_stats().bytes_to_host;
+        train_step(ledger, 50, 2 * MIB);
+        ck_assert_int_le(offload_stats().bytes_to_host - before, 40 * MIB * 5 / 4);
+    }
+    ck_assert_int_le(counter("held_peak"), 60 * MIB);
+    ck_assert_int_eq(offload_stats().late_fetches + device_stats().failures, 0);
+}
+END_TEST
+
+TEST(a_prefetch_gives_way_to_a_request) {
+    static tensor saved[12];
+    start("memory:16M", "headroom:0");
+    pageweave_ledger *ledger = new_spilling_ledger();
+    for (int i = 0; i < COUNT(saved); i++)
+        OK(save(&saved[i], ledger, 2 * MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+    for (int i = COUNT(saved); i--;) {
+        OK(claim(&saved[i], ledger, NULL));
+        discard(&saved[i]);
+        if (i == 6)
+            OK(pageweave_release(allocate(16 * MIB, NULL)));
+    }
+    ck_assert_int_gt(offload_stats().bytes_to_device, offload_stats().bytes_to_host);
+}
+END_TEST
+
+static int cache_calls, trial;
+
+static int free_cached(int device) { return !device && !cache_calls++; }
+
+static int is_trial(void) { return trial; }
+
+static const char *advise(size_t size) { return size == 100 * MIB ? "Do less." : NULL; }
+
+static const char *error_for(size_t size) {
+    ck_assert_ptr_null(pageweave_malloc(size, 0, NULL));
+    return pageweave_last_error();
+}
+
+TEST(overflow_is_the_last_resort_and_never_for_a_trial) {
+    pageweave_binding binding = {free_cached, is_trial, advise};
+    pageweave_set_binding(&binding, sizeof binding);
+    start("memory:16M", "overflow:40M,verbose");
+    said();
+    trial = 1;
+    error_for(20 * MIB);
+    ck_assert_int_eq(cache_calls, 1);
+    trial = 0;
+    CUstream side = new_stream();
+    void *beyond = allocate(20 * MIB, side);
+    stamp(beyond, 20 * MIB, 1, side);
+    OK(pageweave_release(beyond));
+    stamp(allocate(20 * MIB, NULL), 20 * MIB, 2, NULL);
+    allocate(8 * MIB, NULL);
+    ck_assert_int_eq(counter("held"), 8 * MIB);
+    CONTAINS(error_for(100 * MIB), "Do less.");
+    CONTAINS(error_for(30 * MIB), "Raise it to at least 50.00 MiB");
+    CONTAINS(said(), "lies in host memory");
+}
+END_TEST
+
+static void grow_by_concatenation(void) {
+    void *so_far = NULL, *larger = NULL;
+    for (size_t size = 8 * MIB; (larger = pageweave_malloc(size, 0, NULL)); size += 8 * MIB) {
+        OK(pageweave_release(so_far));
+        so_far = larger;
+    }
+}
+
+static void fill_with(unsigned flags) {
+    void *block = NULL;
+    while (!pageweave_allocate(&block, 4 * MIB, 0, NULL, flags))
+        continue;
+}
+
+static void load_weights(void) { fill_with(0); }
+
+static void run_forward(void) { fill_with(PAGEWEAVE_ACTIVATION); }
+
+static void evaluate(void) {
+    OK(pageweave_release(allocate(50 * MIB, NULL)));
+    fill_with(0);
+}
+
+static void ask_for_most(void) {
+    allocate(20 * MIB, NULL);
+    error_for(120 * MIB);
+}
+
+static void spill_all(void) {
+    static tensor saved[8];
+    pageweave_ledger *ledger = new_spilling_ledger();
+    for (int i = 0; i < COUNT(saved); i++)
+        OK(save(&saved[i], ledger, MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+    fill_with(0);
+}
+
+static const struct {
+    const char *card, *options;
+    void (*run)(void);
+    const char *words;
+} failures[] = {
+    {"", "", grow_by_concatenation, "ever larger"},
+    {"", "", load_weights, "as when a model is loaded"},
+    {"", "", run_forward, "About 96.00 MiB is activations"},
+    {"", "", evaluate, "per_device_eval_batch_size"},
+    {"", "", ask_for_most, "nearly the whole card (93%)"},
+    {"", "device_limit:64M", evaluate, "The limit of 64.00 MiB"},
+    {"", "offload:auto", spill_all, "has moved 8.00 MiB to the host, and the rest is in use"},
+    {"", "offload:auto,host_limit:4M", spill_all, "host_limit (4.00 MiB) ran out"},
+    {"", "overflow:1G,pinned_limit:8M", load_weights, "counts against pinned_limit"},
+    {"pinned:8M", "overflow:1G", load_weights, "the driver refused more"},
+    {"others:20M", "", load_weights, "Other processes hold 20.00 MiB"},
+    {"devices:3,others:100M,nvml:off", "", load_weights, "MiB free, GPU 2 has 128.00 MiB free"},
+    {"devices:2,others:100M", "", load_weights, "CUDA_VISIBLE_DEVICES=1"},
+};
+
+TEST_LOOP(the_error_names_what_ran_out, COUNT(failures)) {
+    if (_i == COUNT(failures) - 1)
+        setenv("CUDA_VISIBLE_DEVICES", "0,1", 1);
+    simgpu_configure("memory:128M,data:sparse");
+    start(failures[_i].card, failures[_i].options);
+    said();
+    failures[_i].run();
+    CONTAINS(pageweave_last_error(), failures[_i].words);
+}
+END_TEST
+
+TEST(random_large_sizes_stop_missing_while_the_card_has_room) {
+    void *board[128], *blocks[4] = {0};
+    uint64_t seed = 1;
+    start("memory:2G,data:sparse", "page_size:2M");
+    for (int i = 0; i < COUNT(board); i++)
+        board[i] = allocate(6 * MIB, NULL);
+    for (int i = 0; i < COUNT(board); i += 2)
+        OK(pageweave_release(board[i]));
+    int64_t mapped = 0;
+    for (int i = 0; i < 3000; i++) {
+        void **block = &blocks[draw(&seed, COUNT(blocks))];
+        int64_t before = counter("cuMemMap");
+        OK(pageweave_release(*block));
+        *block = allocate(20 * MIB + draw(&seed, 100 * MIB), NULL);
+        mapped += i >= 1000 ? counter("cuMemMap") - before : 0;
+    }
+    /* A block is 35 pages on average. */
+    ck_assert_int_lt(mapped, 2 * 2000);
+    ck_assert_int_lt(counter("held_peak"), 3 * device_stats().allocated_bytes[0].peak / 2);
+}
+END_TEST
+
+TEST(the_extents_add_up_to_what_is_held) {
+    pageweave_extent extents[32];
+    start("memory:64M", "");
+    void *blocks[] = {allocate(10 * MIB, NULL), allocate(100, NULL), allocate(10 * MIB, NULL),
+                      allocate(4 * MIB, NULL)};
+    OK(pageweave_release(blocks[0]));
+    OK(pageweave_release(blocks[2]));
+    allocate(15 * MIB, NULL);
+    OK(pageweave_record_stream(blocks[3], 0, new_stream()));
+    OK(pageweave_release(blocks[3]));
+    size_t count = pageweave_list_extents(0, NULL, 0), bytes[3] = {0};
+    ck_assert_uint_eq(pageweave_list_extents(0, extents, COUNT(extents)), count);
+    while (count--)
+        bytes[extents[count].state] += extents[count].size;
+    ck_assert_uint_eq(bytes[PAGEWEAVE_LIVE], 15 * MIB + 512);
+    ck_assert_uint_eq(bytes[PAGEWEAVE_WAITING], 4 * MIB);
+    ck_assert_int_eq(bytes[0] + bytes[1] + bytes[2], counter("held"));
+
+    char text[4096];
+    size_t length = pageweave_stats_json(text, 10);
+    ck_assert_uint_eq(pageweave_stats_json(text, sizeof text), length);
+    CONTAINS(text, "\"stitched_blocks\":1,");
+}
+END_TEST
+
+static int64_t host_memory_in_use(void) {
+    return (int64_t)mallinfo2().uordblks + host_stats().pageable_bytes.peak;
+}
+
+enum { STEPS = 10000, LAYERS = 6 };
+
+/* A layer has a few temporaries and offloads its input, and the loss needs three large blocks. */
+static void step_of_length(pageweave_ledger *ledger, size_t tokens, void **loss) {
+    tensor inputs[LAYERS] = {0};
+    void *staged = allocate_host(8 * tokens);
+    OK(pageweave_host_record_stream(staged, 0, NULL));
+    OK(pageweave_host_release(staged));
+    for (int i = 0; i < 2 * LAYERS; i++) {
+        void *first = allocate(tokens * 4 * KIB, NULL), *second = allocate(tokens * 10 * KIB, NULL);
+        if (i < LAYERS) {
+            OK(save(&inputs[i], ledger, 8 * tokens, PAGEWEAVE_MOVE_NOW, NULL));
+            pageweave_ledger_flush(ledger);
+            OK(run_errands(ledger, NULL));
+        } else {
+            OK(claim(&inputs[2 * LAYERS - 1 - i], ledger, NULL));
+            discard(&inputs[2 * LAYERS - 1 - i]);
+        }
+        OK(pageweave_release(first));
+        if (i == LAYERS - 1) {
+            void *half = allocate(tokens * 16 * KIB, NULL), *full = allocate(tokens * 32 * KIB, NULL);
+            OK(pageweave_release(*loss));
+            *loss = allocate(4, NULL);
+            OK(pageweave_release(half));
+            OK(pageweave_release(allocate(tokens * 32 * KIB, NULL)));
+            OK(pageweave_release(full));
+        }
+        OK(pageweave_release(second));
+    }
+    DRIVER(cuCtxSynchronize());
+}
+
+TEST(ten_thousand_steps_of_changing_lengths_stay_flat) {
+    static const char *const watched[] = {"held_peak", "addresses_peak", "mappings_peak", "events",
+                                          "pinned_peak"};
+    int64_t early[COUNT(watched)], times[4], host = 0;
+    uint64_t seed = 3;
+    void *loss = NULL;
+    start("memory:1G,data:sparse", "");
+    pageweave_ledger *ledger = new_ledger();
+    for (int step = 1; step <= STEPS; step++) {
+        step_of_length(ledger, 256 + draw(&seed, 1793), &loss);
+        if (step % (STEPS / 4) == 0)
+            times[step / (STEPS / 4) - 1] = counter("nanoseconds");
+        for (int i = 0; step == STEPS / 4 && i < COUNT(watched); i++) {
+            early[i] = counter(watched[i]);
+            host = host_memory_in_use();
+        }
+    }
+    for (int i = 0; i < COUNT(watched); i++)
+        ck_assert_msg(counter(watched[i]) <= early[i] * 5 / 4, "%s went from %ld to %ld", watched[i],
+                      early[i], counter(watched[i]));
+    ck_assert_int_le(host_memory_in_use(), host + 256 * KIB);
+    /* The cost model's time, which is the same in every run. */
+    ck_assert_int_le(times[3] - times[2], (times[1] - times[0]) * 21 / 20);
+}
+END_TEST
