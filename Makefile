@@ -12,7 +12,8 @@ C_FILES = $(shell find allocator offload include bench bindings examples tests -
 CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(CI),ON,OFF) \
 	-DPython_EXECUTABLE="$(ENVS)/tools/bin/python" --log-level=WARNING
 
-.PHONY: build tools demo test test-c test-matrix test-gpu adapters wheel lint format clean
+.PHONY: build tools c-tools demo test test-c test-rigour test-sanitizers test-coverage soak \
+	test-matrix test-gpu adapters wheel lint format clean
 .NOTPARALLEL:
 
 build: tools
@@ -30,14 +31,46 @@ install-%: tools
 demo: build install-$(DEMO_STACK)
 	"$(ENVS)/$(DEMO_STACK)/bin/python" bench/demo.py
 
-test: test-c lint $(STACKS:%=test-torch-%) $(STACKS:%=test-extras-%)
+test: test-c lint test-rigour $(STACKS:%=test-torch-%) $(STACKS:%=test-extras-%)
 
-test-c: tools
+# Runs two commands side by side, and fails if either does.
+both = $(1) & first=$$!; $(2); second=$$?; wait $$first && exit $$second
+
+c-tools: tools
 	@scripts/system-packages.sh check pkg-config libjemalloc2
+
+test-c: c-tools
 	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
 	cmake --build build
-	build/c_tests
-	LD_PRELOAD=libjemalloc.so.2 build/c_tests
+	$(call both,build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
+
+# The C tests again, built with these flags.
+FLAGS_asan = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
+FLAGS_tsan = -O1 -fsanitize=thread
+FLAGS_coverage = -O0 --coverage -fprofile-update=atomic -DCOVERAGE
+build-%: c-tools
+	$(CONFIGURE) -B build/$* -DPAGEWEAVE_TESTS=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="$(FLAGS_$*)"
+	cmake --build build/$* --target c_tests
+
+test-rigour: test-sanitizers test-coverage
+
+# ThreadSanitizer needs a fixed layout of addresses.
+test-sanitizers: build-asan build-tsan
+	$(call both,build/asan/c_tests,CK_EXCLUDE_TAGS=sweep setarch -R build/tsan/c_tests)
+
+test-coverage: build-coverage
+	find build/coverage -name '*.gcda' -delete
+	$(call both,python tests/mutants.py,build/coverage/c_tests)
+	CK_EXCLUDE_TAGS=sweep LD_PRELOAD=libjemalloc.so.2 build/coverage/c_tests
+	gcovr build/coverage --filter allocator/ --filter offload/ --txt-metric branch \
+		--merge-mode-functions merge-use-line-min --fail-under-branch 90
+
+# 200 seeds of 500,000 operations.
+soak: c-tools
+	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
+	cmake --build build
+	seq 1000 20 1199 | xargs -P "$$(nproc)" -I @ env CK_RUN_CASE=test_schedules.c \
+		SCHEDULE_SEED=@ SCHEDULE_RUNS=20 SCHEDULE_OPERATIONS=500000 build/c_tests
 
 # Tests marked `once` do not depend on the version of PyTorch, so only the oldest stack runs them.
 PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist loadfile

@@ -135,7 +135,7 @@ pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *in
                                    .size = block->size,
                                    .device = device->context->ordinal,
                                    .stream = block->stream->handle,
-.serial = block->serial};
+                                   .serial = block->serial};
     pthread_mutex_unlock(&device->lock);
     return PAGEWEAVE_OK;
 }

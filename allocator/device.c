@@ -29,7 +29,8 @@ static pageweave_status reserve_heap(pw_device *device) {
         return PW_NO_METADATA();
 
     CUdeviceptr base = 0;
-    while (PW_CALL(reserve, &base, count * device->page_size, device->granularity, 0, 0) != PAGEWEAVE_OK) {
+    while (PW_CALL(reserve, &base, count * device->page_size, device->granularity, 0, 0) !=
+           PAGEWEAVE_OK) {
         count /= 2;
         if (count < needed) {
             pw_say("GPU %d has no addresses left for a heap (%s); running without stitching, so "

@@ -52,7 +52,7 @@ static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_
         pw_heap_survey(device, block->stream);
     }
     return pw_views_reuse(device, block) || grow_instead(device, block) ? PAGEWEAVE_OK
-                                                                       : pw_stitch(device, block);
+                                                                        : pw_stitch(device, block);
 }
 
 static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_free) {

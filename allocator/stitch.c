@@ -7,7 +7,8 @@
 #include "allocator/views.h"
 
 enum {
-    /* A refit spoils a view that might have been wanted again, so it has to save most of the work. */
+    /* A refit spoils a view that might have been wanted again, so it has to save most of the work.
+     */
     REFIT_PERCENT = 40,
     FEWEST_PAGES_TO_REFIT = 16,
     /* Each older view is less likely to be nearly right, and costs a walk over its pages. */

@@ -122,7 +122,7 @@ typedef struct {
     size_t free_run_count;
 
     pw_view *newest_view, *oldest_view;
-    size_t view_pages;             /* mapped in them */
+    size_t view_pages; /* mapped in them */
     uint64_t misses[PW_REMEMBERED_MISSES], miss_count;
     pw_churn churn;
 

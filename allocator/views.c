@@ -19,12 +19,14 @@ static void link_as_newest(pw_device *device, pw_view *view) {
     device->newest_view = view;
 }
 
-pageweave_status pw_view_create(pw_device *device, pw_stream *stream, size_t pages, pw_view **made) {
+pageweave_status pw_view_create(pw_device *device, pw_stream *stream, size_t pages,
+                                pw_view **made) {
     pw_view *view = calloc(1, sizeof *view + pages * sizeof *view->pages);
     if (!view)
         return PW_NO_METADATA();
     CUdeviceptr address = 0;
-    pageweave_status status = PW_CALL(reserve, &address, pages * device->page_size, device->granularity, 0, 0);
+    pageweave_status status =
+        PW_CALL(reserve, &address, pages * device->page_size, device->granularity, 0, 0);
     if (status != PAGEWEAVE_OK) {
         free(view);
         return status;

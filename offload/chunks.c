@@ -44,7 +44,8 @@ static pageweave_status obtain(pw_chunk *chunk, void **memory) {
     }
     PW_TRY(pw_context_any(&chunk->context));
     PW_TRY(pw_context_enter(chunk->context));
-    pageweave_status status = PW_CALL(host_alloc, memory, chunk->size, CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
+    pageweave_status status = PW_CALL(host_alloc, memory, chunk->size,
+                                      CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP);
     pw_context_leave();
     return status;
 }

@@ -69,10 +69,9 @@ static bool is_due(const pageweave_ledger *ledger, const pageweave_parcel *parce
 }
 
 static errand next_to_send(const pageweave_ledger *ledger) {
-    bool spilling =
-        ledger->run_errands && pw_forecast_wants_more(&ledger->forecast,
-                                                      ledger->lists[PW_LEAVING].bytes,
-                                                      ledger->lists[PW_AWAY].bytes);
+    bool spilling = ledger->run_errands &&
+                    pw_forecast_wants_more(&ledger->forecast, ledger->lists[PW_LEAVING].bytes,
+                                           ledger->lists[PW_AWAY].bytes);
     if (ledger->run_errands && !spilling)
         return (errand){0};
     for (pageweave_parcel *parcel = oldest_unasked(ledger, PW_WAITING); parcel;

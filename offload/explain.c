@@ -97,8 +97,8 @@ static bool blame_others(const situation *now, pw_writer *out) {
         return false;
     pw_write(out, "\nOther processes%s hold %s of this card%s%s.",
              names[0] ? "" : ", or other libraries in this one,",
-             now->total ? PW_SIZE(named ? named : now->outside) : "nearly all", names[0] ? ": " : "",
-             names);
+             now->total ? PW_SIZE(named ? named : now->outside) : "nearly all",
+             names[0] ? ": " : "", names);
     name_cards_with_room(now, out);
     return mostly_theirs;
 }

@@ -80,7 +80,8 @@ static void refund(size_t size) {
 pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream stream,
                                       void **pointer) {
     pageweave_block_info info = {.requested = size,
-                                 .size = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
+                                 .size =
+                                     pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
                                  .device = device->context->ordinal,
                                  .stream = pw_stream_canonical(stream),
                                  .overflowed = true};

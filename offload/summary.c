@@ -15,7 +15,7 @@ static void put_number(pw_writer *out, const char *name, int64_t value) {
 
 static void put_counter(pw_writer *out, const char *name, pageweave_counter counter) {
     pw_write(out, "\"%s\":%" PRId64 ",\"peak_%s\":%" PRId64 ",", name, counter.current, name,
-        counter.peak);
+             counter.peak);
 }
 
 static void put_device(pw_writer *out, int ordinal) {

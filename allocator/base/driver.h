@@ -13,7 +13,7 @@
     X(error_name, cuGetErrorName)                                                                  \
     X(device_count, cuDeviceGetCount)                                                              \
     X(device_get, cuDeviceGet)                                                                     \
-    X(device_bus_id, cuDeviceGetPCIBusId) \
+    X(device_bus_id, cuDeviceGetPCIBusId)                                                          \
     X(device_attribute, cuDeviceGetAttribute)                                                      \
     X(context_retain, cuDevicePrimaryCtxRetain)                                                    \
     X(context_state, cuDevicePrimaryCtxGetState)                                                   \
@@ -24,7 +24,7 @@
     X(alloc, cuMemAlloc_v2)                                                                        \
     X(free, cuMemFree_v2)                                                                          \
     X(host_alloc, cuMemHostAlloc)                                                                  \
-    X(host_device_pointer, cuMemHostGetDevicePointer_v2) \
+    X(host_device_pointer, cuMemHostGetDevicePointer_v2)                                           \
     X(host_free, cuMemFreeHost)                                                                    \
     X(copy_to_device, cuMemcpyHtoDAsync_v2)                                                        \
     X(copy_to_host, cuMemcpyDtoHAsync_v2)                                                          \

@@ -86,7 +86,8 @@ static inline bool play(const player *self, const replay_operation *next) {
     if (next->kind == REPLAY_FREE) {
         vacate(self, held);
     } else if (next->kind == REPLAY_ALLOCATE) {
-        *held = (slot){self->plan->allocate((size_t)next->size, 0, self->streams[next->stream]), next};
+        *held =
+            (slot){self->plan->allocate((size_t)next->size, 0, self->streams[next->stream]), next};
         return held->block;
     }
     return next->kind != REPLAY_STEP || !cuCtxSynchronize();
@@ -107,7 +108,8 @@ static void note_step(int64_t *triple, int64_t steps_before) {
 static void raise_to(int64_t *peak, int64_t value) { *peak = value > *peak ? value : *peak; }
 
 bool replay_memory(const replay_plan *plan, int64_t *samples, size_t sample_count, int64_t *steps) {
-    /* Asking a card costs more than most calls, and only a slow call can have changed the answer. */
+    /* Asking a card costs more than most calls, and only a slow call can have changed the answer.
+     */
     enum { SLOW_NANOSECONDS = 5000 };
     player self = {.plan = plan};
     int64_t live = 0, held = 0, step = 0;
@@ -186,8 +188,10 @@ bool replay_time(const replay_plan *plan, int threads, double nanoseconds[3]) {
         return false;
     pthread_barrier_init(&together, NULL, (unsigned)threads);
     for (int i = 0; i < threads; i++) {
-        players[i] = (player){
-            .plan = plan, .number = i, .together = &together, .calls = calls + (size_t)i * plan->count};
+        players[i] = (player){.plan = plan,
+                              .number = i,
+                              .together = &together,
+                              .calls = calls + (size_t)i * plan->count};
         if (pthread_create(&running[i], NULL, time_passes, &players[i]))
             abort();
     }

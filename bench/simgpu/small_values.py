@@ -113,7 +113,9 @@ class SmallValues(RealNumerics):
             return False
         return True
 
-    def _sized_by_data(self, operator: Any, args: Any, kwargs: Any, small: bool, known: bool) -> Any:
+    def _sized_by_data(
+        self, operator: Any, args: Any, kwargs: Any, small: bool, known: bool
+    ) -> Any:
         """A kernel that does nothing would report a size of nothing."""
         if operator is aten.index.Tensor and not small:
             indices = [

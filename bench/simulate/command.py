@@ -114,7 +114,7 @@ def _unknowns(process: dict[str, Any]) -> Iterator[str]:
         yield "  Such data reads as zero, so a real run may take another branch."
     for name in process["junk_files"][:8]:
         yield f"  {name} was saved with meaningless values: delete it."
-    yield "  The context's size is assumed, and cuDNN's workspaces and compiled kernels are not run."
+    yield "  The context's size is assumed, cuDNN has no workspaces, and no kernel is run."
 
 
 def main(arguments: list[str]) -> int:
@@ -131,9 +131,13 @@ def main(arguments: list[str]) -> int:
         print(json.dumps({"format": 1, **answer, "status": status, "processes": processes}))
     else:
         verdicts = {True: "it fits", False: "it does not fit", None: "there is no answer"}
-        print(f"\nOn a simulated {options.card.upper()}, by the simulator's counters, {verdicts[fits]}.")
+        print(f"\nBy the counters of a simulated {options.card.upper()}, {verdicts[fits]}.")
         if not processes:
             print("The command never used the GPU through a Python that has pageweave installed.")
         for number, process in enumerate(processes, 1):
-            print(*([f"\nProcess {number}:"] if len(processes) > 1 else []), *_describe(process), sep="\n")
+            print(
+                *([f"\nProcess {number}:"] if len(processes) > 1 else []),
+                *_describe(process),
+                sep="\n",
+            )
     return {True: 0, False: 1, None: 2}[fits]

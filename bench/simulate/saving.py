@@ -39,9 +39,7 @@ def _note(target: Any, any_name: bool = False) -> None:
 
 
 def _audit(event: str, args: tuple[Any, ...]) -> None:
-    if event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR):
-        _check(args[0])
-    elif event == "os.remove":
+    if (event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)) or event == "os.remove":
         _check(args[0])
     elif event == "os.rename":
         _check(args[1])

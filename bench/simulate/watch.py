@@ -79,7 +79,9 @@ class Watch(SmallValues):
             "line": calling_line(),
             "kind": _kind(tensor.shape),
         }
-        allocated = pageweave.stats()["devices"].get(tensor.device.index, {}).get("allocated_bytes", 0)
+        allocated = (
+            pageweave.stats()["devices"].get(tensor.device.index, {}).get("allocated_bytes", 0)
+        )
         if allocated > 1.002 * self._listed_at and not self.report["failure"]:
             self._listed_at = allocated
             self._list_largest(tensor.device.index)
@@ -99,7 +101,13 @@ class Watch(SmallValues):
         label = self._labels.get(extent.address)
         if label and label["bytes"] == extent.requested:
             return label
-        return {"bytes": extent.requested, "what": "a block", "operator": "", "line": "", "kind": None}
+        return {
+            "bytes": extent.requested,
+            "what": "a block",
+            "operator": "",
+            "line": "",
+            "kind": None,
+        }
 
     def after_step(self, *_: object) -> None:
         self.report["steps"] += 1
@@ -115,7 +123,7 @@ class Watch(SmallValues):
         frames = traceback.extract_tb(trace)
         own = [each for each in frames if "-packages/" not in each.filename and each.line]
         own = [each for each in own if not each.filename.startswith(str(Path(__file__).parents[1]))]
-        last = (own or frames or [None])[-1]
+        last = next(reversed(own or frames), None)
         self.report["ended_by"] = {
             "error": f"{kind.__name__}: {error}",
             "out_of_memory": "out of memory" in str(error),

@@ -60,7 +60,9 @@ def replayer() -> ctypes.CDLL:
 def _load_cudart() -> None:
     import torch  # noqa: F401
 
-    mapped = [line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()]
+    mapped = [
+        line.split(maxsplit=5)[-1] for line in Path("/proc/self/maps").read_text().splitlines()
+    ]
     ctypes.CDLL(next(name for name in mapped if "libcudart" in name), os.RTLD_GLOBAL)
 
 

@@ -33,7 +33,14 @@ def run(module: str, arguments: list[Any], conf: str, card: str | None, **more: 
         variables = simgpu.environment(f"data:sparse,{card}", variables)
     with tempfile.TemporaryDirectory() as scratch:
         result = Path(scratch, "result")
-        command = [sys.executable, "-m", "suite.children", module, json.dumps(arguments), str(result)]
+        command = [
+            sys.executable,
+            "-m",
+            "suite.children",
+            module,
+            json.dumps(arguments),
+            str(result),
+        ]
         done = subprocess.run(command, env=variables, cwd=scratch, capture_output=True, check=False)
         if not result.exists():
             lines = done.stderr.decode(errors="replace").strip().splitlines()
@@ -48,7 +55,9 @@ def forked(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def least_passing(passes: Callable[[int], bool], failing: int, passing: int, within: int = 1) -> int:
+def least_passing(
+    passes: Callable[[int], bool], failing: int, passing: int, within: int = 1
+) -> int:
     """Bisects, in either direction."""
     while abs(passing - failing) > within:
         middle = (passing + failing) // 2

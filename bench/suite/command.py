@@ -105,7 +105,9 @@ def _store(results: dict[str, Any], name: str, measure: Callable[..., Any], *arg
         results[name] = {"error": str(error).removeprefix("suite.children.ChildError: ")}
 
 
-def _tasks(options: argparse.Namespace, card: str | None, results: dict[str, Any]) -> Iterator[Task]:
+def _tasks(
+    options: argparse.Namespace, card: str | None, results: dict[str, Any]
+) -> Iterator[Task]:
     @functools.cache
     def build(name: str) -> traces.Trace:
         if name == "crowded":
@@ -129,22 +131,33 @@ def _tasks(options: argparse.Namespace, card: str | None, results: dict[str, Any
 
     for source in [*options.trace, *(each for each in options.work if each not in _WORK[-2:])]:
         name = getattr(source, "name", source)
-        work = {"name": name, "peak_live": 0, "peak_blocks": 0, "largest_from": "", "allocators": {}}
+        work = {
+            "name": name,
+            "peak_live": 0,
+            "peak_blocks": 0,
+            "largest_from": "",
+            "allocators": {},
+        }
         results["work"].append(work)
         for each in (options.chosen or allocators.KNOWN) + options.plugin:
             job = (work["allocators"], each.name, replay, work, source, each)
             yield f"{name}: {each.name}", functools.partial(_store, *job)
     for way in offload.WAYS if "offload" in options.work else []:
-        job = (results["offload"], way.name, offload.measure, way, card, min(options.steps, 12))
-        yield way.name, functools.partial(_store, *job)
+        run = (offload.measure, way, card, min(options.steps, 12))
+        yield way.name, functools.partial(_store, results["offload"], way.name, *run)
     for shape in (options.shape or ["3b"]) if "context" in options.work else []:
         for name in context.SET_UPS:
             found = results["context"].setdefault(shape, {})
-            yield f"context: {name}", functools.partial(_store, found, name, context.measure, name, shape)
+            yield (
+                f"context: {name}",
+                functools.partial(_store, found, name, context.measure, name, shape),
+            )
 
 
 def _show(console: Console, table: tables.Table) -> None:
-    console.print(Text(_printable(table.title), "bold"), Text(_printable(table.caption), "dim"), sep="\n")
+    console.print(
+        Text(_printable(table.title), "bold"), Text(_printable(table.caption), "dim"), sep="\n"
+    )
     drawn = Table(box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
     for index, heading in enumerate(table.header):
         drawn.add_column(heading, justify="right" if index else "left", overflow="fold")
@@ -159,7 +172,12 @@ def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     real = None if options.card else gpu_name()
     card = None if real else options.card or "m40"
-    results = _heading(card, real) | {"threads": options.threads, "work": [], "offload": {}, "context": {}}
+    results: dict[str, Any] = _heading(card, real) | {
+        "threads": options.threads,
+        "work": [],
+        "offload": {},
+        "context": {},
+    }
     tasks = list(_tasks(options, card, results))
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
     label = TextColumn("{task.description}", markup=False)

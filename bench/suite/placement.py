@@ -51,7 +51,9 @@ def _start(capacity: int, roomy: int) -> ctypes.CDLL:
 def _memory(capacity: int, roomy: int, steps: int) -> tuple[list[int], list[int]] | None:
     count = min(SAMPLES, _plan.count)
     samples, counts = (c_int64 * (2 * count))(), (c_int64 * (3 * steps))()
-    done = _start(capacity, roomy).replay_memory(ctypes.byref(_plan), samples, c_size_t(count), counts)
+    done = _start(capacity, roomy).replay_memory(
+        ctypes.byref(_plan), samples, c_size_t(count), counts
+    )
     return (list(samples), list(counts)) if done else None
 
 
@@ -81,7 +83,9 @@ def _smallest_card(trace: Trace, held: int, roomy: int) -> int:
     failing, reach = (trace.peak_live - 1) // unit, max(1, trace.peak_live // unit // 200)
     while failing + reach < 2 * held // unit + 64 and not completes(failing + reach):
         failing, reach = failing + reach, 3 * reach
-    return unit * children.least_passing(completes, failing, failing + reach, max(1, failing // 4000))
+    return unit * children.least_passing(
+        completes, failing, failing + reach, max(1, failing // 4000)
+    )
 
 
 def _measure(trace: Trace, threads: int, timed: bool) -> dict[str, Any]:

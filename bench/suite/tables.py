@@ -33,7 +33,14 @@ def _memory_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
         work["name"],
         f"Peak live {live / _MIB:,.0f} MiB in up to {work['peak_blocks']:,} blocks.{largest} "
         f"Memory: {sources['memory']}. Per step: {sources['calls']}; ms: {sources['driver_time']}.",
-        ["Allocator", "Held / live", "Smallest card / live", "Driver calls", "Handles", "Driver ms"],
+        [
+            "Allocator",
+            "Held / live",
+            "Smallest card / live",
+            "Driver calls",
+            "Handles",
+            "Driver ms",
+        ],
         _rows(
             work["allocators"],
             lambda found: [
@@ -70,7 +77,7 @@ def _offload_table(ways: dict[str, Any], sources: dict[str, str]) -> Table:
     return Table(
         "Host memory and offload",
         "The Llama 3.2 3B shape, batch 4; live is its 28 layer inputs at 2,048 tokens. "
-        f"Pinned: {sources['pinned']}. Step: {sources['step_time']}. The rest: the allocator's own.",
+        f"Pinned: {sources['pinned']}. Step: {sources['step_time']}. The rest: its own count.",
         ["Way", "Device, MiB", "Pinned / live", "Pageable / live", "Step, s", "Step / plain"],
         _rows(
             ways,

@@ -11,7 +11,12 @@ from workloads import common
 
 def train(steps: int = 4, batch: int = 8, tokens: int = 512) -> Iterator[float]:
     config = T5Config(
-        d_model=768, d_ff=3072, num_layers=12, num_heads=12, decoder_start_token_id=0, use_cache=False
+        d_model=768,
+        d_ff=3072,
+        num_layers=12,
+        num_heads=12,
+        decoder_start_token_id=0,
+        use_cache=False,
     )
     config._attn_implementation = "eager"
     with torch.device("cuda"):

@@ -160,8 +160,8 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     /* Copies */
 
     void copy_data(void *to, const void *from, size_t size) const override {
-        C10_CUDA_CHECK(cudaMemcpyAsync(to, from, size, cudaMemcpyDefault,
-                                       c10::cuda::getCurrentCUDAStream()));
+        C10_CUDA_CHECK(
+            cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, c10::cuda::getCurrentCUDAStream()));
     }
 
     void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
@@ -197,8 +197,10 @@ class DeviceAllocator final : public caching::CUDAAllocator {
         native->recordHistory(enabled, gather, most_entries,
                               when SINCE_2_8(, clear) SINCE_2_11(, skipped));
         history::Settings settings{gather, most_entries, when, {}};
-        SINCE_2_11(for (const auto &action : skipped) settings.skipped.push_back(
-                       c10::CachingDeviceAllocator::parseTraceEntryAction(action)));
+        SINCE_2_11(for (const auto &action
+                        : skipped)
+                       settings.skipped.push_back(
+                           c10::CachingDeviceAllocator::parseTraceEntryAction(action)));
         history::configure(enabled, settings, false SINCE_2_8(|| clear));
     }
 

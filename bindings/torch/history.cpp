@@ -59,7 +59,8 @@ void append(TraceEntry entry) {
 std::vector<pageweave_extent> extents_of(int device) {
     std::vector<pageweave_extent> extents;
     size_t count = 0;
-    while ((count = pageweave_list_extents(device, extents.data(), extents.size())) > extents.size())
+    while ((count = pageweave_list_extents(device, extents.data(), extents.size())) >
+           extents.size())
         extents.resize(count);
     extents.resize(count);
     std::sort(extents.begin(), extents.end(),

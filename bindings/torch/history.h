@@ -27,7 +27,8 @@ void configure(bool enable, const Settings &settings, bool clear);
 void note_allocation(void *pointer, const pageweave_block_info &block);
 void note_free(void *pointer, const pageweave_block_info &block);
 void note_failure(c10::DeviceIndex device, size_t size, size_t free, cudaStream_t stream);
-void note_annotation(const void *pointer, const pageweave_block_info &block, const std::string &text);
+void note_annotation(const void *pointer, const pageweave_block_info &block,
+                     const std::string &text);
 
 std::shared_ptr<c10::GatheredContext> context_of(const void *pointer);
 

@@ -109,8 +109,9 @@ struct HostAllocator final : HostBlocks<at::HostAllocator> {
     SINCE_2_11(void release_pool(PoolId) override{})
 
     SINCE_2_16(void create_pool(PoolId) override {
-        TORCH_CHECK(false, "pageweave has no private pools of pinned memory; keep the pinned tensors "
-                           "alive instead, or take backend:pageweave out of the variable");
+        TORCH_CHECK(false,
+                    "pageweave has no private pools of pinned memory; keep the pinned tensors "
+                    "alive instead, or take backend:pageweave out of the variable");
     })
 };
 

@@ -109,7 +109,8 @@ using DeviceStats = decltype(caching::getDeviceStats(0));
  * object's count, its first word, is then 1. PyTorch's own way to read it takes Python's lock. */
 inline size_t references_from_idle_python_object([[maybe_unused]] const c10::StorageImpl &storage) {
 #if TORCH_MINOR >= 10
-    const auto *count = reinterpret_cast<const volatile uint32_t *>(storage.pyobj_slot()->load_pyobj());
+    const auto *count =
+        reinterpret_cast<const volatile uint32_t *>(storage.pyobj_slot()->load_pyobj());
     return count && *count == 1;
 #else
     return 0;

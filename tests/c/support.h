@@ -52,7 +52,8 @@ void *allocate_host(size_t size);
 /* Announces a kernel on the current device, whose work the caller then does. */
 void launch(const void *block, size_t size, bool writes, CUstream stream);
 
-/* Kernels on the current device that write, and check, a mark in each MiB of a block, and at its end. */
+/* Kernels on the current device that write, and check, a mark in each MiB of a block, and at its
+ * end. */
 void stamp(void *block, size_t size, uint64_t mark, CUstream stream);
 void check_stamp(const void *block, size_t size, uint64_t mark, CUstream stream);
 

@@ -198,3 +198,80 @@ TEST(the_plain_functions_need_no_set_up_and_keep_the_context) {
     ck_assert_ptr_null(context);
 }
 END_TEST
+
+/* Leaves an idle view of 48 pages, with free pages to spare, and returns its address. */
+static void *leave_a_view(void) {
+    void *freed[4];
+    start("memory:128M", "headroom:0");
+    for (int i = 0; i < COUNT(freed); i++) {
+        freed[i] = allocate(26 * MIB, NULL);
+        allocate(2 * MIB, NULL);
+    }
+    for (int i = 0; i < COUNT(freed); i++)
+        OK(pageweave_release(freed[i]));
+    void *view = allocate(96 * MIB, NULL);
+    stamp(view, 96 * MIB, 1, NULL);
+    OK(pageweave_release(view));
+    return view;
+}
+
+TEST_LOOP(a_view_is_refitted_only_once_its_work_has_finished, 2) {
+    void *view = leave_a_view();
+    void *in_the_way = allocate(4 * MIB, NULL);
+    stamp(in_the_way, 4 * MIB, 2, NULL);
+    if (_i)
+        DRIVER(cuCtxSynchronize());
+    int64_t mapped = counter("cuMemMap");
+    void *block = allocate(80 * MIB, NULL);
+    stamp(block, 80 * MIB, 3, NULL);
+    ck_assert_int_eq(block == view, _i);
+    ck_assert_int_eq(counter("cuMemMap") - mapped, _i ? 2 : 40);
+    check_stamp(in_the_way, 4 * MIB, 2, NULL);
+    check_stamp(block, 80 * MIB, 3, NULL);
+}
+END_TEST
+
+TEST(a_refit_that_takes_pages_from_the_views_own_tail_gives_that_up) {
+    leave_a_view();
+    void *in_the_way = allocate(10 * MIB, NULL);
+    DRIVER(cuCtxSynchronize());
+    OK(pageweave_release(allocate(70 * MIB, NULL)));
+    OK(pageweave_release(in_the_way));
+    void *block = allocate(96 * MIB, NULL);
+    stamp(block, 96 * MIB, 3, NULL);
+    check_stamp(block, 96 * MIB, 3, NULL);
+}
+END_TEST
+
+TEST(two_layouts_in_turn_stop_refitting) {
+    leave_a_view();
+    int64_t mapped = 0;
+    for (size_t step = 0; step < 12; step++) {
+        void *shifting = allocate(step % 2 ? 24 * MIB : 2 * MIB, NULL);
+        void *in_the_way = allocate(4 * MIB, NULL);
+        OK(pageweave_release(shifting));
+        DRIVER(cuCtxSynchronize());
+        OK(pageweave_release(allocate(100 * MIB, NULL)));
+        OK(pageweave_release(in_the_way));
+        mapped = step == 7 ? counter("cuMemMap") : mapped;
+    }
+    ck_assert_int_eq(counter("cuMemMap"), mapped);
+}
+END_TEST
+
+TEST(idle_views_are_evicted_over_their_budget) {
+    void *kept[8];
+    start("memory:256M,data:sparse", "headroom:0");
+    fragment(kept);
+    for (size_t size = 18; size <= 128; size += 2) {
+        for (size_t taken = 2; taken <= 6 && size + taken <= 128; taken += 2) {
+            void *in_the_way = allocate(taken * MIB, NULL), *block = allocate(size * MIB, NULL);
+            stamp(block, size * MIB, size, NULL);
+            OK(pageweave_release(block));
+            OK(pageweave_release(in_the_way));
+        }
+    }
+    ck_assert_int_gt(device_stats().views.removed, 0);
+    ck_assert_int_le(counter("mappings_peak"), 11 * 128);
+}
+END_TEST

@@ -119,7 +119,8 @@ static void use_everything_in_the_child(void *host_block) {
     char text[4096];
     pageweave_offload_mode mode = 0;
     alarm(20);
-    bool refused = pageweave_allocate(&block, 1, 0, NULL, 0) && pageweave_host_allocate(&block, 1) &&
+    bool refused = pageweave_allocate(&block, 1, 0, NULL, 0) &&
+                   pageweave_host_allocate(&block, 1) &&
                    pageweave_record_stream(inherited.block, 0, NULL) &&
                    pageweave_host_record_stream(host_block, 0, NULL) &&
                    pageweave_describe(inherited.block, &(pageweave_block_info){0}, 8) &&
@@ -133,10 +134,10 @@ static void use_everything_in_the_child(void *host_block) {
     pageweave_ledger_flush(inherited_ledger);
     pageweave_reset_host_stats(PAGEWEAVE_RESET_PEAKS);
     bool harmless = !pageweave_next_errand(inherited_ledger, &(uint64_t){0}) &&
-                    !pageweave_parcel_close(inherited.parcel) && !pageweave_release(inherited.block) &&
-                    !pageweave_host_release(host_block) && !pageweave_empty_cache() &&
-                    !pageweave_host_empty_cache() && pageweave_stats_json(text, sizeof text) &&
-                    !pageweave_get_offload_mode(&mode);
+                    !pageweave_parcel_close(inherited.parcel) &&
+                    !pageweave_release(inherited.block) && !pageweave_host_release(host_block) &&
+                    !pageweave_empty_cache() && !pageweave_host_empty_cache() &&
+                    pageweave_stats_json(text, sizeof text) && !pageweave_get_offload_mode(&mode);
     leave_child(!(refused && harmless));
 }
 

@@ -12,7 +12,8 @@ TEST(a_thousand_failures_leak_nothing) {
     for (size_t i = 0; i < 1000; i++) {
         OK(pageweave_release(allocate(10 * MIB, NULL)));
         ck_assert_ptr_null(pageweave_malloc(35 * MIB + i * KIB, 0, NULL));
-        int64_t now = counter("held") + counter("addresses") + counter("events") + counter("mappings");
+        int64_t now =
+            counter("held") + counter("addresses") + counter("events") + counter("mappings");
         before = i ? before : now;
         ck_assert_int_eq(now, before);
     }
@@ -236,7 +237,8 @@ static void step_of_length(pageweave_ledger *ledger, size_t tokens, void **loss)
         }
         OK(pageweave_release(first));
         if (i == LAYERS - 1) {
-            void *half = allocate(tokens * 16 * KIB, NULL), *full = allocate(tokens * 32 * KIB, NULL);
+            void *half = allocate(tokens * 16 * KIB, NULL),
+                 *full = allocate(tokens * 32 * KIB, NULL);
             OK(pageweave_release(*loss));
             *loss = allocate(4, NULL);
             OK(pageweave_release(half));
@@ -266,8 +268,8 @@ TEST(ten_thousand_steps_of_changing_lengths_stay_flat) {
         }
     }
     for (int i = 0; i < COUNT(watched); i++)
-        ck_assert_msg(counter(watched[i]) <= early[i] * 5 / 4, "%s went from %ld to %ld", watched[i],
-                      early[i], counter(watched[i]));
+        ck_assert_msg(counter(watched[i]) <= early[i] * 5 / 4, "%s went from %ld to %ld",
+                      watched[i], early[i], counter(watched[i]));
     ck_assert_int_le(host_memory_in_use(), host + 256 * KIB);
     /* The cost model's time, which is the same in every run. */
     ck_assert_int_le(times[3] - times[2], (times[1] - times[0]) * 21 / 20);

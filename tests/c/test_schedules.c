@@ -50,8 +50,9 @@ static void fill(player *self, slot *block, bool stormy) {
     *block = (slot){.size = 8 + draw(&self->seed, bounds[draw(&self->seed, stormy ? 4 : 3)]),
                     .mark = self->seed,
                     .stream = self->streams[draw(&self->seed, STREAMS)]};
-    if (fits(pageweave_allocate(&block->pointer, block->size, self->device, block->stream,
-                                block->stream == self->streams[1] ? PAGEWEAVE_PERMANENT_STREAM : 0)))
+    if (fits(
+            pageweave_allocate(&block->pointer, block->size, self->device, block->stream,
+                               block->stream == self->streams[1] ? PAGEWEAVE_PERMANENT_STREAM : 0)))
         stamp(block->pointer, block->size, block->mark, block->stream);
 }
 
@@ -65,7 +66,8 @@ static void empty(player *self, slot *block) {
     }
     pageweave_block_info info;
     OK(pageweave_describe(block->pointer, &info, sizeof info));
-    REQUIRE(info.requested == block->size && info.device == self->device, "a block is misdescribed");
+    REQUIRE(info.requested == block->size && info.device == self->device,
+            "a block is misdescribed");
     check_stamp(block->pointer, block->size, block->mark, reader);
     pageweave_free(block->pointer, block->size, self->device, block->stream);
     block->pointer = NULL;
@@ -76,7 +78,8 @@ static void use_tensor(player *self, tensor *chosen) {
     CUstream stream = self->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? NULL : self->streams[2];
     size_t choice = draw(&self->seed, 8);
     if (!chosen->parcel) {
-        fits(save(chosen, self->ledger, 8 + 8 * draw(&self->seed, 32 * KIB), self->urgency, stream));
+        fits(
+            save(chosen, self->ledger, 8 + 8 * draw(&self->seed, 32 * KIB), self->urgency, stream));
     } else if (choice < 2) {
         pageweave_ledger_flush(self->ledger);
         OK(run_errands(self->ledger, stream));
@@ -106,7 +109,8 @@ static void *play(void *argument) {
     DRIVER(cuEventCreate(&self->event, 0));
     for (size_t i = 1; i < STREAMS; i++)
         self->streams[i] = new_stream();
-    self->ledger = self->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? new_spilling_ledger() : new_ledger();
+    self->ledger =
+        self->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? new_spilling_ledger() : new_ledger();
     for (size_t i = 0; i < self->operations; i++) {
         bool stormy = is_stormy(self, i);
         slot *block = &self->slots[draw(&self->seed, SLOTS)];
@@ -135,9 +139,13 @@ static void *play(void *argument) {
 /* The lists' lengths have no common factor, so that the seeds go through every combination. */
 static const char *const cards[] = {"schedule:late", "schedule:random", "schedule:random,vmm:off",
                                     "schedule:random,alias:refused", "schedule:late,pinned:0"};
-static const char *const options[] = {"pinned_limit:1M", "pinned_limit:3M", "",
-                                      "overflow:20M,pinned_limit:24M", "pinned_limit:2M,host_limit:2M",
-                                      "pinned_limit:1M,pinned_reuse:sync", "page_size:4M"};
+static const char *const options[] = {"pinned_limit:1M",
+                                      "pinned_limit:3M",
+                                      "",
+                                      "overflow:20M,pinned_limit:24M",
+                                      "pinned_limit:2M,host_limit:2M",
+                                      "pinned_limit:1M,pinned_reuse:sync",
+                                      "page_size:4M"};
 
 TEST_LOOP(seeded, setting("SCHEDULE_RUNS", 24)) {
     static player players[THREADS];

@@ -1,4 +1,4 @@
-"""QLoRA with bitsandbytes, over two cards. Its kernels cannot run here, so values are not checked."""
+"""QLoRA with bitsandbytes, over two cards. Its kernels cannot run here: no value is checked."""
 
 import torch
 

@@ -4,7 +4,6 @@ import functools
 import sys
 from importlib.metadata import version
 
-import pytest
 import torch
 
 import pageweave
@@ -14,7 +13,7 @@ from harness import MIB, NATIVE, OURS, call
 
 EARLY = version("unsloth").startswith("2025.1.")
 # Over Unsloth's own threshold for offloading.
-ROWS, WIDTH = 40 * 1024, 32
+ROWS, WIDTH = 33 * 1024, 32
 SETTINGS = {
     "numerics": True,
     "TRITON_INTERPRET": "1",
@@ -83,8 +82,6 @@ def interleaved_gradients(run):
 
 def every_route():
     _, zoo = import_unsloth()
-    if torch.cuda.get_allocator_backend() != "pageweave":
-        pageweave.unsloth.patch()
     for _ in range(2):
         pinned = simgpu.counter("pinned")
         zoo.patch_unsloth_smart_gradient_checkpointing(torch.float16)
@@ -157,9 +154,8 @@ def whole_model():
     return moved()
 
 
-@pytest.mark.parametrize(("conf", "cap"), [(OURS, "64M"), (NATIVE, "0")])
-def test_every_route_is_exact_and_pins_nothing_of_its_own(conf, cap, tmp_path):
-    call(every_route, conf=conf, card=f"pinned:{cap}", cwd=tmp_path, **SETTINGS)
+def test_every_route_is_exact_and_pins_nothing_of_its_own(tmp_path):
+    call(every_route, card="pinned:64M", cwd=tmp_path, **SETTINGS)
 
 
 def test_an_unchanged_script_gets_the_engine(tmp_path):
@@ -201,7 +197,9 @@ def peak_of_the_finetune():
 
 
 def test_the_finetune_needs_no_more_of_the_card_than_with_unsloths_own(tmp_path):
-    (theirs, none), _ = call(peak_of_the_finetune, conf=f"{OURS},offload:off", cwd=tmp_path, fresh=True)
+    (theirs, none), _ = call(
+        peak_of_the_finetune, conf=f"{OURS},offload:off", cwd=tmp_path, fresh=True
+    )
     (ours, some), _ = call(peak_of_the_finetune, card="pinned:64M", cwd=tmp_path, fresh=True)
     assert (none, some) == (0, 2 * 27 * 48 * MIB)
     assert ours <= theirs

@@ -28,7 +28,7 @@ cmake --install "$work" --component python --prefix "$site" >/dev/null
 export SIMGPU_DIR=$work/bench PYTHONPATH=$PWD/bench PAGEWEAVE_TEST_GPU=1 PYTHONUNBUFFERED=1
 mkdir -p "$results"
 status=0
-timeout 130 "$work/env/bin/python" tests/gpu/probe.py --report "$results/probes.json" || status=1
-timeout 320 "$work/env/bin/python" -m pytest -v --tb=short --junitxml="$results/tests.xml" || status=1
+timeout 110 "$work/env/bin/python" tests/gpu/probe.py --report "$results/probes.json" || status=1
+timeout 340 "$work/env/bin/python" -m pytest -v --tb=short --junitxml="$results/tests.xml" || status=1
 echo "The answers are in $results."
 exit $status

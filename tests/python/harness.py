@@ -102,7 +102,7 @@ def call(function, *args, keywords=None, fresh=False, **settings):
 
     A `fresh` child starts a new interpreter, as does one with other environment variables.
     """
-    fresh = fresh or REAL_GPU or not settings.keys() <= FORKABLE_SETTINGS or not zygote()
+    fresh = fresh or not settings.keys() <= FORKABLE_SETTINGS or not zygote()
     with tempfile.NamedTemporaryFile() as file:
         numerics = settings.get("numerics") and not REAL_GPU
         request = (function.__module__, function.__name__, args, keywords or {}, numerics)

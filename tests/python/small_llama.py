@@ -77,5 +77,7 @@ def outcome(trainer):
     """Every logged loss, and the trained weights."""
     history = trainer.state.log_history
     losses = [entry[key] for entry in history for key in ("loss", "eval_loss") if key in entry]
-    weights = [weight.detach().cpu() for weight in trainer.model.parameters() if weight.requires_grad]
+    weights = [
+        weight.detach().cpu() for weight in trainer.model.parameters() if weight.requires_grad
+    ]
     return losses, torch.cat([weight.flatten() for weight in weights]).tolist()

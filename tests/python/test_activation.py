@@ -105,6 +105,7 @@ subprocess.run([sys.executable, "-c", {REPORT!r}], env=baseline, check=True)
     assert done.stdout.splitlines() == 2 * ["pageweave 1048576", str({str(copy)})] + ["native 0"]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("conf", "message"),
     [
@@ -133,6 +134,7 @@ with pytest.raises(RuntimeError, match="too late"):
     assert "too late" in notice
 
 
+@pytest.mark.once
 def test_without_a_compiler_it_says_so_and_the_job_goes_on(tmp_path):
     done = python("-c", REPORT, PATH=tmp_path, XDG_CACHE_HOME=tmp_path, CXX="")
     assert backend(done) == "native"
@@ -140,6 +142,7 @@ def test_without_a_compiler_it_says_so_and_the_job_goes_on(tmp_path):
     assert "no C++ compiler" in notice
 
 
+@pytest.mark.once
 def test_eight_ranks_compile_once_and_a_damaged_cache_heals(tmp_path):
     ranks = [
         subprocess.Popen(

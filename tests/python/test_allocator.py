@@ -1,11 +1,15 @@
 """What PyTorch's memory calls do on pageweave."""
 
+import random
+import subprocess
+import sys
+
 import pytest
 import torch
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, call, in_child
+from harness import MIB, NATIVE, OURS, REAL_GPU, call, in_child
 
 RING_MIB = 8
 
@@ -131,3 +135,47 @@ def test_copies_between_two_cards(card):
     assert torch.equal((there + 1).to("cuda:0").cpu(), numbers + 1)
     assert torch.cuda.memory_allocated(1) == 16 * MIB
     assert torch.cuda.memory_allocated(0) == 0
+
+
+@pytest.mark.card
+@in_child(conf=f"{OURS},device_limit:400M,page_size:2M", numerics=True)
+def test_a_seeded_schedule_of_real_kernels_on_aliased_pages():
+    draw, streams = random.Random(0), [torch.cuda.Stream() for _ in range(3)]
+    live, checks = {}, []
+    for mark in range(3000 if REAL_GPU else 200):
+        slot = draw.randrange(16)
+        if slot not in live:
+            with torch.cuda.stream(stream := draw.choice(streams)):
+                size = draw.randint(1, draw.choice([1000, MIB, 10 * MIB]))
+                live[slot] = (
+                    torch.full((size,), mark, dtype=torch.int32, device="cuda"),
+                    mark,
+                    stream,
+                )
+            continue
+        (tensor, expected, writer), reader = live.pop(slot), draw.choice(streams)
+        reader.wait_stream(writer)
+        tensor.record_stream(reader)
+        with torch.cuda.stream(reader):
+            checks.append((tensor.min() == expected) & (tensor.max() == expected))
+        del tensor
+        if not draw.randrange(100):
+            torch.cuda.empty_cache()
+    torch.cuda.synchronize()
+    assert all(checks)
+    assert pageweave.stats()["devices"][0]["stitched_blocks"] > 3
+
+
+def test_with_no_driver_the_library_says_so(tmp_path):
+    # The loader gives up at this, so a machine's own driver is not found either.
+    (tmp_path / "libcuda.so.1").write_text("not a library")
+    code = (
+        "import ctypes, pageweave._library as own\n"
+        "print(own.library().pageweave_malloc(ctypes.c_size_t(1), 0, None))"
+    )
+    variables = {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", code], env=variables, capture_output=True, text=True
+    )
+    assert done.stdout == "0\n"
+    assert "no NVIDIA driver" in done.stderr

@@ -35,6 +35,7 @@ def test_it_describes_the_card():
     assert report["problems"] == []
 
 
+@pytest.mark.once
 def test_triton_2_on_a_p40_is_named_with_a_stack_that_works(tmp_path):
     text = doctor(card="card:p40", **pretend_installed(tmp_path, triton="2.3.1"))
     assert "Tesla P40, sm_61" in text
@@ -62,6 +63,7 @@ def test_the_traps_of_an_m40_under_wsl(tmp_path):
     assert ids(report["problems"]) == expected | lacks_maxwell | {"bad_setting"}
 
 
+@pytest.mark.once
 def test_it_is_useful_with_no_gpu(tmp_path):
     variables = environment(**pretend_installed(tmp_path, triton="2.1.0"))
     variables |= {"LD_PRELOAD": "", "LD_LIBRARY_PATH": "", "CUDA_VISIBLE_DEVICES": ""}

@@ -44,6 +44,7 @@ def watch_finetune(*arguments):
     return steps, pageweave.stats()
 
 
+@pytest.mark.once
 def test_with_no_cap_it_pins_little_and_holds_little(tmp_path):
     trace = tmp_path / "trace.csv"
     (steps, stats), said = call(watch_finetune, "--steps=16", conf=f"{OURS},trace:{trace}")

@@ -57,7 +57,16 @@ def test_it_installs_and_runs_the_finetune(source, sdist, tmp_path):
     home = tmp_path / "a new environment"
     run(sys.executable, "-m", "venv", "--without-pip", home)
     interpreter = home / "bin" / "python"
-    run(sys.executable, "-m", "pip", "--python", interpreter, "install", "--no-deps", source(sdist, tmp_path))
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        interpreter,
+        "install",
+        "--no-deps",
+        source(sdist, tmp_path),
+    )
     # PyTorch is borrowed from this environment, whose own start-up hook does not come with it.
     site = next(home.glob("lib/*/site-packages"))
     (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
@@ -84,7 +93,9 @@ def test_the_cmake_package_builds_the_example_and_exports_only_its_own_names(tmp
     assert done.stdout == "512 MiB allocated, 512 MiB held\n"
 
     library = next((tmp_path / "prefix").rglob("libpageweave.so"))
-    exported = {line.split()[-1] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()}
+    exported = {
+        line.split()[-1] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()
+    }
     header = (tmp_path / "prefix" / "include" / "pageweave.h").read_text()
     assert exported == set(re.findall(r"PAGEWEAVE_API [^(#]*?(pageweave_\w+)\(", header))
 

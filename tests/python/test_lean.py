@@ -63,7 +63,7 @@ def compare(plain, lean, **options):
         close(outputs[0].loss, outputs[1].loss)
         for output in outputs:
             output.loss.backward()
-    trained = [each for each in zip(lean.parameters(), plain.parameters(), strict=True)]
+    trained = list(zip(lean.parameters(), plain.parameters(), strict=True))
     assert any(mine.grad is not None and mine.grad.any() for mine, _ in trained)
     for mine, theirs in trained:
         if theirs.requires_grad:
@@ -127,7 +127,11 @@ def generate_gets_its_logits():
     prompt = batch(False)["input_ids"]
     plain, lean = (
         model.eval().generate(
-            prompt, max_new_tokens=4, output_logits=True, return_dict_in_generate=True, use_cache=True
+            prompt,
+            max_new_tokens=4,
+            output_logits=True,
+            return_dict_in_generate=True,
+            use_cache=True,
         )
         for model in pair()
     )
@@ -139,7 +143,9 @@ def trainer_accumulates_and_evaluates():
     import tempfile
 
     data = [{"input_ids": small_llama.tokens(seed, 20)} for seed in range(8)]
-    data = [dict(row, labels=row["input_ids"].masked_fill(row["input_ids"] < 20, -100)) for row in data]
+    data = [
+        dict(row, labels=row["input_ids"].masked_fill(row["input_ids"] < 20, -100)) for row in data
+    ]
     results = []
     for model in pair():
         with tempfile.TemporaryDirectory() as folder:

@@ -390,11 +390,15 @@ SET_UPS = {
     "nothing pinned": (OURS, "0"),
     "PyTorch's allocator": (NATIVE, "1M"),
 }
+SET_UPS_RUN_ONCE = ("2 GiB pinned", "64 MiB pinned", "nothing pinned")
 
 
 @pytest.mark.card
 @pytest.mark.parametrize("case", cases.names())
-@pytest.mark.parametrize("set_up", SET_UPS)
+@pytest.mark.parametrize(
+    "set_up",
+    [pytest.param(name, marks=[pytest.mark.once] * (name in SET_UPS_RUN_ONCE)) for name in SET_UPS],
+)
 def test_offload(set_up, case):
     conf, budget = SET_UPS[set_up]
     cases.check(
@@ -412,6 +416,7 @@ def train_and_report():
     return pageweave.stats()
 
 
+@pytest.mark.once
 @pytest.mark.parametrize("source", ["Debian's, preloaded", "conda-forge's", "none"])
 def test_the_jemalloc_pool(source, tmp_path):
     preloaded = {"LD_PRELOAD": "libjemalloc.so.2"} if source.startswith("Debian") else {}
@@ -437,6 +442,7 @@ def moved_in_one_step():
     return offload_stats()["bytes_to_host"]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(("option", "notice"), [("offload:off", None), ("host_limit:0", "stay")])
 def test_offload_can_be_kept_from_moving_anything(option, notice):
     moved, said = call(moved_in_one_step, conf=f"{OURS},{option}", numerics=True)

@@ -40,6 +40,7 @@ def t5_error():
     return error_of(t5), torch.cuda.max_memory_allocated()
 
 
+@pytest.mark.once
 def test_t5_fits_24_gib_and_moves_nothing_then_moves_little_more_than_the_excess():
     (_, live, offload), _ = call(t5, conf=f"{AUTO},{ROOMY_HOST}")
     assert live > 18 * GIB
@@ -59,6 +60,7 @@ def test_t5_is_told_of_offload_auto_and_then_finishes_on_5_gib():
     assert len(moved) == 4
 
 
+@pytest.mark.once
 def test_a_host_limit_that_runs_out_is_named():
     (text, _), _ = call(t5_error, conf=f"{AUTO},host_limit:2G", card="memory:5G")
     assert "host_limit (2.00 GiB) ran out" in text
@@ -67,6 +69,7 @@ def test_a_host_limit_that_runs_out_is_named():
 def evaluate(**options):
     """Trainer turns the logits into numpy at the end, which sparse memory cannot pay for."""
     from transformers import trainer_pt_utils
+
     from workloads import evaluate
 
     trainer_pt_utils.nested_numpify = lambda logits: logits.new_empty(0).cpu().numpy()
@@ -91,6 +94,7 @@ def test_evaluation_is_told_to_accumulate_or_to_use_smaller_batches():
     call(evaluation_advice, card="memory:12G")
 
 
+@pytest.mark.once
 def test_evaluation_finishes_on_12_gib_with_overflow():
     (live, _), _ = call(evaluate)
     assert live > 17.5 * GIB
@@ -115,6 +119,7 @@ def hubert_advice():
     return hubert(seconds=(5, 5))
 
 
+@pytest.mark.once
 def test_hubert_is_one_tensor_that_only_overflow_holds():
     card = "card:t4,memory:14.8G"
     assert call(hubert_advice, card=card)[0] == 2
@@ -133,6 +138,7 @@ def on_the_last_card_error():
     return error_of(on_the_last_card)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("card", "variables", "free"),
     [
@@ -156,6 +162,7 @@ def five_blocks():
         return str(error)
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("options", "card", "words", "cure"),
     [
@@ -176,7 +183,9 @@ def test_cudnns_trial_workspaces_do_not_overflow():
     convolution = torch.nn.Conv2d(4, 4, 3).cuda()
     for torch.backends.cudnn.benchmark in (False, True):
         size = 16 + torch.backends.cudnn.benchmark
-        convolution(torch.ones(1, 4, size, size, device="cuda", requires_grad=True)).sum().backward()
+        convolution(
+            torch.ones(1, 4, size, size, device="cuda", requires_grad=True)
+        ).sum().backward()
     assert pageweave.stats()["devices"][0]["failures"] > 0
     assert pageweave.stats()["devices"][0]["peak_overflow_bytes"] == 0
     assert simgpu.counter("workspace_convolutions") == 0
@@ -214,6 +223,7 @@ def roomy_losses():
 SMALL_CARD = "context:0,memory:56M"
 
 
+@pytest.mark.once
 def test_the_small_card_is_too_small_for_pytorch():
     assert call(small_llama_losses, conf=NATIVE, card=SMALL_CARD, numerics=True)[0][0] is None
 

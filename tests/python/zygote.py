@@ -4,6 +4,7 @@ It has not touched CUDA, so each child can still choose its allocator and its si
 notebook can. That saves several seconds a test.
 """
 
+import ctypes
 import json
 import os
 import sys
@@ -17,7 +18,6 @@ def preload():
     import pytest  # noqa: F401
     from transformers import Trainer  # noqa: F401
 
-    import simgpu  # noqa: F401
     from workloads import finetune, hubert, t5  # noqa: F401
 
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
@@ -30,7 +30,8 @@ def become_child(order):
     for stream, name in ((1, "stdout"), (2, "stderr")):
         os.dup2(os.open(order[name], os.O_WRONLY), stream)
     os.chdir(order["cwd"])
-    simgpu.configure(order["variables"]["SIMGPU"])
+    if simgpu.is_active():
+        simgpu.configure(order["variables"]["SIMGPU"])
     for name in ("SIMGPU", "PAGEWEAVE_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
         if name in order["variables"]:
             os.environ[name] = order["variables"][name]
@@ -42,7 +43,10 @@ def main():
     os.dup2(2, 1)
     preload()
     # Some optional packages start the driver as they are imported.
-    print(int(not sys.modules["simgpu"].counter("cuInit")), file=replies)
+    trial = os.fork()
+    if not trial:
+        os._exit(bool(ctypes.CDLL("libcuda.so.1").cuInit(0)))
+    print(int(not os.waitpid(trial, 0)[1]), file=replies)
     warnings.filterwarnings("ignore", ".*multi-threaded, use of fork")
     for line in sys.stdin:
         child = os.fork()

@@ -63,8 +63,8 @@ int cudnnGetStream(const void *handle, CUstream *stream) {
 }
 
 /* Batch normalisation needs no workspace. */
-int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(void *a, int b, int c, void *d, void *e,
-                                                             void *f, void *g, void *h,
+int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(void *a, int b, int c, void *d,
+                                                             void *e, void *f, void *g, void *h,
                                                              size_t *size) {
     (void)a, (void)b, (void)c, (void)d, (void)e, (void)f, (void)g, (void)h;
     *size = 0;

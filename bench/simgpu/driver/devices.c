@@ -21,7 +21,8 @@ bool sim_peer_enabled(int device, int owner) { return contexts[device].peers >> 
 
 size_t sim_free_memory(int device) {
     return pw_excess(sim.card.memory, (size_t)sim_count.held[device].now +
-                                          sim_count.overhead[device] + sim.others[sim_card_at(device)]);
+                                          sim_count.overhead[device] +
+                                          sim.others[sim_card_at(device)]);
 }
 
 CUresult sim_charge_overhead(int device, size_t bytes) {
@@ -32,7 +33,8 @@ CUresult sim_charge_overhead(int device, size_t bytes) {
 }
 
 static CUresult check_device(CUdevice device) {
-    return device >= 0 && (size_t)device < sim_visible_count() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_DEVICE;
+    return device >= 0 && (size_t)device < sim_visible_count() ? CUDA_SUCCESS
+                                                               : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuInit(unsigned Flags) {

@@ -92,7 +92,8 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     const sim_graph *graph = (const sim_graph *)hGraphExec;
     for (const copy_node *node = graph->nodes; node < graph->nodes + graph->count; node++) {
-        if (!is_known(node->to) || !is_known(node->from) || sim_copy(node->to, node->from, node->size, hStream, true))
+        if (!is_known(node->to) || !is_known(node->from) ||
+            sim_copy(node->to, node->from, node->size, hStream, true))
             return sim_hazard("a graph copies memory that is gone");
     }
     return sim_launch(hStream);

@@ -213,8 +213,9 @@ static const reservation *whole_mappings(uintptr_t address, size_t size) {
 static CUresult check_location(CUmemLocation location) {
     if (!sim.vmm || location.type != CU_MEM_LOCATION_TYPE_DEVICE)
         return CUDA_ERROR_NOT_SUPPORTED;
-    return location.id >= 0 && (size_t)location.id < sim_visible_count() ? CUDA_SUCCESS
-                                                                 : CUDA_ERROR_INVALID_DEVICE;
+    return location.id >= 0 && (size_t)location.id < sim_visible_count()
+               ? CUDA_SUCCESS
+               : CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *prop,

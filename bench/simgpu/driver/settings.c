@@ -10,10 +10,14 @@
 
 /* Context sizes are assumptions, not measurements. */
 static const sim_card cards[] = {
-    {"m40", "Simulated Tesla M40 24GB", 5, 2, 24, 24 * PW_GIB, 128 * PW_MIB, TIB, 7e12, 7e12, 288e9, PCIE_3},
-    {"p40", "Simulated Tesla P40", 6, 1, 30, 24 * PW_GIB, 160 * PW_MIB, 64 * TIB, 12e12, 12e12, 346e9, PCIE_3},
-    {"t4", "Simulated Tesla T4", 7, 5, 40, 15 * PW_GIB, 160 * PW_MIB, 64 * TIB, 8e12, 65e12, 320e9, PCIE_3},
-    {"h100", "Simulated H100 80GB", 9, 0, 132, 80 * PW_GIB, 512 * PW_MIB, 64 * TIB, 67e12, 990e12, 3350e9, PCIE_5},
+    {"m40", "Simulated Tesla M40 24GB", 5, 2, 24, 24 * PW_GIB, 128 * PW_MIB, TIB, 7e12, 7e12, 288e9,
+     PCIE_3},
+    {"p40", "Simulated Tesla P40", 6, 1, 30, 24 * PW_GIB, 160 * PW_MIB, 64 * TIB, 12e12, 12e12,
+     346e9, PCIE_3},
+    {"t4", "Simulated Tesla T4", 7, 5, 40, 15 * PW_GIB, 160 * PW_MIB, 64 * TIB, 8e12, 65e12, 320e9,
+     PCIE_3},
+    {"h100", "Simulated H100 80GB", 9, 0, 132, 80 * PW_GIB, 512 * PW_MIB, 64 * TIB, 67e12, 990e12,
+     3350e9, PCIE_5},
 };
 
 sim_settings sim;
@@ -56,14 +60,10 @@ static bool apply(pw_text key, pw_text value) {
         const char *key;
         size_t *field;
     } sizes[] = {
-        {"memory", &sim.card.memory},
-        {"context", &sim.card.context},
-        {"addresses", &sim.card.addresses},
-        {"pinned", &sim.pinned},
-        {"largest_pin", &sim.largest_pin},
-        {"workspace", &sim.workspace},
-        {"driver", &sim.driver_version},
-        {"seed", &sim.seed},
+        {"memory", &sim.card.memory},       {"context", &sim.card.context},
+        {"addresses", &sim.card.addresses}, {"pinned", &sim.pinned},
+        {"largest_pin", &sim.largest_pin},  {"workspace", &sim.workspace},
+        {"driver", &sim.driver_version},    {"seed", &sim.seed},
     };
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
         if (pw_text_is(key, sizes[i].key))
@@ -117,7 +117,7 @@ void sim_read_environment(void) {
                          .largest_pin = SIZE_MAX,
                          .vmm = true,
                          .peers = true,
-.nvml = true,
+                         .nvml = true,
                          .real_data = true};
     simgpu_configure(getenv("SIMGPU"));
 }

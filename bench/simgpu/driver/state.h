@@ -108,7 +108,8 @@ typedef struct {
 typedef struct {
     sim_level held[SIM_MAX_DEVICES], pinned, addresses, mappings, handles, events;
     size_t overhead[SIM_MAX_DEVICES]; /* the context and library handles */
-    int64_t unmappings, host_waits, bytes_to_host, bytes_to_device, pageable_copies, workspace_convolutions;
+    int64_t unmappings, host_waits, bytes_to_host, bytes_to_device, pageable_copies,
+        workspace_convolutions;
 } sim_counters;
 
 extern sim_counters sim_count;
@@ -233,7 +234,7 @@ bool sim_any_capture(void);
 bool sim_capture_is_strict(void);
 
 CUresult sim_capture_info(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
- CUgraph *graph);
+                          CUgraph *graph);
 void sim_capture_copy(sim_graph *graph, uintptr_t to, uintptr_t from, size_t size);
 
 /* copies.c */

@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from ._library import empty_host_cache, stats
     from ._saving import offload_activations
 
-__all__ = ["checkpoint", "empty_host_cache", "install", "lean", "offload_activations", "stats", "unsloth"]
+__all__ = [
+    "checkpoint",
+    "empty_host_cache",
+    "install",
+    "lean",
+    "offload_activations",
+    "stats",
+    "unsloth",
+]
 
 _HOMES = {
     "checkpoint": "_checkpoints",

@@ -27,7 +27,10 @@ def _parser() -> argparse.ArgumentParser:
     check = commands.add_parser("doctor", help="check the card, the driver and the packages")
     check.add_argument("--json", action="store_true")
     check.add_argument(
-        "--card", type=str.lower, choices=doctor.traps.CARDS, help="check the packages for this card"
+        "--card",
+        type=str.lower,
+        choices=doctor.traps.CARDS,
+        help="check the packages for this card",
     )
     check.set_defaults(run=lambda options: doctor.run(options.json, options.card))
     for name, (_, purpose) in _TOOLS.items():

@@ -10,7 +10,7 @@ import torch
 CURES = {
     "attention": "attention matrices, which grow with the square of the length. "
     "pageweave.lean(model) uses a kernel that never builds them.",
-    "logits": "logits over the whole vocabulary. pageweave.lean(model) computes the loss in chunks.",
+    "logits": "logits over the whole vocabulary. pageweave.lean(model) chunks the loss.",
 }
 _FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma")
 _FOLDERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")
@@ -43,13 +43,15 @@ def _frames() -> Iterator[FrameType]:
 
 def _kind_of_request() -> str | None:
     names = [frame.f_code.co_name for frame in _frames()]
-    modules = [frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "forward"]
+    modules = [
+        frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "forward"
+    ]
     models = [type(each).__name__ for each in modules if hasattr(each, "config")]
     if _BEYOND_HELP.intersection(names):
         return None
     if not names[names.index("_advise") + 1 :]:
         # Backward's own thread, with no Python under it.
-        node = torch._C._current_autograd_node()  # type: ignore[attr-defined]
+        node = torch._C._current_autograd_node()
         return _NODES.get(node.name()) if node else None
     if models and not any(name.startswith(_FAMILIES) for name in models):
         return None

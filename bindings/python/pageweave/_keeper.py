@@ -149,7 +149,7 @@ class Parcel:
             self._lock.release()
 
     def _alive(self) -> torch.UntypedStorage | None:
-        return torch.UntypedStorage._new_with_weak_ptr(self._weak.cdata)  # type: ignore[return-value]
+        return torch.UntypedStorage._new_with_weak_ptr(self._weak.cdata)
 
     def _current_stream(self) -> c_void_p:
         return c_void_p(torch.cuda.current_stream(self.device).cuda_stream)

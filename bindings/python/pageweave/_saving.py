@@ -71,7 +71,7 @@ def _steps_aside() -> bool:
     return (
         torch.compiler.is_compiling()
         or not torch.cuda.is_initialized()
-        or not torch._C._autograd._saved_tensors_hooks_is_enabled()
+        or not torch._C._autograd._saved_tensors_hooks_is_enabled()  # type: ignore[attr-defined]
         or torch.cuda.is_current_stream_capturing()
         or _library.offload_mode() == "off"
     )

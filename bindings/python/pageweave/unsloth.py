@@ -53,7 +53,7 @@ def patch_loaded() -> None:
         # That class always copies, and saves no random state. PyTorch's does the same job.
         return _checkpoints.apply_offloaded(_checkpoints.stock_function(), layer, True, *args)
 
-    known = {
+    known: dict[str, Callable[..., Any]] = {
         "UnslothCheckpointFunction": apply_current,
         "Unsloth_Offloaded_Gradient_Checkpointer": apply_early_2025,
     }

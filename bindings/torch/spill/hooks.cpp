@@ -60,8 +60,9 @@ class Hooks final : public autograd::SavedVariableHooks {
         return save_ ? save_->claim() : held_;
     }
 
-    SINCE_2_7(std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>>
-                  retrieve_unpack_hook_data() const override { return std::nullopt; })
+    SINCE_2_7(
+        std::optional<std::pair<c10::SafePyObject, c10::SafePyObject>> retrieve_unpack_hook_data()
+            const override { return std::nullopt; })
 
   private:
     std::optional<Save> save_;
@@ -76,8 +77,8 @@ HooksGetter original_getter;
 
 std::unique_ptr<autograd::SavedVariableHooks> get_hooks(autograd::Engine *engine) {
     auto theirs = original_getter(engine);
-    if (theirs || !at::SavedTensorDefaultHooks::is_enabled() SINCE_2_4(
-                      || at::SavedTensorDefaultHooks::get_tls_state().is_tracing))
+    if (theirs || !at::SavedTensorDefaultHooks::is_enabled()
+                      SINCE_2_4(|| at::SavedTensorDefaultHooks::get_tls_state().is_tracing))
         return theirs;
     return std::make_unique<Hooks>();
 }

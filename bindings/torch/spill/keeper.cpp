@@ -28,7 +28,7 @@ struct Record {
 namespace {
 
 struct Registry {
-    std::mutex lock; /* taken after a record's */
+    std::mutex lock;                                               /* taken after a record's */
     std::unordered_map<uint64_t, std::shared_ptr<Record>> records; /* by tag */
     std::unordered_map<int, pageweave_ledger *> ledgers;
 };
@@ -53,7 +53,8 @@ bool is_on_card(const c10::DataPtr &data) {
 }
 
 bool only_saves_refer_to(const Record &record) {
-    auto storage = c10::intrusive_ptr<c10::StorageImpl>::unsafe_reclaim_from_nonowning(record.storage);
+    auto storage =
+        c10::intrusive_ptr<c10::StorageImpl>::unsafe_reclaim_from_nonowning(record.storage);
     /* This pointer is one reference, and a live object counts one weak reference to itself. The
      * count is read on both sides of Python's, since a thread may trade one for the other. */
     size_t references = storage.use_count();
@@ -159,7 +160,8 @@ bool Save::can_keep(const at::Tensor &tensor) {
     if (storage->sym_nbytes().is_heap_allocated() || storage->nbytes() < SMALLEST)
         return false;
     pageweave_block_info block;
-    return storage->allocator() == caching::get() && !is_capturing(c10::cuda::getCurrentCUDAStream(tensor.device().index())) &&
+    return storage->allocator() == caching::get() &&
+           !is_capturing(c10::cuda::getCurrentCUDAStream(tensor.device().index())) &&
            pageweave_describe(storage->data(), &block, sizeof block) == PAGEWEAVE_OK;
 }
 

@@ -121,7 +121,7 @@ def lean(model: Model) -> Model:
     if reason := _reason_to_refuse(inner):
         raise ValueError(f"pageweave.lean cannot be used on {type(inner).__name__}: {reason}")
     _slim_attention(inner)
-    inner.__class__ = _lean_class(type(inner))
+    inner.__class__ = _lean_class(inner.__class__)
     # A model that accelerate has spread over several cards calls this instead.
     if "_old_forward" in vars(inner):
         inner._old_forward = MethodType(type(inner).forward, inner)

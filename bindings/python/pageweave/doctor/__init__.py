@@ -21,15 +21,12 @@ def examine(assumed_card: str | None = None) -> dict[str, Any]:
 
 
 def _card_line(card: dict[str, Any]) -> str:
-    link = card["link"]
-    return "{}, sm_{}{}, {:.1f} GiB; virtual memory {}; link {}".format(
-        card["name"],
-        *card["capability"],
-        card["memory_bytes"] / _GIB,
-        card["virtual_memory"],
-        "PCIe {generation} x{width}, {gigabytes_per_second} GB/s at most".format(**link)
-        if link
-        else "unknown",
+    major, minor = card["capability"]
+    link = "PCIe {generation} x{width}, {gigabytes_per_second} GB/s at most"
+    link = link.format(**card["link"]) if card["link"] else "unknown"
+    return (
+        f"{card['name']}, sm_{major}{minor}, {card['memory_bytes'] / _GIB:.1f} GiB; virtual memory "
+        f"{card['virtual_memory']}; link {link}"
     )
 
 

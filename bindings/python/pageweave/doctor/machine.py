@@ -103,7 +103,12 @@ def _gpus() -> dict[str, Any]:
         why = "is the CUDA Toolkit's stub" if result == _STUB else f"found no GPU (error {result})"
         return found | {"driver": {"error": f"the driver {why}"}}
 
-    nvml, count, cuda_version, text = _open_nvml(), c_int(), c_int(), ctypes.create_string_buffer(80)
+    nvml, count, cuda_version, text = (
+        _open_nvml(),
+        c_int(),
+        c_int(),
+        ctypes.create_string_buffer(80),
+    )
     cuda.cuDeviceGetCount(byref(count))
     cuda.cuDriverGetVersion(byref(cuda_version))
     if nvml:

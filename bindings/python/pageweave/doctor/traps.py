@@ -4,7 +4,14 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-CARDS = {"m40": (5, 2), "p100": (6, 0), "p40": (6, 1), "v100": (7, 0), "t4": (7, 5), "h100": (9, 0)}
+CARDS: dict[str, tuple[int, ...]] = {
+    "m40": (5, 2),
+    "p100": (6, 0),
+    "p40": (6, 1),
+    "v100": (7, 0),
+    "t4": (7, 5),
+    "h100": (9, 0),
+}
 
 _OLD_STACK = "torch 2.5.1, Triton 3.1.0, bitsandbytes 0.45 to 0.47 and Unsloth 2025.1"
 _NO_TRITON = "plain transformers and PEFT with offload:checkpoints, which need no Triton"
@@ -73,7 +80,8 @@ def _card(
     name: str, capability: tuple[int, ...], packages: dict[str, Any]
 ) -> Iterator[tuple[str, str, str]]:
     triton, bitsandbytes, unsloth, trl = (
-        _numbers(packages["versions"][each]) for each in ("triton", "bitsandbytes", "unsloth", "trl")
+        _numbers(packages["versions"][each])
+        for each in ("triton", "bitsandbytes", "unsloth", "trl")
     )
     card, is_old = "{} (sm_{}{})".format(name, *capability), capability < (7, 0)
     if packages["torch_cuda"] and not _runs_on(packages["torch_architectures"], capability):

@@ -1,0 +1,139 @@
+"""Plants faults in a copy of the product, one at a time, and requires the C tests to notice."""
+
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+CHECKOUT = Path(__file__).resolve().parents[1]
+
+# The fault, its file, the right text, the wrong text, and the tests that must catch it.
+MUTANTS = [
+    (
+        "a copy out that does not wait for its producer",
+        "offload/transfer.c",
+        "PW_TRY(PW_CALL(stream_wait, direct, transfer->ready->handle, 0));",
+        "",
+        "test_offload.c",
+    ),
+    (
+        "a staged copy that does not wait for its producer",
+        "offload/worker.c",
+        "PW_TRY(PW_CALL(stream_wait, job->route->staged, job->ready, 0));",
+        "",
+        "test_offload.c",
+    ),
+    (
+        "a wait for an event that the worker has not recorded yet",
+        "offload/transfer.c",
+        "transfer->in_flight[PW_PAGEABLE] ? pw_job_wait(&transfer->job) : PAGEWEAVE_OK",
+        "PAGEWEAVE_OK",
+        "test_offload.c",
+    ),
+    (
+        "a ring slot reused too soon",
+        "offload/worker.c",
+        "    vacate(used);\n    if (lost_data)",
+        "    if (used->destination)\n        vacate(used);\n    if (lost_data)",
+        "test_offload.c",
+    ),
+    (
+        "a stream that borrows memory without waiting",
+        "allocator/streams.c",
+        "pw_driver.stream_wait(borrower->handle, fence->event->handle, 0) == CUDA_SUCCESS",
+        "true",
+        "test_streams.c",
+    ),
+    (
+        "an early unmap in a trim",
+        "allocator/streams.c",
+        "pw_context_synchronize(device->context);",
+        "PAGEWEAVE_OK;",
+        "test_schedules.c",
+    ),
+    (
+        "an early unmap in a refit",
+        "allocator/stitch.c",
+        "cost < least && pw_view_is_quiet(device, view)",
+        "cost < least",
+        "test_heap.c",
+    ),
+    (
+        "a page in two live views",
+        "allocator/stitch.c",
+        "position < view->usable_pages && device->pages[view->pages[position]].marked",
+        "position < view->usable_pages && device",
+        "test_heap.c",
+    ),
+    (
+        "a page twice in one view",
+        "allocator/stitch.c",
+        "without_repeats(device, view, pw_max(was_usable, work->pages))",
+        "pw_max(was_usable, without_repeats(device, view, work->pages))",
+        "test_heap.c",
+    ),
+    (
+        "a skipped rollback of growth",
+        "allocator/heap.c",
+        "pw_pages_drop(device, share);",
+        "(void)share;",
+        "test_faults.c",
+    ),
+    (
+        "a pinned block reused under its copy",
+        "offload/host_pool.c",
+        "    if (block->uses.first)\n        pw_pending_add",
+        "    if (!block)\n        pw_pending_add",
+        "test_host_pool.c",
+    ),
+    (
+        "an overflowed block reused under its stream",
+        "offload/overflow.c",
+        "PW_TRY(pageweave_host_record_stream(pointer, info.device, info.stream));",
+        "",
+        "test_pressure.c",
+    ),
+]
+
+
+def passes(folder, tests):
+    subprocess.run(["ninja", "-C", folder / "build", "c_tests"], check=True, capture_output=True)
+    variables = dict(os.environ, CK_RUN_CASE=tests, CK_VERBOSITY="silent")
+    return not subprocess.run(
+        [folder / "build" / "c_tests"], env=variables, capture_output=True
+    ).returncode
+
+
+def main():
+    missed = []
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        for name in ("allocator", "offload", "include", "bindings", "bench", "tests"):
+            shutil.copytree(CHECKOUT / name, folder / name)
+        shutil.copy(CHECKOUT / "CMakeLists.txt", folder)
+        configure = [
+            "cmake",
+            "-S",
+            folder,
+            "-B",
+            folder / "build",
+            "-GNinja",
+            "-DPAGEWEAVE_TESTS=ON",
+        ]
+        configure += ["-DCMAKE_BUILD_TYPE=Debug", f"-DPython_EXECUTABLE={sys.executable}"]
+        subprocess.run(configure, check=True, capture_output=True)
+        assert passes(folder, "test_heap.c"), "the tests fail with no fault planted"
+        for fault, name, right, wrong, tests in MUTANTS:
+            original = (folder / name).read_text()
+            assert original.count(right) == 1, f"{name} has changed: plant {fault} anew"
+            (folder / name).write_text(original.replace(right, wrong))
+            missed += [fault] if passes(folder, tests) else []
+            print(f"{'MISSED' if fault in missed else 'caught'}: {fault}", flush=True)
+            (folder / name).write_text(original)
+    return len(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

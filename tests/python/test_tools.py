@@ -1,0 +1,161 @@
+"""`pageweave bench` and `pageweave simulate`, as installed."""
+
+import html.parser
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import pageweave
+from harness import GIB, MIB, environment
+from test_traces import snapshot
+
+pytestmark = pytest.mark.once
+MARKUP = "<img src=x onerror=alert(1)>[red]$x^{$"
+
+
+def command(*arguments, cwd, status=0, variables=None):
+    variables = variables or {k: v for k, v in os.environ.items() if not k.endswith("ALLOC_CONF")}
+    done = subprocess.run(
+        [sys.executable, "-m", "pageweave", *map(str, arguments)],
+        cwd=cwd,
+        env=variables | {"COLUMNS": "200"},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == status, done.stdout[-2000:] + done.stderr[-4000:]
+    return done
+
+
+def test_bench_compares_allocators_on_a_pattern(tmp_path):
+    plug_in = (
+        f"{Path(pageweave.__file__).with_name('libpageweave.so')}:pageweave_malloc:pageweave_free"
+    )
+    arguments = ("--work", "checkerboard", "--steps=4", "--plugin", plug_in, "--json")
+    results = json.loads(command("bench", *arguments, cwd=tmp_path).stdout)
+    [work] = results["work"]
+    found = work["allocators"]
+    assert results["simulated"]
+    assert "simulator" in results["sources"]["memory"]
+    assert found["cudaMallocAsync"] == {"error": "it needs a real card"}
+    assert found["pageweave"]["handles_per_step"] == 0
+    held = {name: each["peak_held"] for name, each in found.items() if "error" not in each}
+    assert held["pageweave"] == held["pageweave-c"] == held["libpageweave.so:pageweave_malloc"]
+    rivals = [held[name] for name in ("native", "expandable", "jemalloc")]
+    assert work["peak_live"] < held["pageweave"] < 0.8 * min(rivals)
+    assert (
+        work["peak_live"] < found["pageweave"]["smallest_card"] < found["native"]["smallest_card"]
+    )
+    assert "<svg" in (tmp_path / "pageweave-bench.html").read_text()
+
+
+class Page(html.parser.HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = set(), ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        self.tags.add(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_bench_takes_its_figures_from_a_card_where_there_is_one_and_keeps_names_as_text(tmp_path):
+    """The simulator stands in for the card, as a driver that the command has not started."""
+    (tmp_path / f"{MARKUP}.pickle").write_bytes(snapshot(name=f"{MARKUP}\x1b[2J"))
+    (tmp_path / "pageweave-bench.html").write_text("an earlier report")
+    arguments = ("--trace", f"{MARKUP}.pickle", "--allocator", "pageweave-c", "cudaMalloc")
+    done = command(
+        "bench", *arguments, "CUDAMALLOCASYNC", cwd=tmp_path, variables=environment(None)
+    )
+    assert "measured on Simulated Tesla M40" in done.stdout
+    assert "not run" not in done.stdout
+    assert "host time" in done.stdout
+    assert done.stdout.count(MARKUP) >= 2
+    assert "\x1b[2J" not in done.stdout
+    assert (tmp_path / "pageweave-bench.html").read_text() == "an earlier report"
+    page = Page((tmp_path / "pageweave-bench-1.html").read_text())
+    assert not page.tags & {"img", "script", "link"}
+    assert page.text.count(MARKUP) >= 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (["--trace", "missing.csv"], "missing.csv cannot be used: No such file"),
+        (["--plugin", "libx.so"], "LIB:ALLOC:FREE"),
+        (["--html", "no/such/folder.html"], "cannot be written"),
+    ],
+)
+def test_bench_refuses_bad_input_before_it_starts(arguments, words, tmp_path):
+    assert words in command("bench", *arguments, cwd=tmp_path, status=2).stderr
+
+
+def test_offload_with_64_mib_pinned_is_within_1_percent_where_blocking_copies_are_not():
+    """In the cost model, whose times are the same in every run."""
+    from suite import offload
+
+    plain, ours, blocking = (offload.measure(offload.WAYS[index], "m40", 1) for index in (1, 3, 5))
+    assert ours["step_seconds"] < 1.01 * plain["step_seconds"] < blocking["step_seconds"]
+    assert ours["peak_pinned"] <= 64 * MIB
+
+
+def test_a_real_job_is_recorded_in_steps():
+    from suite import jobs
+
+    trace = jobs.record("vision", 3)
+    assert trace.steps == 3
+    assert trace.peak_live > GIB
+
+
+SCRIPT = """
+import sys, torch
+mask = torch.ones(2, 4096, dtype=torch.bool).cuda()
+weight = torch.empty(1 << 14, 1 << 14, device=f"cuda:{torch.cuda.device_count() - 1}")
+staged = torch.empty(100 << 20, dtype=torch.uint8, pin_memory=True)
+if mask.all():
+    scores = torch.empty(1, int(sys.argv[1]), 16384, 16384, device="cuda")
+if weight.sum() > 0:
+    print("never")
+torch.save(mask, "new.pt")
+torch.save(mask, "real.pt")
+"""
+
+
+def test_simulate_says_what_fits_and_what_it_cannot_know_and_spares_real_weights(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "real.pt").write_text("trained for a week")
+    text = command(
+        "simulate", "--card", "M40", "--", sys.executable, "train.py", 8, cwd=tmp_path
+    ).stdout
+    assert "it fits" in text
+    assert "Peak device memory, GPU 0: 9.0" in text
+    assert "8.00 GiB  float32 [1, 8, 16384, 16384], from empty at" in text
+    assert "attention matrices" in text
+    assert "pageweave.lean" in text
+    assert [line[-10:] for line in text.splitlines() if "branched on" in line] == ["train.py:8"]
+    assert "new.pt was saved with meaningless values" in text
+    assert "before it could replace or delete real.pt" in text
+    assert (tmp_path / "real.pt").read_text() == "trained for a week"
+
+
+def test_simulate_names_the_line_that_would_fail(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    arguments = ("--card=p40", "--cards=2", "--pinned=50M", "--json", "train.py", 24)
+    answer = json.loads(command("simulate", *arguments, cwd=tmp_path, status=1).stdout)
+    [process] = answer["processes"]
+    assert answer["fits"] is False
+    assert "train.py:7: scores = torch.empty" in process["ended_by"]["line"]
+    assert process["devices"]["1"]["peak_allocated"] == GIB
+    assert process["peak_pinned"] <= 50 * MIB < process["peak_pageable"]
+
+
+def test_simulate_has_no_answer_for_a_script_that_breaks_or_uses_no_gpu(tmp_path):
+    done = command("simulate", "--wsl", sys.executable, "-c", "1 / 0", cwd=tmp_path, status=2)
+    assert "there is no answer" in done.stdout
+    assert "ZeroDivisionError" in done.stderr

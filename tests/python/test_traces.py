@@ -1,0 +1,121 @@
+"""Reading users' traces and snapshots."""
+
+import gzip
+import os
+import pickle
+import random
+
+import pytest
+
+from suite import traces
+
+pytestmark = pytest.mark.once
+
+TEXT = "# pageweave trace 1\na,7,1000,0,0\na,8,3000,5,0\nf,7,1000,0,0\ns\na,7,500,0,1\n"
+
+
+def snapshot(name="forward"):
+    frames = [{"filename": "train.py", "line": 3, "name": name}]
+    events = [
+        ("free_requested", 100, 50),
+        ("free_completed", 100, 50),
+        ("alloc", 200, 3 << 20),
+        ("oom", 0, 1 << 40),
+        ("alloc", 100, 70),
+    ]
+    trace = [
+        {"action": a, "addr": b, "size": c, "stream": 0, "frames": frames} for a, b, c in events
+    ]
+    blocks = [{"state": "inactive", "size": 8}, {"state": "active_allocated", "size": 512}]
+    return pickle.dumps(
+        {"segments": [{"address": 900, "blocks": blocks}], "device_traces": [trace]}
+    )
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, device=None):
+        (tmp_path / "file").write_bytes(content.encode() if isinstance(content, str) else content)
+        return traces.read(tmp_path / "file", device)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        TEXT,
+        TEXT.rstrip(),
+        TEXT.replace("\n", "\r\n").encode("utf-8-sig"),
+        TEXT.encode("utf-16"),
+        TEXT.replace(",", "; ").replace("\n", "\n\n"),
+        "op,id,bytes,stream,device\n" + TEXT.upper().replace(",", "\t"),
+        gzip.compress(TEXT.encode()),
+    ],
+    ids=range(7),
+)
+def test_a_trace_as_people_save_it(read, content):
+    assert list(read(content)) == [(0, 0, 1000, 0), (0, 1, 3000, 1), (1, 0, 1000, 0), (2, 0, 0, 0)]
+    assert read(content, device=1).peak_live == 500
+
+
+def test_a_snapshot_includes_what_was_there_before_its_history(read):
+    trace = read(snapshot())
+    assert (trace.peak_live, trace.largest[1]) == (512 + (3 << 20) + 70, "forward (train.py:3)")
+
+
+class Hostile:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "no allocation"),
+        (TEXT[:-6], "cut off in line 6"),
+        (gzip.compress(TEXT.encode())[:-9], "cut off"),
+        (snapshot()[:-20], "cut off"),
+        (TEXT.replace("trace 1", "trace 2"), "newer pageweave"),
+        (TEXT.replace("f,7", "f,9"), "line 4: block 9 is freed"),
+        (TEXT.replace("3000", "-3"), "not the size"),
+        ("name,age\n", "not a trace"),
+        (b"\x89PNG\xff\x00", "neither"),
+        (b"PK\x03\x04", "zip archive"),
+        (pickle.dumps([1]), "not a memory snapshot"),
+        (pickle.dumps({"device_traces": [[]]}), "_record_memory_history"),
+        (pickle.dumps({"device_traces": [[7]]}), "damaged memory snapshot"),
+        (pickle.dumps({"device_traces": Hostile()}), "would run code"),
+        (b"\x80\x02Nr\xff\xff\xff\x7f.", "far more memory"),
+    ],
+    ids=range(15),
+)
+def test_a_bad_file_is_explained(read, content, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(traces.TraceError, match=f"cannot be used: .*{cause}"):
+        read(content)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_an_oversized_file_is_not_unpacked(read, monkeypatch):
+    monkeypatch.setattr(traces, "LARGEST_FILE", 1 << 20)
+    with pytest.raises(traces.TraceError, match="too large"):
+        read(gzip.compress(b"s\n" * (1 << 20)))
+
+
+@pytest.mark.parametrize(
+    "sample", [TEXT.encode(), gzip.compress(TEXT.encode(), mtime=0), snapshot()], ids=range(3)
+)
+def test_mutated_files_are_read_or_explained(read, sample):
+    draw, outcomes = random.Random(0), set()
+    for _ in range(4000):
+        mutated = bytearray(sample)
+        for _ in range(draw.randint(1, 3)):
+            at = draw.randrange(len(mutated))
+            spliced = sample[draw.randrange(len(sample)) :][: draw.randrange(6)]
+            mutated[at : at + draw.randrange(3)] = draw.choice([draw.randbytes(1), spliced])
+        try:
+            outcomes.add(read(bytes(mutated)).peak_live > 0)
+        except traces.TraceError:
+            outcomes.add("explained")
+    assert outcomes == {True, "explained"}
