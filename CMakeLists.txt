@@ -111,7 +111,8 @@ if(PAGEWEAVE_TESTS)
   add_executable(c_tests ${test_sources} ${core_sources} bindings/pluggable.c)
   # Check's macros compare everything as intmax_t.
   set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -Wno-sign-conversion)
-  target_link_libraries(c_tests simgpu PkgConfig::CHECK)
-  target_link_options(c_tests PRIVATE
+  # A sanitizer's dlopen ignores the run path, so NVML is loaded from the start.
+  target_link_libraries(c_tests simgpu simgpu_nvml PkgConfig::CHECK)
+  target_link_options(c_tests PRIVATE LINKER:--no-as-needed
     LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=pthread_create)
 endif()

@@ -5,6 +5,8 @@ STACKS := 2.5.1 2.11.0
 MATRIX ?= 2.3.1 2.5.1 2.7.1 2.11.0 2.16.0
 DEMO_STACK ?= 2.5.1
 export PYTHON
+# Without cached bytecode, each of some hundred test processes would compile PyTorch anew.
+unexport PYTHONDONTWRITEBYTECODE
 export CONDA_JEMALLOC := $(ENVS)/jemalloc
 export PATH := $(ENVS)/tools/bin:$(PATH)
 
@@ -63,7 +65,7 @@ test-coverage: build-coverage
 	$(call both,python tests/mutants.py,build/coverage/c_tests)
 	CK_EXCLUDE_TAGS=sweep LD_PRELOAD=libjemalloc.so.2 build/coverage/c_tests
 	gcovr build/coverage --filter allocator/ --filter offload/ --txt-metric branch \
-		--merge-mode-functions merge-use-line-min --fail-under-branch 90
+		--merge-mode-functions merge-use-line-min --gcov-suspicious-hits-threshold 0 --fail-under-branch 90
 
 # 200 seeds of 500,000 operations.
 soak: c-tools

@@ -51,7 +51,7 @@ struct pageweave_ledger {
     size_t released_bytes;
     pw_forecast forecast;
     void (*run_errands)(pageweave_ledger *ledger);
-    pageweave_ledger *next_spillable;
+    pageweave_ledger *next_spillable, *opened_before;
 };
 
 /* Whether some ledger on the device answers shortages. */

@@ -33,13 +33,14 @@ class _Plan(ctypes.Structure):
 
 _allocator: Allocator
 _plan: _Plan
+_resizable: bool  # otherwise a smaller card is made by filling the rest
 
 
 def _start(capacity: int, roomy: int) -> ctypes.CDLL:
     replayer = allocators.replayer()
-    if simgpu.is_active():
+    if _resizable:
         simgpu.configure(f"memory:{capacity or roomy}")
-    if not replayer.replay_start(c_size_t(0 if simgpu.is_active() else capacity)):
+    if not replayer.replay_start(c_size_t(0 if _resizable else capacity)):
         raise children.ChildError("the driver could not be started")
     if _allocator.source == "torch":
         import torch
@@ -113,9 +114,11 @@ def _measure(trace: Trace, threads: int, timed: bool) -> dict[str, Any]:
     return result
 
 
-def in_child(allocator: dict[str, Any], path: str, threads: int, timed: bool) -> dict[str, Any]:
-    global _allocator, _plan
-    _allocator = Allocator(**allocator)
+def in_child(
+    allocator: dict[str, Any], path: str, threads: int, timed: bool, resizable: bool
+) -> dict[str, Any]:
+    global _allocator, _plan, _resizable
+    _allocator, _resizable = Allocator(**allocator), resizable
     trace = pickle.loads(Path(path).read_bytes())
     address, words = trace.operations.buffer_info()
     functions = [ctypes.cast(each, c_void_p) for each in allocators.functions(_allocator)]
@@ -130,6 +133,6 @@ def measure(allocator: Allocator, trace: Trace, card: str | None, threads: int, 
     more = allocators.jemalloc_variables() if allocator.source == "jemalloc" else {}
     with tempfile.NamedTemporaryFile() as file:
         Path(file.name).write_bytes(pickle.dumps(trace))
-        arguments = [dataclasses.asdict(allocator), file.name, threads, timed]
+        arguments = [dataclasses.asdict(allocator), file.name, threads, timed, bool(card)]
         settings = card and f"card:{card},context:0,addresses:32T,schedule:eager"
         return children.run(__name__, arguments, allocator.conf, settings, **more)

@@ -23,7 +23,7 @@ def train(
     """Two steps, so that the optimizer's state is there. `repeat_heads` is half of lean."""
     base = finetune.base_model(shape, "cuda")
     base.config._attn_implementation = attention
-    if repeat_heads:
+    if repeat_heads and hasattr(sdpa_attention, "use_gqa_in_sdpa"):
         sdpa_attention.use_gqa_in_sdpa = lambda *_: False
     base.enable_input_require_grads()
     lora = LoraConfig(r=16, target_modules=finetune.PROJECTIONS, task_type="CAUSAL_LM")

@@ -28,7 +28,7 @@ static bool is_due(void) {
 /* NOLINTBEGIN(bugprone-reserved-identifier, bugprone-macro-parentheses): the linker's names */
 #define WRAP(type, name, failure, parameters, arguments)                                           \
     type __real_##name parameters;                                                                 \
-    type __wrap_##name parameters;                                                                 \
+    __attribute__((visibility("default"))) type __wrap_##name parameters;                          \
     type __wrap_##name parameters { return is_due() ? failure : __real_##name arguments; }
 
 WRAP(void *, malloc, NULL, (size_t size), (size))

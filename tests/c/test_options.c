@@ -1,5 +1,6 @@
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "allocator/base/options.h"
 #include "tests/c/support.h"
@@ -54,6 +55,30 @@ TEST(the_keys_of_pytorch_are_handed_back) {
                            theirs, sizeof theirs));
     ck_assert_str_eq(theirs, "expandable_segments:True,roundup_power2_divisions:[32:256,>:1]");
     ck_assert(!fixed()->stitch);
+}
+END_TEST
+
+TEST(words_have_their_usual_synonyms) {
+    OK(pageweave_configure("offload:checkpoint,overflow:off,page_size:auto", NULL, 0));
+    pageweave_offload_mode mode = 0;
+    OK(pageweave_get_offload_mode(&mode));
+    ck_assert_int_eq(mode, PAGEWEAVE_OFFLOAD_CHECKPOINTS);
+    OK(pageweave_configure("offload:False", NULL, 0));
+    OK(pageweave_get_offload_mode(&mode));
+    ck_assert_int_eq(mode, PAGEWEAVE_OFFLOAD_OFF);
+    ck_assert_uint_eq(fixed()->overflow, 0);
+}
+END_TEST
+
+TEST(a_long_trace_is_written_as_it_goes_and_may_be_at_home) {
+    enter_scratch_folder();
+    setenv("HOME", ".", 1);
+    start("", "trace:~/trace.csv");
+    for (int i = 0; i < 5000; i++)
+        OK(pageweave_release(allocate(100, NULL)));
+    struct stat status;
+    ck_assert_int_eq(stat("trace.csv", &status), 0);
+    ck_assert_int_gt(status.st_size, 100 * KIB);
 }
 END_TEST
 

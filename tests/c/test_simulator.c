@@ -22,6 +22,7 @@ static void wait_if(bool wanted, CUstream waiter, CUstream other) {
     DRIVER(cuEventRecord(event, other));
     if (wanted)
         DRIVER(cuStreamWaitEvent(waiter, event, 0));
+    DRIVER(cuEventDestroy(event));
 }
 
 static int kernel(CUdeviceptr address, bool writes, CUstream stream) {

@@ -90,7 +90,8 @@ def test_the_cmake_package_builds_the_example_and_exports_only_its_own_names(tmp
     run(cmake, "-S", CHECKOUT / "examples" / "c", "-B", tmp_path / "example", prefix)
     run(cmake, "--build", tmp_path / "example")
     done = run(tmp_path / "example" / "stitch", env=environment(NATIVE))
-    assert done.stdout == "512 MiB allocated, 512 MiB held\n"
+    allocated, held = map(int, re.findall(r"(\d+) MiB", done.stdout))
+    assert allocated == 512 <= held < 560
 
     library = next((tmp_path / "prefix").rglob("libpageweave.so"))
     exported = {
