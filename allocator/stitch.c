@@ -1,14 +1,12 @@
 /* Choosing a view's pages, and mapping them. To refit a view is to remap just those of its pages
- * that are taken. While a view is planned, the marked pages are those
- * that are free and not yet part of it. */
+ * that are taken. While a view is planned, the marked pages are free and not yet part of it. */
 #include "allocator/stitch.h"
 
 #include "allocator/pages.h"
 #include "allocator/views.h"
 
 enum {
-    /* A refit spoils a view that might have been wanted again, so it has to save most of the work.
-     */
+    /* A refit spoils a view that might be wanted again, so it has to save most of the work. */
     REFIT_PERCENT = 40,
     FEWEST_PAGES_TO_REFIT = 16,
     /* Each older view is less likely to be nearly right, and costs a walk over its pages. */
@@ -210,7 +208,9 @@ pageweave_status pw_stitch(pw_device *device, pw_block *block) {
         status = remap(device, view, &work);
     if (status == PAGEWEAVE_OK)
         pw_view_occupy(device, view, block);
-    device->churn.stitched_pages += (size_t)(device->stats.map_calls - mapped);
+    /* A frozen view is a sign of settling, not of churn. */
+    if (view && !view->frozen)
+        device->churn.stitched_pages += (size_t)(device->stats.map_calls - mapped);
     free(work.runs);
     return status;
 }

@@ -41,7 +41,7 @@ def _other(name: str) -> Callable[[int], Iterable[object]]:
 
 JOBS: dict[str, Callable[[int], Iterable[object]]] = {
     "llama": _finetune,
-    "llama_fixed": lambda steps: _finetune(min(steps, 24), "--tokens", "1024", "1024"),
+    "llama_fixed": lambda steps: _finetune(steps, "--tokens", "1024", "1024"),
     "t5": _t5,
     "evaluation": _other("concatenate_logits"),
     "generation": _other("generate"),
