@@ -46,6 +46,10 @@ file(GLOB core_sources CONFIGURE_DEPENDS allocator/*.c allocator/base/*.c offloa
 add_library(core OBJECT ${core_sources} bindings/pluggable.c)
 set_source_files_properties(bindings/pluggable.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 add_library(pageweave SHARED $<TARGET_OBJECTS:core>)
+# clang-tidy reads the same files in the build of the tests.
+if(PAGEWEAVE_TESTS)
+  set_target_properties(core PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+endif()
 # The hit path runs through half a dozen files.
 if(has_link_time_optimization AND CMAKE_BUILD_TYPE MATCHES Rel)
   set_target_properties(core pageweave PROPERTIES INTERPROCEDURAL_OPTIMIZATION ON)

@@ -5,6 +5,7 @@ STACKS := 2.5.1 2.11.0
 MATRIX ?= 2.3.1 2.5.1 2.7.1 2.11.0 2.16.0
 DEMO_STACK ?= 2.5.1
 export PYTHON
+export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Without cached bytecode, each of some hundred test processes would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
 export CONDA_JEMALLOC := $(ENVS)/jemalloc
@@ -14,8 +15,8 @@ C_FILES = $(shell find allocator offload include bench bindings examples tests -
 CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(CI),ON,OFF) \
 	-DPython_EXECUTABLE="$(ENVS)/tools/bin/python" --log-level=WARNING
 
-.PHONY: build tools c-tools demo test test-c test-rigour test-sanitizers test-coverage soak \
-	test-matrix test-gpu adapters wheel lint format clean
+.PHONY: build tools test-tools build-tests package demo test test-c test-rigour test-sanitizers \
+	test-coverage soak test-matrix test-gpu adapters wheel lint lint-c lint-python format clean
 .NOTPARALLEL:
 
 build: tools
@@ -26,31 +27,40 @@ tools:
 	@scripts/system-packages.sh g++
 	@scripts/environment.sh "$(ENVS)" tools
 
-install-%: tools
+package: tools
+	rm -rf build/package
+	python -m pip wheel -q --no-deps -w build/package .
+
+install-%: package
 	@scripts/environment.sh "$(ENVS)" $*
-	"$(ENVS)/$*/bin/python" -m pip install -q --disable-pip-version-check --force-reinstall --no-deps .
+	"$(ENVS)/$*/bin/python" -m pip install -q --force-reinstall --no-deps build/package/*.whl
 
 demo: build install-$(DEMO_STACK)
 	"$(ENVS)/$(DEMO_STACK)/bin/python" bench/demo.py
 
-test: test-c lint test-rigour $(STACKS:%=test-torch-%) $(STACKS:%=test-extras-%)
-
 # Runs two commands side by side, and fails if either does.
 both = $(1) & first=$$!; $(2); second=$$?; wait $$first && exit $$second
 
-c-tools: tools
-	@scripts/system-packages.sh check pkg-config libjemalloc2
+# Two lanes keep the cores busy while PyTorch downloads. What they share is made first.
+LANE = $(MAKE) --no-print-directory -o tools -o build -o build-tests
+test: build-tests
+	$(call both,$(LANE) test-c lint-c test-rigour,$(LANE) lint-python $(STACKS:%=test-torch-%) $(STACKS:%=test-extras-%))
 
-test-c: c-tools
+test-tools: tools
+	@scripts/system-packages.sh check pkg-config libjemalloc2 git clang-format clang-tidy
+
+build-tests: test-tools
 	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
 	cmake --build build
+
+test-c: build-tests
 	$(call both,build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
 
 # The C tests again, built with these flags.
 FLAGS_asan = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 FLAGS_tsan = -O1 -fsanitize=thread
 FLAGS_coverage = -O0 --coverage -fprofile-update=atomic -DCOVERAGE
-build-%: c-tools
+build-%: test-tools
 	$(CONFIGURE) -B build/$* -DPAGEWEAVE_TESTS=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="$(FLAGS_$*)"
 	cmake --build build/$* --target c_tests
 
@@ -68,16 +78,13 @@ test-coverage: build-coverage
 		--merge-mode-functions merge-use-line-min --gcov-suspicious-hits-threshold 0 --fail-under-branch 90
 
 # 200 seeds of 500,000 operations.
-soak: c-tools
-	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
-	cmake --build build
+soak: build-tests
 	seq 1000 20 1199 | xargs -P "$$(nproc)" -I @ env CK_RUN_CASE=test_schedules.c \
 		SCHEDULE_SEED=@ SCHEDULE_RUNS=20 SCHEDULE_OPERATIONS=500000 build/c_tests
 
 # Tests marked `once` do not depend on the version of PyTorch, so only the oldest stack runs them.
 PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist loadfile
-test-torch-%: build install-%
-	@scripts/system-packages.sh git libjemalloc2
+test-torch-%: build-tests install-%
 	@scripts/conda-jemalloc.sh "$(CONDA_JEMALLOC)"
 	"$(ENVS)/$*/bin/python" $(PYTEST) $(if $(filter 2.5.1,$*),,-m "not once") $(TESTS)
 
@@ -90,22 +97,24 @@ adapters: install-2.11.0
 	"$(ENVS)/2.11.0/bin/python" scripts/prebuild.py build/prebuilt
 
 wheel: adapters
-	python -m pip wheel -q . -w dist -C cmake.define.PAGEWEAVE_PREBUILT="$(CURDIR)/build/prebuilt"
+	python -m pip wheel -q --no-deps . -w dist -C cmake.define.PAGEWEAVE_PREBUILT="$(CURDIR)/build/prebuilt"
 
 # Sets nothing up, because the machine may have no network.
 test-gpu: PATH := $(subst $(ENVS)/tools/bin:,,$(PATH))
 test-gpu:
 	@tests/gpu/run.sh
 
-lint: tools install-2.11.0
-	@scripts/system-packages.sh clang-format clang-tidy check pkg-config
-	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
+lint: lint-c lint-python
+
+lint-c: build-tests
 	@clang-format --dry-run --Werror $(C_FILES)
+	@printf '%s\n' $(filter-out examples/%,$(filter %.c,$(C_FILES))) | xargs -P "$$(nproc)" -n 8 clang-tidy --quiet -p build
+	clang-tidy --quiet examples/c/*.c -- -Iinclude
+
+lint-python: test-tools install-2.11.0
 	ruff format --check .
 	ruff check .
 	mypy --python-executable "$(ENVS)/2.11.0/bin/python"
-	@printf '%s\n' $(filter-out examples/%,$(filter %.c,$(C_FILES))) | xargs -P "$$(nproc)" -n 8 clang-tidy --quiet -p build
-	clang-tidy --quiet examples/c/*.c -- -Iinclude
 	"$(ENVS)/2.11.0/bin/python" scripts/check_adapter.py --tidy
 
 format: tools

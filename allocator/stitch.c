@@ -148,7 +148,7 @@ static pageweave_status remap(pw_device *device, pw_view *view, const plan *work
     }
     size_t usable = without_repeats(device, view, pw_max(was_usable, work->pages));
     size_t run_count = runs_in(view->pages, usable, work->runs);
-    pw_run *runs = realloc(view->runs, run_count * sizeof *runs);
+    pw_run *runs = realloc(view->runs, pw_max(run_count, 1) * sizeof *runs);
     if (!runs)
         return PW_NO_METADATA();
     view->runs = memcpy(runs, work->runs, run_count * sizeof *runs);

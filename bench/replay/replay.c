@@ -48,12 +48,12 @@ typedef struct {
 
 typedef struct {
     const replay_plan *plan;
-    int number;
     CUstream streams[REPLAY_STREAMS];
     slot *slots;
     pthread_barrier_t *together;
     double pair;
     uint32_t *calls;
+    int number;
     bool completed;
 } player;
 
@@ -75,8 +75,9 @@ static bool set_up(player *self) {
 }
 
 static void vacate(const player *self, slot *held) {
-    self->plan->release(held->block, (size_t)held->made_by->size, 0,
-                        self->streams[held->made_by->stream]);
+    if (held->block)
+        self->plan->release(held->block, (size_t)held->made_by->size, 0,
+                            self->streams[held->made_by->stream]);
     held->block = NULL;
 }
 
@@ -148,10 +149,9 @@ static bool pass(player *self, bool each_call) {
             self->calls[i] = (uint32_t)pw_min((size_t)(own_time() - before), UINT32_MAX);
     }
     double pair = 2 * (double)(own_time() - began) / (double)plan->count;
-    self->pair = self->pair && self->pair < pair ? self->pair : pair;
+    self->pair = self->pair > 0 && self->pair < pair ? self->pair : pair;
     for (size_t i = 0; self->completed && i < plan->slots; i++)
-        if (self->slots[i].block)
-            vacate(self, &self->slots[i]);
+        vacate(self, &self->slots[i]);
     return self->completed && fits;
 }
 
@@ -203,7 +203,8 @@ bool replay_time(const replay_plan *plan, int threads, double nanoseconds[3]) {
         nanoseconds[0] += players[i].pair / threads;
     }
     qsort(calls, count, sizeof *calls, ascending);
-    const double overhead = clock_cost(), found[] = {calls[count / 2], calls[count * 99 / 100]};
+    const uint32_t found[] = {calls[count / 2], calls[count * 99 / 100]};
+    const double overhead = clock_cost();
     for (size_t i = 0; i < 2; i++)
         nanoseconds[1 + i] = found[i] > overhead ? found[i] - overhead : 0;
     free(calls);

@@ -37,7 +37,7 @@ TEST_LOOP(data_comes_back_whole_under_any_cap, 2 * COUNT(caps)) {
         forward(saved, ledger, size, stream);
         ck_assert_int_eq(device_stats().blocks[PAGEWEAVE_ALL].current, 0);
         backward(saved, ledger, stream);
-        moved += LAYERS * size;
+        moved += LAYERS * (int64_t)size;
     }
     pageweave_offload_stats stats = offload_stats();
     ck_assert_int_eq(stats.bytes_to_host, moved);
