@@ -98,7 +98,8 @@ def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
         raise TraceError(f"it has format {version[1]}, which needs a newer pageweave")
     lines = text.splitlines()
     # pageweave ends every line that it writes.
-    if version and not text.endswith(("\n", "\r")) and lines[-1].count(",") < 4:
+    unfinished = lines and lines[-1][:1] in ("a", "f") and lines[-1].count(",") < 4
+    if version and unfinished and not text.endswith(("\n", "\r")):
         raise TraceError(f"it is cut off in line {len(lines)}; delete that line to use the rest")
     for number, line in enumerate(lines, 1):
         fields = _FIELD_SEPARATOR.split(line.replace('"', "").strip(" \t,;"))

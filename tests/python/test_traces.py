@@ -59,6 +59,10 @@ def test_a_trace_as_people_save_it(read, content):
     assert read(content, device=1).peak_live == 500
 
 
+def test_a_trace_may_end_with_a_step_and_no_newline(read):
+    assert read("# pageweave trace 1\na,1,2,0,0\ns").steps == 1
+
+
 def test_a_snapshot_includes_what_was_there_before_its_history(read):
     trace = read(snapshot())
     assert (trace.peak_live, trace.largest[1]) == (512 + (3 << 20) + 70, "forward (train.py:3)")

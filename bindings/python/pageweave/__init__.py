@@ -33,14 +33,15 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> object:
+    # The hook's own imports ask here first, and must not pay for importlib.
+    if name not in __all__ and name != "__version__":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module
 
     if name == "__version__":
         return import_module("importlib.metadata").version(__name__)
     if name == "unsloth":
         return import_module(".unsloth", __name__)
-    if name not in _HOMES:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f".{_HOMES[name]}", __name__), name)
 
 
