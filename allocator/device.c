@@ -7,13 +7,14 @@ static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static pw_device *_Atomic devices[PW_MAX_DEVICES];
 static atomic_int ordinals_used;
 
-/* A partly used page wastes memory, and every page costs driver calls. 6 MiB keeps both small
- * on the cards people train on; a smaller card gets at least a thousand pages. */
+/* A job wastes some twenty pages that are partly used, and every page costs driver calls. With
+ * about as many pages, a small card loses no larger a share than a large one. */
 static size_t choose_page_size(const pw_device *device) {
+    enum { FEWEST_PAGES = 3500 };
     size_t size = device->options->page_size;
     if (size == PW_AUTO) {
         size = 6 * PW_MIB;
-        while (size > PW_SLAB_SIZE && device->limit / size < 1000)
+        while (size > PW_SLAB_SIZE && device->limit / size < FEWEST_PAGES)
             size -= 2 * PW_MIB;
     }
     return device->granularity ? pw_round_up(size, device->granularity) : size;

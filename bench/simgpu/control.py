@@ -24,6 +24,8 @@ def environment(settings: str = "", base: Mapping[str, str] | None = None) -> di
     if not (folder / "libcuda.so.1").exists():
         raise FileNotFoundError(f"the simulated GPU is not in {folder}; run `make build`")
     variables = dict(os.environ if base is None else base, SIMGPU=settings)
+    # cuDNN's attention, which PyTorch prefers on an H100, is not simulated.
+    variables["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     _prepend(variables, "LD_LIBRARY_PATH", folder)
     # By name, because LD_PRELOAD cannot hold a path with a space in it.
     _prepend(variables, "LD_PRELOAD", "libcuda.so.1")

@@ -286,3 +286,11 @@ def test_exit_is_clean_with_everything_left_behind(ending, status):
     done = python("-c", LEFT_BEHIND + ending, conf=conf, card="card:t4", check=False)
     assert done.returncode == status, done.stderr
     assert not [word for word in ("Error", "ignored", "hazard", "Fatal") if word in done.stderr]
+
+
+@pytest.mark.parametrize("card", [f"card:{name}" for name in simgpu.CARDS])
+@in_child()
+def test_attention_runs_on_every_simulated_card(card):
+    query = torch.empty(1, 8, 4096, 128, dtype=torch.half, device="cuda", requires_grad=True)
+    torch.nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
+    assert torch.cuda.max_memory_allocated() < 8 * 4096 * 4096 * 2
