@@ -327,7 +327,8 @@ void install_device_allocator() {
     /* Never destroyed: tensors are freed until the very end of the process. */
     auto *ours = new DeviceAllocator;
     caching::allocator.store(ours);
-    c10::SetAllocator(c10::kCUDA, ours);
+    /* For torch.accelerator. Recent releases register their own at priority 1. */
+    c10::SetAllocator(c10::kCUDA, ours, 1);
 }
 
 } // namespace pageweave

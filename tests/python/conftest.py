@@ -1,12 +1,14 @@
 import torch
 
-from harness import REAL_GPU
+from harness import REAL_GPU, TORCH
 
 
 def pytest_collection_modifyitems(config, items):
-    """Leaves out, rather than skips, the tests that are meant for another kind of machine."""
+    """Leaves out, rather than skips, the tests that are meant for another machine or PyTorch."""
 
     def belongs(item):
+        if any(mark.args > TORCH for mark in item.iter_markers("since")):
+            return False
         if item.get_closest_marker("card_only"):
             return REAL_GPU
         if item.get_closest_marker("two_cards"):

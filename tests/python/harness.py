@@ -13,11 +13,13 @@ import subprocess
 import sys
 import tempfile
 import traceback
+from importlib import metadata
 from pathlib import Path
 
 import simgpu
 
 REAL_GPU = bool(os.environ.get("PAGEWEAVE_TEST_GPU"))
+TORCH = tuple(int(part) for part in metadata.version("torch").split(".")[:2])
 HERE = Path(__file__).resolve().parent
 CHECKOUT = HERE.parents[1]
 WORKLOADS = CHECKOUT / "bench" / "workloads"

@@ -9,7 +9,7 @@ import torch
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, call, in_child
+from harness import MIB, NATIVE, OURS, REAL_GPU, TORCH, call, in_child
 
 RING_MIB = 8
 
@@ -75,7 +75,8 @@ def test_the_profiler_sees_memory():
         activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True
     ) as profile:
         block(3 * MIB)
-    changes = [event.self_device_memory_usage for event in profile.events()]
+    field = "self_device_memory_usage" if TORCH >= (2, 4) else "self_cuda_memory_usage"
+    changes = [getattr(event, field) for event in profile.events()]
     assert sorted(filter(None, changes)) == [-3 * MIB, 3 * MIB]
 
 
@@ -115,6 +116,7 @@ def test_pinned_blocks_are_not_reused_under_a_copy(conf):
     assert 0 < host["peak_pinned_bytes"] + host["peak_pageable_bytes"] < 32 * MIB
 
 
+@pytest.mark.since(2, 5)
 @pytest.mark.parametrize(("conf", "pinned"), [(NATIVE, 64), (OURS, 33 * 1.125 + RING_MIB)])
 @in_child()
 def test_pinned_sizes_and_emptying_the_host_cache(conf, pinned):

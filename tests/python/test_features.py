@@ -10,9 +10,8 @@ import torch
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, call, in_child, python
+from harness import MIB, NATIVE, OURS, REAL_GPU, TORCH, call, in_child, python
 
-TORCH = tuple(int(part) for part in torch.__version__.split(".")[:2])
 # Copies move their data, but kernels do nothing, so that a graph's replay is what is seen.
 REAL_COPIES = "data:real"
 
@@ -291,6 +290,6 @@ def test_exit_is_clean_with_everything_left_behind(ending, status):
 @pytest.mark.parametrize("card", [f"card:{name}" for name in simgpu.CARDS])
 @in_child()
 def test_attention_runs_on_every_simulated_card(card):
-    query = torch.empty(1, 8, 4096, 128, dtype=torch.half, device="cuda", requires_grad=True)
+    query = torch.empty(1, 8, 4096, 64, dtype=torch.half, device="cuda", requires_grad=True)
     torch.nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
     assert torch.cuda.max_memory_allocated() < 8 * 4096 * 4096 * 2

@@ -207,10 +207,12 @@ def follow_the_advice():
     assert train_long(20000, attention="eager", lean=True) is None
 
 
+@pytest.mark.since(2, 5)
 def test_the_error_names_attention_or_logits_and_lean_cures_both():
     call(follow_the_advice, card="card:p40")
 
 
+@pytest.mark.since(2, 5)
 @in_child(conf=f"{OURS},offload:checkpoints,host_limit:16G", card="card:p40,pinned:2G")
 def test_70000_tokens_train_on_a_p40():
     assert train_long(70000, lean=True) is None

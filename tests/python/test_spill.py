@@ -163,7 +163,7 @@ def forward_mode():
     x = leaf()
     with torch.autograd.forward_ad.dual_level():
         dual = torch.autograd.forward_ad.make_dual(x, leaf(1).detach())
-        tangent = torch.autograd.forward_ad.unpack_dual((dual * 2).sin().sum()).tangent
+        tangent = torch.autograd.forward_ad.unpack_dual((dual + dual).sin().sum()).tangent
     return finish(tangent, x)
 
 

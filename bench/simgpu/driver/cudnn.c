@@ -40,8 +40,9 @@ int cudnnBackendGetAttribute(const descriptor *owner, int name, int type, int64_
                              int64_t *count, void *values) {
     (void)type;
     SIM_LOCK();
+    int64_t results = wanted && wanted < ENGINES ? wanted : ENGINES;
     if (count)
-        *count = name == HEURISTIC_RESULTS ? ENGINES : 0;
+        *count = name == HEURISTIC_RESULTS ? results : 0;
     if (name == HEURISTIC_RESULTS)
         for (int engine = 0; engine < wanted && engine < ENGINES; engine++)
             ((descriptor **)values)[engine]->engine = engine;

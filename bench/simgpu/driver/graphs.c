@@ -98,3 +98,7 @@ CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
     }
     return sim_launch(hStream);
 }
+
+CUresult cuStreamIsCapturing(CUstream hStream, CUstreamCaptureStatus *captureStatus) {
+    return sim_capture_info(hStream, captureStatus, NULL, NULL);
+}

@@ -379,17 +379,3 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle_in, unsign
         close(theirs);
     return result;
 }
-
-CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocationHandle handle_in,
-                                      CUmemAllocationHandleType handleType,
-                                      unsigned long long flags) {
-    (void)shareableHandle, (void)handle_in, (void)handleType, (void)flags;
-    return CUDA_ERROR_NOT_SUPPORTED;
-}
-
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle *handle_out, void *osHandle,
-                                        CUmemAllocationHandleType shHandleType) {
-    (void)osHandle, (void)shHandleType;
-    *handle_out = 0;
-    return CUDA_ERROR_NOT_SUPPORTED;
-}

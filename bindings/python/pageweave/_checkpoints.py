@@ -16,6 +16,11 @@ _OPTIONS = {
     for name, parameter in inspect.signature(stock.checkpoint).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY
 } | {"preserve_rng_state", "use_reentrant", "context_fn", "determinism_check", "debug"}
+# What the non-reentrant mode runs, in recent releases and in older ones.
+_GENERATORS = (
+    "_checkpoint_without_reentrant_generator_impl",
+    "_checkpoint_without_reentrant_generator",
+)
 
 
 def stock_function() -> Any:
@@ -89,12 +94,13 @@ def patch_pytorch() -> None:
     """For offload:checkpoints. Scripts bind `checkpoint` early, so what it calls is replaced."""
     function_class = stock_function()
     function_class.apply = classmethod(apply_offloaded)
-    generator = stock._checkpoint_without_reentrant_generator
+    name = next(each for each in _GENERATORS if hasattr(stock, each))
+    generator = getattr(stock, name)
 
     @functools.wraps(generator)
     def offloading_generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
         with _saving.checkpoint_inputs():
             yield from generator(*args, **kwargs)
 
-    stock._checkpoint_without_reentrant_generator = offloading_generator
+    setattr(stock, name, offloading_generator)
     expect_checkpoints("offload:checkpoints needs gradient checkpointing to be turned on")

@@ -1,5 +1,6 @@
 """Saved-tensor hooks that hand what autograd saves to the keeper."""
 
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -96,12 +97,14 @@ def _offloading(layer_inputs_now: bool, first: Iterable[object] = ()) -> Iterato
         for each in first
         if isinstance(each, torch.Tensor) and _is_movable(each) and _is_layer_input(each)
     ]
+    # A block that was never left ends at exit, when this module's names may be gone.
+    is_finalizing = sys.is_finalizing
     try:
         with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack):
             yield
     finally:
         started.clear()
-        for device in devices:
+        for device in () if is_finalizing() else devices:
             _keeper.flush(device)
 
 

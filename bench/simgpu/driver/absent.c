@@ -1,0 +1,12 @@
+/* Functions that some PyTorch insists on finding by name, and that are not simulated. cuda.h is
+ * left out, since it would rename some of them. */
+enum { NOT_SUPPORTED = 801 };
+
+#define ABSENT(name)                                                                               \
+    __attribute__((visibility("default"))) int name(void);                                         \
+    int name(void) { return NOT_SUPPORTED; }
+
+ABSENT(cuMemExportToShareableHandle)
+ABSENT(cuMemImportFromShareableHandle)
+ABSENT(cuMemsetD32Async)
+ABSENT(cuStreamWriteValue32)
