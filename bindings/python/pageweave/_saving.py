@@ -97,15 +97,18 @@ def _offloading(layer_inputs_now: bool, first: Iterable[object] = ()) -> Iterato
         for each in first
         if isinstance(each, torch.Tensor) and _is_movable(each) and _is_layer_input(each)
     ]
-    # A block that was never left ends at exit, when this module's names may be gone.
+    # A block that was never left ends at exit, when the names of modules may be gone.
     is_finalizing = sys.is_finalizing
+    hooks = torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack)
+    hooks.__enter__()
     try:
-        with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack):
-            yield
+        yield
     finally:
-        started.clear()
-        for device in () if is_finalizing() else devices:
-            _keeper.flush(device)
+        if not is_finalizing():
+            hooks.__exit__()
+            started.clear()
+            for device in devices:
+                _keeper.flush(device)
 
 
 @contextmanager
