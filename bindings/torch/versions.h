@@ -6,12 +6,6 @@
 #include <c10/cuda/CUDACachingAllocator.h>
 
 /* Each keeps its text only in the versions that it names. */
-#if TORCH_MINOR >= 4
-#define SINCE_2_4(...) __VA_ARGS__
-#else
-#define SINCE_2_4(...)
-#endif
-
 #if TORCH_MINOR >= 5
 #define SINCE_2_5(...) __VA_ARGS__
 #else

@@ -78,7 +78,7 @@ HooksGetter original_getter;
 std::unique_ptr<autograd::SavedVariableHooks> get_hooks(autograd::Engine *engine) {
     auto theirs = original_getter(engine);
     if (theirs || !at::SavedTensorDefaultHooks::is_enabled()
-                      SINCE_2_4(|| at::SavedTensorDefaultHooks::get_tls_state().is_tracing))
+                      SINCE_2_5(|| at::SavedTensorDefaultHooks::get_tls_state().is_tracing))
         return theirs;
     return std::make_unique<Hooks>();
 }
