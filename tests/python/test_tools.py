@@ -46,9 +46,10 @@ def test_bench_compares_allocators_on_a_pattern(tmp_path):
     assert held["pageweave"] == held["pageweave-c"] == held["libpageweave.so:pageweave_malloc"]
     rivals = [held[name] for name in ("native", "expandable", "jemalloc")]
     assert work["peak_live"] < held["pageweave"] < 0.9 * min(rivals)
-    assert (
-        work["peak_live"] < found["pageweave"]["smallest_card"] < found["native"]["smallest_card"]
-    )
+    # On a full card, native gives back its free segments. Expandable ones have pages of 20 MiB.
+    smallest = {name: found[name]["smallest_card"] for name in held}
+    assert work["peak_live"] == smallest["pageweave"] <= smallest["native"] < held["native"]
+    assert smallest["pageweave"] < smallest["expandable"]
     assert "<svg" in (tmp_path / "pageweave-bench.html").read_text()
 
 
