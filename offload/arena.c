@@ -10,6 +10,15 @@ static unsigned arenas[PW_TIERS];
 static pw_holes *open_holes; /* with open_size: what the request in progress may take */
 static size_t open_size;
 
+/* jemalloc offers an extent back only once. If malloc fails just then, the extent waits for the
+ * next purge, in a list that lies in the extents themselves. */
+typedef struct waiting_extent {
+    size_t size;
+    struct waiting_extent *next;
+} waiting_extent;
+
+static waiting_extent *waiting;
+
 static void *alloc_extent(pw_extent_hooks *hooks, void *wanted, size_t size, size_t alignment,
                           bool *zeroed, bool *committed, unsigned arena) {
     (void)hooks, (void)arena;
@@ -26,11 +35,12 @@ static void *alloc_extent(pw_extent_hooks *hooks, void *wanted, size_t size, siz
 }
 
 /* The extent may be a part of what was taken, or span several takings from one chunk. */
-static bool dalloc_extent(pw_extent_hooks *hooks, void *address, size_t size, bool committed,
-                          unsigned arena) {
-    (void)hooks, (void)committed, (void)arena;
-    if (!pw_ranges_reserve(&pool->ranges, 4))
-        return true;
+static void take_back(void *address, size_t size) {
+    if (!pw_ranges_reserve(&pool->ranges, 4)) {
+        *(waiting_extent *)address = (waiting_extent){size, waiting};
+        waiting = address;
+        return;
+    }
     uintptr_t start = (uintptr_t)address, end = start + size;
     const pw_chunk *chunk = pw_chunks_find(pool, start);
     for (uintptr_t at = start; at < end;) {
@@ -45,6 +55,12 @@ static bool dalloc_extent(pw_extent_hooks *hooks, void *address, size_t size, bo
         if (first < start)
             pw_holes_carve(&pool->ranges, hole, first, start - first);
     }
+}
+
+static bool dalloc_extent(pw_extent_hooks *hooks, void *address, size_t size, bool committed,
+                          unsigned arena) {
+    (void)hooks, (void)committed, (void)arena;
+    take_back(address, size);
     return false;
 }
 
@@ -82,4 +98,12 @@ uintptr_t pw_arena_take(pw_tier tier, size_t size) {
 
 void pw_arena_give(uintptr_t address) { pw_jemalloc_release(&jemalloc, (void *)address); }
 
-void pw_arena_purge(pw_tier tier) { pw_jemalloc_purge(&jemalloc, arenas[tier]); }
+void pw_arena_purge(pw_tier tier) {
+    waiting_extent *extent = waiting;
+    waiting = NULL;
+    for (waiting_extent *next = NULL; extent; extent = next) {
+        next = extent->next;
+        take_back(extent, extent->size);
+    }
+    pw_jemalloc_purge(&jemalloc, arenas[tier]);
+}
