@@ -66,10 +66,13 @@ static pageweave_counter *held_bytes(pw_chunks *chunks, pw_tier tier) {
     return tier == PW_PINNED ? &chunks->stats.pinned_bytes : &chunks->stats.pageable_bytes;
 }
 
+/* The statistics follow the list, so that they agree whenever the lock is released. */
 static void enlist(pw_chunks *chunks, pw_chunk *chunk) {
     pw_holes_give(&chunks->ranges, chunk->holes, chunk->first, 0);
     chunk->next = chunks->list;
     chunks->list = chunk;
+    pw_count_up(held_bytes(chunks, chunk->tier), chunk->size);
+    pw_count_up(&chunks->stats.pinned_chunks, chunk->tier == PW_PINNED);
 }
 
 /* The cap lies somewhere within the refused request, or is on the size of one request. Halving
@@ -107,8 +110,6 @@ pageweave_status pw_chunks_add(pw_chunks *chunks, pw_tier tier, size_t size, siz
     }
     *chunk->first = (pw_range){.start = (uintptr_t)memory, .size = size, .span = chunk};
     enlist(chunks, chunk);
-    pw_count_up(held_bytes(chunks, tier), size);
-    pw_count_up(&chunks->stats.pinned_chunks, tier == PW_PINNED);
     return PAGEWEAVE_OK;
 }
 
@@ -122,6 +123,8 @@ static pw_chunk *delist_smallest_idle(pw_chunks *chunks, pw_tier tier) {
     pw_chunk *chunk = *smallest;
     *smallest = chunk->next;
     pw_holes_carve(&chunks->ranges, chunk->first, chunk->first->start, chunk->size);
+    pw_count_down(held_bytes(chunks, tier), chunk->size);
+    pw_count_down(&chunks->stats.pinned_chunks, tier == PW_PINNED);
     return chunk;
 }
 
@@ -136,8 +139,6 @@ pageweave_status pw_chunks_shed(pw_chunks *chunks, pw_tier tier, size_t target) 
             return status;
         }
         chunks->committed[tier] -= chunk->size;
-        pw_count_down(held_bytes(chunks, tier), chunk->size);
-        pw_count_down(&chunks->stats.pinned_chunks, tier == PW_PINNED);
         pw_stock_put(&chunks->ranges, chunk->first);
         free(chunk);
     }
