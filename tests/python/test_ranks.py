@@ -91,3 +91,6 @@ def test_ddp_and_fsdp_train_to_the_same_bits_on_cards_that_are_too_small(
 
 if __name__ == "__main__":
     run_rank()
+    # gloo's workers outlive their group. With simulated numerics, about one exit in ten then aborts
+    # while Python shuts down, on PyTorch's own allocator too.
+    os._exit(0)
