@@ -195,7 +195,8 @@ PAGEWEAVE_API pageweave_status pageweave_parcel_save(pageweave_parcel *parcel,
                                                      unsigned flags);
 
 /* Copies the data out, after all that `stream` has been given. Past host_limit this fails with
- * PAGEWEAVE_OUT_OF_HOST_MEMORY, and the data stays on the card. */
+ * PAGEWEAVE_OUT_OF_HOST_MEMORY, and the data stays on the card. Another thread may overtake an
+ * errand, so this does nothing for a saved parcel that no longer waits to be sent. */
 PAGEWEAVE_API pageweave_status pageweave_parcel_send(pageweave_parcel *parcel, const void *source,
                                                      pageweave_stream stream);
 

@@ -154,8 +154,9 @@ pageweave_status pageweave_parcel_save(pageweave_parcel *parcel, pageweave_urgen
 pageweave_status pageweave_parcel_send(pageweave_parcel *parcel, const void *source,
                                        pageweave_stream stream) {
     PW_REFUSE_IN_CHILD();
+    bool was_saved = parcel->entered;
     if (parcel->state != PW_WAITING)
-        return out_of_turn("sent");
+        return was_saved ? PAGEWEAVE_OK : out_of_turn("sent");
     withdraw(parcel);
     pageweave_status status = pw_transfer_out(&parcel->transfer, (uintptr_t)source, stream);
     if (status == PAGEWEAVE_OK)

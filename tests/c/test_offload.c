@@ -156,6 +156,32 @@ TEST_LOOP(data_can_be_discarded_in_flight, COUNT(caps)) {
 }
 END_TEST
 
+/* As when another thread sends or claims the parcel between an errand and its keeper's answer. */
+TEST_LOOP(a_send_that_was_overtaken_does_nothing, 4) {
+    static const struct {
+        bool sent, released, claimed;
+    } meanwhile[] = {{.sent = true},
+                     {.sent = true, .released = true},
+                     {.sent = true, .claimed = true},
+                     {.claimed = true}};
+    tensor saved = {.busy = true};
+    start("", "");
+    pageweave_ledger *ledger = new_ledger();
+    OK(save(&saved, ledger, MIB, PAGEWEAVE_MOVE_WHEN_IDLE, NULL));
+    if (meanwhile[_i].sent)
+        OK(pageweave_parcel_send(saved.parcel, saved.block, NULL));
+    if (meanwhile[_i].released)
+        OK(pageweave_parcel_release(saved.parcel));
+    if (meanwhile[_i].claimed)
+        OK(claim(&saved, ledger, NULL));
+    int64_t moved = offload_stats().bytes_to_host;
+    OK(pageweave_parcel_send(saved.parcel, saved.block, NULL));
+    ck_assert_int_eq(offload_stats().bytes_to_host, moved);
+    OK(claim(&saved, ledger, NULL));
+    discard(&saved);
+}
+END_TEST
+
 TEST(calls_out_of_turn_are_refused) {
     pageweave_parcel *parcel = NULL;
     start("", "");

@@ -4,8 +4,8 @@ import contextlib
 import functools
 import gc
 import os
-import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -175,11 +175,8 @@ def trained_by_two_threads(way):
             for seed in range(3):
                 net(seed).backward()
 
-    threads = [threading.Thread(target=train, args=(net,)) for net in nets]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor(len(nets)) as pool:
+        list(pool.map(train, nets))
     return nets[0].gradients() + nets[1].gradients()
 
 

@@ -4,7 +4,7 @@ PyTorch's allocator, and then on pageweave with everything idle forced off the c
 import contextlib
 import functools
 import gc
-import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -180,11 +180,8 @@ def four_threads_on_their_own_streams():
                     hidden = (hidden * 2).sin()
                 [results[index]] = finish(hidden.sum(), x)
 
-    threads = [threading.Thread(target=work, args=(index,)) for index in range(4)]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
+    with ThreadPoolExecutor(len(results)) as pool:
+        list(pool.map(work, range(len(results))))
     return results
 
 
