@@ -2,7 +2,7 @@
 
 import gc
 import pickle
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -90,9 +90,8 @@ def test_a_graph_keeps_its_memory_and_replays():
         del between, dropped, staged
         torch.empty(MIB, pin_memory=True)
         if not REAL_GPU:
-            other = threading.Thread(target=block, args=(64 * MIB,))
-            other.start()
-            other.join()
+            with ThreadPoolExecutor(1) as other:
+                other.submit(block, 64 * MIB).result()
     check_snapshot()
     for value in (1, 2):
         torch.cuda.empty_cache()

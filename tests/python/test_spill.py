@@ -169,8 +169,6 @@ def forward_mode():
 
 @case
 def four_threads_on_their_own_streams():
-    results = [None] * 4
-
     def work(index):
         with simgpu.numerics_if(not REAL_GPU), torch.cuda.stream(torch.cuda.Stream()):
             for _ in range(3):
@@ -178,11 +176,11 @@ def four_threads_on_their_own_streams():
                 hidden = x
                 for _ in range(6):
                     hidden = (hidden * 2).sin()
-                [results[index]] = finish(hidden.sum(), x)
+                [gradient] = finish(hidden.sum(), x)
+        return gradient
 
-    with ThreadPoolExecutor(len(results)) as pool:
-        list(pool.map(work, range(len(results))))
-    return results
+    with ThreadPoolExecutor(4) as pool:
+        return list(pool.map(work, range(4)))
 
 
 @case
