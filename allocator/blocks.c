@@ -39,10 +39,15 @@ static pageweave_status allocate(pw_device *device, pw_block *block, unsigned fl
     pw_class_up(device->stats.active_blocks, size_class, 1);
     pw_class_up(device->stats.active_bytes, size_class, block->size);
     /* Only now: placing may have let other threads use up an earlier reservation. */
-    if (!pw_table_reserve(&device->live)) {
+    status = pw_table_reserve(&device->live) ? PAGEWEAVE_OK : PW_NO_METADATA();
+    /* The next request with this handle may come from another stream. */
+    if (status == PAGEWEAVE_OK && block->stream->kind == PW_ANONYMOUS)
+        status = pw_uses_add_transient(&block->uses, &device->pending, device->context,
+                                       block->stream->handle);
+    if (status != PAGEWEAVE_OK) {
         block->tick = pw_stream_tick(device, block->stream);
         pw_retire(device, block);
-        return PW_NO_METADATA();
+        return status;
     }
     pw_table_add(&device->live, block->address, block);
     pw_class_up(device->stats.blocks, size_class, 1);
@@ -114,15 +119,18 @@ pageweave_status pw_block_release(void *pointer) {
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream) {
+pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream,
+                                        bool transient) {
     pw_device *device = NULL;
     pw_block *block = NULL;
     PW_TRY(lock_owner(pointer, &device, &block));
 
     stream = pw_stream_canonical(stream);
     pageweave_status status = PAGEWEAVE_OK;
-    if (context != device->context || stream != block->stream->handle || block->stream->thread)
-        status = pw_uses_add(&block->uses, context, stream);
+    if (context != device->context || stream != block->stream->handle ||
+        block->stream->kind == PW_PER_THREAD)
+        status = transient ? pw_uses_add_transient(&block->uses, &device->pending, context, stream)
+                           : pw_uses_add(&block->uses, context, stream);
     pthread_mutex_unlock(&device->lock);
     return status;
 }

@@ -10,5 +10,6 @@ pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stre
 
 /* Each gives PAGEWEAVE_INVALID_ARGUMENT for a pointer that is not a live block. */
 pageweave_status pw_block_release(void *pointer);
-pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream);
+pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream,
+                                        bool transient);
 pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *info);

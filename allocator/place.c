@@ -83,11 +83,33 @@ static size_t count_waits(const pw_pending *pending) {
     return count;
 }
 
-static pageweave_status place_with_driver(pw_device *device, pw_block *block, bool optional) {
-    pw_views_enforce_budget(device);
+static void gather_finished(pw_device *device, const pw_block *block) {
     pw_retire_finished(device, true);
     pw_streams_share(device, block->stream);
+}
+
+/* What a destroyed stream has freed comes back only by a synchronisation. Live streams look the
+ * same, so there is none until twice the job's peak is held. */
+static bool has_outgrown_its_peak(const pw_device *device, const pw_block *block) {
+    size_t peak = pw_max((size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].peak,
+                         pw_allocated(device) + block->size);
+    return pw_held(device) + block->size > 2 * pw_max(peak, 16 * PW_MIB);
+}
+
+static pageweave_status place_with_driver(pw_device *device, pw_block *block, bool optional) {
+    pw_views_enforce_budget(device);
+    gather_finished(device, block);
+    if (has_outgrown_its_peak(device, block) &&
+        pw_streams_unwatched_bytes(device, block->stream) >= block->size) {
+        PW_TRY(pw_streams_synchronize(device));
+        gather_finished(device, block);
+    }
     pageweave_status status = attempt(device, block, device->headroom);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
+        pw_streams_unwatched_bytes(device, block->stream)) {
+        PW_TRY(pw_streams_synchronize(device));
+        gather_finished(device, block);
+    }
     if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         status = attempt_with_everything(device, block, optional);
 

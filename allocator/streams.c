@@ -9,27 +9,6 @@ static uint64_t thread_number(void) {
     return number;
 }
 
-pw_stream *pw_stream_hold(pw_device *device, CUstream handle, bool permanent) {
-    handle = pw_stream_canonical(handle);
-    uint64_t thread = handle == CU_STREAM_PER_THREAD ? thread_number() : 0;
-
-    pw_stream **link = &device->streams;
-    while (*link && ((*link)->handle != handle || (*link)->thread != thread))
-        link = &(*link)->next;
-    pw_stream *stream = *link;
-    if (!stream) {
-        stream = calloc(1, sizeof *stream);
-        if (!stream)
-            return NULL;
-        stream->handle = handle;
-        stream->thread = thread;
-        *link = stream;
-    }
-    stream->permanent |= !handle || (permanent && !thread);
-    stream->references++;
-    return stream;
-}
-
 static pw_fence *latest_fence(pw_stream *stream) {
     return &stream->fences[stream->fences[1].tick > stream->fences[0].tick];
 }
@@ -38,7 +17,7 @@ static pw_fence *latest_fence(pw_stream *stream) {
  * If this fails, the frees stay uncovered until a later fence or a synchronisation. */
 static void record_fence(pw_device *device, pw_stream *stream) {
     pw_fence *fence = latest_fence(stream);
-    if (fence->tick == stream->last_tick || (stream->thread && stream->thread != thread_number()))
+    if (fence->tick == stream->last_tick)
         return;
     pw_fence *older = &stream->fences[fence == stream->fences];
     if (pw_stream_has_settled(device, stream, older->tick))
@@ -49,9 +28,53 @@ static void record_fence(pw_device *device, pw_stream *stream) {
         fence->tick = stream->last_tick;
 }
 
+/* The link to the record, or the list's end. */
+static pw_stream **find(pw_device *device, CUstream handle, pw_stream_kind kind,
+                        uint64_t identity) {
+    pw_stream **link = &device->streams;
+    while (*link &&
+           ((*link)->handle != handle || (*link)->kind != kind || (*link)->identity != identity))
+        link = &(*link)->next;
+    return link;
+}
+
+static pw_stream *hold(pw_device *device, CUstream handle, pw_stream_kind kind, uint64_t identity) {
+    pw_stream **link = find(device, handle, kind, identity);
+    if (!*link) {
+        if (!(*link = calloc(1, sizeof **link)))
+            return NULL;
+        (*link)->handle = handle;
+        (*link)->kind = kind;
+        (*link)->identity = identity;
+    }
+    (*link)->references++;
+    return *link;
+}
+
+static pw_stream *hold_transient(pw_device *device, CUstream handle) {
+    if (pw_context_enter(device->context) != PAGEWEAVE_OK)
+        return hold(device, handle, PW_ANONYMOUS, 0);
+    uint64_t identity = pw_stream_identity(handle);
+    pw_stream *stream = hold(device, handle, identity ? PW_TRANSIENT : PW_ANONYMOUS, identity);
+    if (stream && identity)
+        record_fence(device, stream);
+    pw_context_leave();
+    return stream;
+}
+
+pw_stream *pw_stream_hold(pw_device *device, CUstream handle, bool permanent) {
+    handle = pw_stream_canonical(handle);
+    if (handle == CU_STREAM_PER_THREAD)
+        return hold(device, handle, PW_PER_THREAD, thread_number());
+    if (permanent || !handle || *find(device, handle, PW_PERMANENT, 0))
+        return hold(device, handle, PW_PERMANENT, 0);
+    return hold_transient(device, handle);
+}
+
 uint64_t pw_stream_tick(pw_device *device, pw_stream *stream) {
     stream->last_tick = ++device->clock;
-    if (!stream->permanent && pw_context_enter(device->context) == PAGEWEAVE_OK) {
+    if (stream->kind == PW_PER_THREAD && stream->identity == thread_number() &&
+        pw_context_enter(device->context) == PAGEWEAVE_OK) {
         record_fence(device, stream);
         pw_context_leave();
     }
@@ -64,7 +87,7 @@ void pw_stream_poll(pw_device *device, pw_stream *stream) {
             pw_driver.event_query(fence->event->handle) == CUDA_SUCCESS)
             stream->settled = fence->tick;
 
-    if (!stream->permanent || pw_stream_has_settled(device, stream, stream->last_tick))
+    if (stream->kind != PW_PERMANENT || pw_stream_has_settled(device, stream, stream->last_tick))
         return;
     if (pw_driver.stream_query(stream->handle) == CUDA_SUCCESS)
         stream->settled = stream->last_tick;
@@ -104,6 +127,18 @@ void pw_streams_share(pw_device *device, const pw_stream *except) {
     }
 }
 
+size_t pw_streams_unwatched_bytes(pw_device *device, const pw_stream *except) {
+    size_t bytes = 0;
+    for (pw_stream *stream = device->streams; stream; stream = stream->next)
+        if (stream != except && stream->kind != PW_PERMANENT &&
+            latest_fence(stream)->tick < stream->last_tick &&
+            !pw_stream_has_settled(device, stream, stream->last_tick))
+            bytes += stream->holes.bytes;
+    for (const pw_uses *uses = device->pending.first; uses; uses = uses->next_pending)
+        bytes += pw_uses_are_unwatched(uses) ? ((const pw_block *)uses)->size : 0;
+    return bytes;
+}
+
 void pw_streams_borrow(pw_device *device, pw_stream *borrower) {
     /* pw_stream_tick below hands out this tick, after all the waits have been queued. */
     uint64_t tick = device->clock + 1;
@@ -113,7 +148,8 @@ void pw_streams_borrow(pw_device *device, pw_stream *borrower) {
         pw_stream_poll(device, lender);
         uint64_t covered = settled_tick(device, lender);
         const pw_fence *fence = latest_fence(lender);
-        if (fence->tick > covered &&
+        /* A wait would not bind the next stream with an anonymous one's handle. */
+        if (fence->tick > covered && borrower->kind != PW_ANONYMOUS &&
             pw_driver.stream_wait(borrower->handle, fence->event->handle, 0) == CUDA_SUCCESS)
             covered = fence->tick;
         move_holes(device, &lender->holes, covered, &borrower->holes, tick);

@@ -3,7 +3,8 @@
 
 #include "allocator/types.h"
 
-/* Finds or makes the record and takes a reference. NULL without host memory. */
+/* Finds or makes the record and takes a reference. NULL without host memory. Enters the context
+ * itself if it has to. */
 pw_stream *pw_stream_hold(pw_device *device, CUstream handle, bool permanent);
 
 static inline bool pw_stream_has_settled(const pw_device *device, const pw_stream *stream,
@@ -19,6 +20,9 @@ void pw_stream_poll(pw_device *device, pw_stream *stream);
 
 /* Makes common the settled holes of every stream but `except`, and forgets unused streams. */
 void pw_streams_share(pw_device *device, const pw_stream *except);
+
+/* Freed bytes that no event covers, and that only a synchronisation would give to `except`. */
+size_t pw_streams_unwatched_bytes(pw_device *device, const pw_stream *except);
 
 /* Gives `borrower` every hole, making it wait on the card for the streams that freed them. */
 void pw_streams_borrow(pw_device *device, pw_stream *borrower);

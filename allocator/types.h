@@ -29,10 +29,17 @@ typedef struct {
     uint64_t tick; /* settled once the event has passed */
 } pw_fence;
 
+typedef enum {
+    PW_PERMANENT,
+    PW_PER_THREAD, /* usable from its own thread alone */
+    PW_TRANSIENT,  /* usable only during a request that names it: it may be gone by the free */
+    PW_ANONYMOUS,  /* all transient streams with this handle, which the driver cannot tell apart */
+} pw_stream_kind;
+
 typedef struct pw_stream {
     CUstream handle;
-    uint64_t thread; /* for the per-thread handle, whose stream it names; otherwise 0 */
-    bool permanent;  /* if not, the handle is valid only during the caller's call */
+    pw_stream_kind kind;
+    uint64_t identity; /* of a transient stream, or the number of a thread; otherwise 0 */
     pw_holes holes, slab_holes;
     uint64_t last_tick, settled;
     pw_fence fences[2];

@@ -57,7 +57,8 @@ PAGEWEAVE_API pageweave_status pageweave_get_offload_mode(pageweave_offload_mode
 PAGEWEAVE_API void *pageweave_malloc(size_t size, int device, pageweave_stream stream);
 PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream);
 
-/* Promises that the stream is never destroyed, which saves recording an event at each free. */
+/* Promises that the stream is never destroyed. Any other may be destroyed before its blocks are
+ * freed, so what it frees reaches other streams later, and before driver 525 itself too. */
 #define PAGEWEAVE_PERMANENT_STREAM 1U
 /* Fails, with no message, rather than use headroom, spill or overflow. */
 #define PAGEWEAVE_OPTIONAL 2U
@@ -68,9 +69,12 @@ PAGEWEAVE_API pageweave_status pageweave_allocate(void **pointer, size_t size, i
                                                   pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API pageweave_status pageweave_release(void *pointer);
 
-/* Keeps the block from reuse until `stream` has done all it was given before the free. */
+/* Keeps the block from reuse until `stream` has done all it was given before the free. The first
+ * needs the stream to live until the free. The second does not, but may cost a synchronisation. */
 PAGEWEAVE_API pageweave_status pageweave_record_stream(void *pointer, int stream_device,
                                                        pageweave_stream stream);
+PAGEWEAVE_API pageweave_status pageweave_record_transient_stream(void *pointer, int stream_device,
+                                                                 pageweave_stream stream);
 
 typedef struct {
     size_t requested, size; /* size is rounded up to 512 */
@@ -131,9 +135,12 @@ PAGEWEAVE_API pageweave_status pageweave_largest_block(int device, size_t *size)
 PAGEWEAVE_API pageweave_status pageweave_host_allocate(void **pointer, size_t size);
 PAGEWEAVE_API pageweave_status pageweave_host_release(void *pointer);
 
-/* Call for each stream that copies to or from the block, before releasing it. */
+/* Call for each stream that copies to or from the block, before releasing it. The two differ as
+ * those for device memory do. */
 PAGEWEAVE_API pageweave_status pageweave_host_record_stream(void *pointer, int device,
                                                             pageweave_stream stream);
+PAGEWEAVE_API pageweave_status pageweave_host_record_transient_stream(void *pointer, int device,
+                                                                      pageweave_stream stream);
 
 /* Gives back the host memory that holds no live block, no parcel and no unfinished copy. */
 PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);

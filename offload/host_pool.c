@@ -350,17 +350,35 @@ static host_block *block_holding(uintptr_t address) {
     return NULL;
 }
 
-pageweave_status pageweave_host_record_stream(void *pointer, int device, pageweave_stream stream) {
+pageweave_status pw_host_record_stream(void *pointer, int device, CUstream stream, bool transient) {
     PW_REFUSE_IN_CHILD();
     pw_context *context = NULL;
     PW_TRY(pw_context_get(device, &context));
+    stream = pw_stream_canonical(stream);
     pthread_mutex_lock(&chunks.lock);
     host_block *block = block_holding((uintptr_t)pointer);
-    pageweave_status status = block
-                                  ? pw_uses_add(&block->uses, context, pw_stream_canonical(stream))
-                                  : refuse_pointer(pointer);
+    pageweave_status status = !block ? refuse_pointer(pointer)
+                              : transient
+                                  ? pw_uses_add_transient(&block->uses, &pending, context, stream)
+                                  : pw_uses_add(&block->uses, context, stream);
     pthread_mutex_unlock(&chunks.lock);
     return status;
+}
+
+pageweave_status pageweave_host_record_stream(void *pointer, int device, pageweave_stream stream) {
+    return pw_host_record_stream(pointer, device, stream, false);
+}
+
+pageweave_status pageweave_host_record_transient_stream(void *pointer, int device,
+                                                        pageweave_stream stream) {
+    return pw_host_record_stream(pointer, device, stream, true);
+}
+
+static bool awaits_a_synchronization(void) {
+    const pw_uses *uses = pending.first;
+    while (uses && !pw_uses_are_unwatched(uses))
+        uses = uses->next_pending;
+    return uses || unwatched;
 }
 
 pageweave_status pw_host_pool_empty(void) {
@@ -373,7 +391,7 @@ pageweave_status pw_host_pool_empty(void) {
     }
     pthread_mutex_unlock(&ring.lock);
 
-    pageweave_status status = unwatched ? synchronize_unwatched() : PAGEWEAVE_OK;
+    pageweave_status status = awaits_a_synchronization() ? synchronize_unwatched() : PAGEWEAVE_OK;
     pw_pending_reap(&pending, true, retire, NULL);
     for (pw_tier tier = PW_PINNED; tier < PW_TIERS && status == PAGEWEAVE_OK; tier++) {
         if (chunks.stats.jemalloc)

@@ -17,3 +17,5 @@ pageweave_status pw_host_pool_empty(void);
 
 /* Recounts the pool from scratch, and names the first mismatch. */
 pageweave_status pw_host_pool_validate(void);
+
+pageweave_status pw_host_record_stream(void *pointer, int device, CUstream stream, bool transient);

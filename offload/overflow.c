@@ -46,7 +46,8 @@ static pageweave_status lease(size_t size, void **pointer) {
                    PW_SIZE(host.pinned_limit), PW_SIZE(host.pinned_bytes.current));
 }
 
-static pageweave_status adopt(const pw_device *device, void *pointer, pageweave_block_info info) {
+static pageweave_status adopt(const pw_device *device, void *pointer, pageweave_block_info info,
+                              bool transient) {
     CUdeviceptr mapped = 0;
     PW_TRY(pw_context_enter(device->context));
     pageweave_status status = PW_CALL(host_device_pointer, &mapped, pointer, 0);
@@ -56,7 +57,7 @@ static pageweave_status adopt(const pw_device *device, void *pointer, pageweave_
         return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
                        "overflow cannot help: this card does not share the host's addresses.");
     /* The block may be freed while its stream still uses it. */
-    PW_TRY(pageweave_host_record_stream(pointer, info.device, info.stream));
+    PW_TRY(pw_host_record_stream(pointer, info.device, info.stream, transient));
 
     pageweave_block_info *record = malloc(sizeof *record);
     pthread_mutex_lock(&lock);
@@ -78,7 +79,7 @@ static void refund(size_t size) {
 }
 
 pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream stream,
-                                      void **pointer) {
+                                      bool transient, void **pointer) {
     pageweave_block_info info = {.requested = size,
                                  .size =
                                      pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
@@ -88,7 +89,7 @@ pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream s
     PW_TRY(charge(info.size, device->options->overflow));
     pageweave_status status = lease(info.size, pointer);
     if (status == PAGEWEAVE_OK)
-        status = adopt(device, *pointer, info);
+        status = adopt(device, *pointer, info, transient);
     if (status != PAGEWEAVE_OK) {
         pageweave_host_release(*pointer);
         *pointer = NULL;

@@ -6,7 +6,7 @@
 
 /* A refusal gives PAGEWEAVE_OUT_OF_DEVICE_MEMORY, and a last error that names the budget. */
 pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream stream,
-                                      void **pointer);
+                                      bool transient, void **pointer);
 
 /* Returns false for any other pointer. */
 bool pw_overflow_describe(const void *pointer, pageweave_block_info *info);

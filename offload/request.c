@@ -2,6 +2,7 @@
 #include "allocator/blocks.h"
 #include "allocator/device.h"
 #include "offload/explain.h"
+#include "offload/host_pool.h"
 #include "offload/ledger.h"
 #include "offload/overflow.h"
 #include "offload/summary.h"
@@ -56,7 +57,8 @@ static pageweave_status serve(const request *asked, int ordinal) {
 
     bool overflows = asked->device->options->overflow && !(binding.is_trial && binding.is_trial());
     if (overflows)
-        status = pw_overflow_allocate(asked->device, asked->size, asked->stream, asked->pointer);
+        status = pw_overflow_allocate(asked->device, asked->size, asked->stream,
+                                      !(asked->flags & PAGEWEAVE_PERMANENT_STREAM), asked->pointer);
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return status;
     pthread_mutex_lock(&asked->device->lock);
@@ -94,18 +96,28 @@ pageweave_status pageweave_release(void *pointer) {
     return overflowed(status, pointer, &info) ? pw_overflow_release(pointer) : status;
 }
 
-pageweave_status pageweave_record_stream(void *pointer, int stream_device,
-                                         pageweave_stream stream) {
+static pageweave_status record_stream(void *pointer, int stream_device, CUstream stream,
+                                      bool transient) {
     if (!pointer)
         return PAGEWEAVE_OK;
     PW_REFUSE_IN_CHILD();
     pw_context *context = NULL;
     pageweave_block_info info;
     PW_TRY(pw_context_get(stream_device, &context));
-    pageweave_status status = pw_block_record_stream(pointer, context, stream);
+    pageweave_status status = pw_block_record_stream(pointer, context, stream, transient);
     return overflowed(status, pointer, &info)
-               ? pageweave_host_record_stream(pointer, stream_device, stream)
+               ? pw_host_record_stream(pointer, stream_device, stream, transient)
                : status;
+}
+
+pageweave_status pageweave_record_stream(void *pointer, int stream_device,
+                                         pageweave_stream stream) {
+    return record_stream(pointer, stream_device, stream, false);
+}
+
+pageweave_status pageweave_record_transient_stream(void *pointer, int stream_device,
+                                                   pageweave_stream stream) {
+    return record_stream(pointer, stream_device, stream, true);
 }
 
 pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info, size_t size) {

@@ -91,7 +91,7 @@ MUTANTS = [
     (
         "an overflowed block reused under its stream",
         "offload/overflow.c",
-        "PW_TRY(pageweave_host_record_stream(pointer, info.device, info.stream));",
+        "PW_TRY(pw_host_record_stream(pointer, info.device, info.stream, transient));",
         "",
         "test_pressure.c",
     ),

@@ -87,11 +87,16 @@ void pw_context_leave(void) {
     pw_driver.context_pop(&left);
 }
 
-pageweave_status pw_context_synchronize(const pw_context *context) {
+pageweave_status pw_context_synchronize(pw_context *context) {
     PW_TRY(pw_context_enter(context));
+    uint64_t number = ++context->last_begun;
     CUresult result = pw_driver.context_synchronize();
     pw_context_leave();
-    return pw_driver_check(result, PW_NAME_OF(context_synchronize));
+    PW_TRY(pw_driver_check(result, PW_NAME_OF(context_synchronize)));
+    uint64_t seen = context->last_finished;
+    while (seen < number && !atomic_compare_exchange_weak(&context->last_finished, &seen, number))
+        continue;
+    return PAGEWEAVE_OK;
 }
 
 pageweave_status pw_contexts_synchronize_active(void) {
@@ -104,6 +109,17 @@ pageweave_status pw_contexts_synchronize_active(void) {
             PW_TRY(pw_context_synchronize(context));
     }
     return PAGEWEAVE_OK;
+}
+
+uint64_t pw_stream_identity(CUstream stream) {
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    unsigned long long id = 0;
+    /* A stream that is being captured can be neither asked nor given an event of ours. */
+    bool known = pw_driver.stream_id &&
+                 pw_driver.stream_capture_status(stream, &capture) == CUDA_SUCCESS &&
+                 capture == CU_STREAM_CAPTURE_STATUS_NONE &&
+                 pw_driver.stream_id(stream, &id) == CUDA_SUCCESS;
+    return known ? id + 1 : 0;
 }
 
 pageweave_status pw_event_take(pw_context *context, pw_event **event) {

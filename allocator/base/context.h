@@ -18,6 +18,8 @@ typedef struct {
     CUcontext handle;
     pthread_mutex_t events_lock; /* taken last, and never held across a driver call */
     pw_event *spare_events;
+    /* Our synchronisations are numbered from 1 as they begin. */
+    _Atomic uint64_t last_begun, last_finished;
 } pw_context;
 
 /* Opens the driver and the context on first use. Contexts are never released. */
@@ -31,8 +33,12 @@ pageweave_status pw_context_enter(const pw_context *context);
 void pw_context_leave(void);
 
 /* These block: hold no lock. */
-pageweave_status pw_context_synchronize(const pw_context *context);
+pageweave_status pw_context_synchronize(pw_context *context);
 pageweave_status pw_contexts_synchronize_active(void);
+
+/* Tells a live stream from every other that has had its handle, or gives 0 if the driver cannot.
+ * Needs the context entered. */
+uint64_t pw_stream_identity(CUstream stream);
 
 /* Needs the context entered. */
 pageweave_status pw_event_take(pw_context *context, pw_event **event);

@@ -32,6 +32,7 @@ pageweave_status pw_driver_open(void) {
                        "the NVIDIA driver lacks %s; version 470 or newer is needed", missing);
     PW_DRIVER_REMAPPING(LOOK_UP)
     pw_driver.has_remapping = !missing;
+    PW_DRIVER_NEWER(LOOK_UP)
 
     CUresult result = pw_driver.init(0);
     if (result == CUDA_ERROR_STUB_LIBRARY)

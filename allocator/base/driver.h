@@ -32,6 +32,7 @@
     X(stream_destroy, cuStreamDestroy_v2)                                                          \
     X(stream_query, cuStreamQuery)                                                                 \
     X(stream_synchronize, cuStreamSynchronize)                                                     \
+    X(stream_capture_status, cuStreamIsCapturing)                                                  \
     X(stream_wait, cuStreamWaitEvent)                                                              \
     X(event_create, cuEventCreate)                                                                 \
     X(event_record, cuEventRecord)                                                                 \
@@ -48,10 +49,14 @@
     X(unmap, cuMemUnmap)                                                                           \
     X(set_access, cuMemSetAccess)
 
+/* NULL before driver 525. */
+#define PW_DRIVER_NEWER(X) X(stream_id, cuStreamGetId)
+
 typedef struct {
 #define PW_DECLARE(member, symbol) __typeof__(symbol) *member; /* NOLINT(bugprone-macro-*) */
     PW_DRIVER_BASICS(PW_DECLARE)
     PW_DRIVER_REMAPPING(PW_DECLARE)
+    PW_DRIVER_NEWER(PW_DECLARE)
 #undef PW_DECLARE
     bool has_remapping;
 } pw_driver_table;

@@ -2,29 +2,34 @@
 
 #include <stdlib.h>
 
-pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream) {
-    if (stream == CU_STREAM_PER_THREAD)
+static pageweave_status add(pw_uses *uses, pw_use wanted) {
+    if (wanted.stream == CU_STREAM_PER_THREAD)
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
                        "the per-thread stream cannot be recorded, since another thread may "
                        "free the block; create a stream instead");
     for (const pw_use *use = uses->first; use; use = use->next)
-        if (use->context == context && use->stream == stream)
+        if (use->context == wanted.context && use->stream == wanted.stream &&
+            use->transient == wanted.transient && use->identity == wanted.identity)
             return PAGEWEAVE_OK;
 
-    pw_event *event = NULL;
-    PW_TRY(pw_context_enter(context));
-    pageweave_status status = pw_event_take(context, &event);
+    PW_TRY(pw_context_enter(wanted.context));
+    pageweave_status status = pw_event_take(wanted.context, &wanted.event);
     pw_context_leave();
     PW_TRY(status);
 
     pw_use *use = malloc(sizeof *use);
     if (!use) {
-        pw_event_put(context, event);
+        pw_event_put(wanted.context, wanted.event);
         return PW_NO_METADATA();
     }
-    *use = (pw_use){.context = context, .stream = stream, .event = event, .next = uses->first};
+    *use = wanted;
+    use->next = uses->first;
     uses->first = use;
     return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream) {
+    return add(uses, (pw_use){.context = context, .stream = stream});
 }
 
 /* A record that failed is tried again later, when it covers more work, never less. */
@@ -38,7 +43,34 @@ static pageweave_status record(pw_use *use) {
     return status;
 }
 
+static bool is_unwatched(const pw_use *use) { return use->transient && !use->recorded; }
+
+bool pw_uses_are_unwatched(const pw_uses *uses) {
+    const pw_use *use = uses->first;
+    while (use && !is_unwatched(use))
+        use = use->next;
+    return use;
+}
+
+pageweave_status pw_uses_add_transient(pw_uses *uses, pw_pending *pending, pw_context *context,
+                                       CUstream stream) {
+    if (!stream || stream == CU_STREAM_PER_THREAD)
+        return pw_uses_add(uses, context, stream);
+    PW_TRY(pw_context_enter(context));
+    uint64_t identity = pw_stream_identity(stream);
+    pw_context_leave();
+    for (pw_uses *queued = pending->first; identity && queued; queued = queued->next_pending)
+        for (pw_use *use = queued->first; use; use = use->next)
+            if (use->identity == identity && use->stream == stream)
+                record(use);
+    return add(
+        uses,
+        (pw_use){.context = context, .stream = stream, .transient = true, .identity = identity});
+}
+
 static bool has_passed(pw_use *use) {
+    if (is_unwatched(use))
+        return use->context->last_finished > use->synchronization;
     if (record(use) != PAGEWEAVE_OK || pw_context_enter(use->context) != PAGEWEAVE_OK)
         return false;
     CUresult result = pw_driver.event_query(use->event->handle);
@@ -57,8 +89,11 @@ static bool drop_passed(pw_uses *uses) {
 }
 
 void pw_pending_add(pw_pending *pending, pw_uses *uses) {
-    for (pw_use *use = uses->first; use; use = use->next)
-        record(use);
+    for (pw_use *use = uses->first; use; use = use->next) {
+        use->synchronization = use->context->last_begun;
+        if (!use->transient)
+            record(use);
+    }
     uses->next_pending = NULL;
     if (pending->last)
         pending->last->next_pending = uses;
@@ -87,6 +122,13 @@ void pw_pending_reap(pw_pending *pending, bool thorough, void (*retire)(void *po
 }
 
 pageweave_status pw_uses_wait(pw_uses *uses, pthread_mutex_t *lock) {
+    if (is_unwatched(uses->first)) {
+        pw_context *context = uses->first->context;
+        pthread_mutex_unlock(lock);
+        pageweave_status status = pw_context_synchronize(context);
+        pthread_mutex_lock(lock);
+        return status;
+    }
     PW_TRY(record(uses->first));
     /* Another thread may recycle the event once the lock is gone. Events are never destroyed,
      * so the worst that can follow is a longer wait. */

@@ -1,5 +1,9 @@
 /* Blocks that are freed but still in use by streams recorded on them. Device and host blocks
- * both embed a pw_uses, and their pool keeps a pw_pending under its own lock. */
+ * both embed a pw_uses, and their pool keeps a pw_pending under its own lock.
+ *
+ * A transient stream may be destroyed, and its handle given to another, at any time. So it is
+ * touched only during a call that names it. Its event is recorded at the first such call after the
+ * free, and without one only a synchronisation of its device ends the use. */
 #pragma once
 
 #include "allocator/base/context.h"
@@ -8,7 +12,9 @@ typedef struct pw_use {
     pw_context *context;
     CUstream stream;
     pw_event *event; /* taken early, so that a free has nothing left to allocate */
-    bool recorded;
+    bool recorded, transient;
+    uint64_t identity;        /* of a transient stream */
+    uint64_t synchronization; /* the last that began before the free */
     struct pw_use *next;
 } pw_use;
 
@@ -22,9 +28,17 @@ typedef struct {
     pw_uses *first, *last;
 } pw_pending;
 
+/* For a stream that lives until the free. */
 pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream);
 
-/* At the free: records an event on each stream, and queues the block. */
+/* Also records the events that queued blocks are owed on this stream. */
+pageweave_status pw_uses_add_transient(pw_uses *uses, pw_pending *pending, pw_context *context,
+                                       CUstream stream);
+
+/* Whether nothing but a synchronisation is sure to free this queued block. */
+bool pw_uses_are_unwatched(const pw_uses *uses);
+
+/* At the free: records an event on each stream that is not transient, and queues the block. */
 void pw_pending_add(pw_pending *pending, pw_uses *uses);
 
 /* Hands each block whose events have passed to `retire`. Unless `thorough`, stops at the first

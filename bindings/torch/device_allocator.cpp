@@ -59,7 +59,9 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     }
 
     void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-        return allocate_block(size, ready_device(), stream, 0);
+        DeviceIndex device = ready_device();
+        auto current = c10::cuda::getCurrentCUDAStream(device);
+        return allocate_block(size, device, stream, stream == current ? flags_for(current) : 0);
     }
 
     void raw_delete(void *pointer) override { release_block(pointer); }
@@ -72,7 +74,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
             return;
         void *pointer = data.get_context();
         if (!pools::native_used || describe(pointer))
-            return check(pageweave_record_stream(pointer, stream.device_index(), stream));
+            return check(record_stream(pointer, stream));
         c10::DataPtr theirs(pointer, pointer, native->raw_deleter(), data.device());
         auto borrowed = c10::make_scope_exit([&] { theirs.release_context(); });
         native->recordStream(theirs, stream);

@@ -8,6 +8,7 @@
 #include <mutex>
 
 #include "adapter.h"
+#include "blocks.h"
 #include "import_slots.h"
 #include "pools.h"
 #include "translate.h"
@@ -49,7 +50,9 @@ bool record_copy(void *pointer, void *context, c10::cuda::CUDAStream stream) {
         captured[context] = *pool;
         return true;
     }
-    pageweave_status status = pageweave_host_record_stream(pointer, stream.device_index(), stream);
+    auto record =
+        flags_for(stream) ? pageweave_host_record_stream : pageweave_host_record_transient_stream;
+    pageweave_status status = record(pointer, stream.device_index(), stream);
     if (status != PAGEWEAVE_INVALID_ARGUMENT)
         check(status);
     return status == PAGEWEAVE_OK;

@@ -79,3 +79,100 @@ TEST(devices_are_separate_until_peer_access_is_enabled) {
     ck_assert_ptr_ne(pageweave_malloc(64 * MIB, 1, NULL), late);
 }
 END_TEST
+
+/* The older cannot tell a stream from an earlier one with its handle. */
+static const char *const drivers[] = {"driver:13000", "driver:11040"};
+
+static CUstream replace(CUstream stream) {
+    DRIVER(cuStreamDestroy(stream));
+    CUstream successor = new_stream();
+    ck_assert_ptr_eq(successor, stream);
+    return successor;
+}
+
+TEST_LOOP(a_block_may_outlive_its_stream_also_in_overflow, 2 * COUNT(drivers)) {
+    start("memory:16M", "overflow:64M");
+    simgpu_configure(drivers[_i / 2]);
+    said();
+    size_t size = _i % 2 ? 32 * MIB : 12 * MIB;
+    CUstream stream = new_stream();
+    void *block = pageweave_malloc(size, 0, stream);
+    stamp(block, size, 1, stream);
+    DRIVER(cuStreamDestroy(stream));
+    pageweave_free(block, size, 0, stream);
+    stamp(allocate(size, NULL), size, 2, NULL);
+}
+END_TEST
+
+TEST_LOOP(a_new_stream_with_a_dead_ones_handle_inherits_no_memory, 4 * COUNT(drivers)) {
+    start(drivers[_i / 4], "");
+    size_t size = _i % 2 ? 4 * MIB : 4 * KIB;
+    CUstream stream = new_stream();
+    void *kept = pageweave_malloc(size, 0, stream), *block = pageweave_malloc(size, 0, stream);
+    stamp(kept, size, 1, stream);
+    stamp(block, size, 2, stream);
+    pageweave_free(block, size, 0, stream);
+    stream = replace(stream);
+    OK(pageweave_allocate(&block, size, 0, stream, _i & 2 ? PAGEWEAVE_PERMANENT_STREAM : 0));
+    stamp(block, size, 3, stream);
+}
+END_TEST
+
+TEST_LOOP(a_new_stream_with_a_dead_ones_handle_inherits_no_wait, COUNT(drivers)) {
+    start("memory:64M", "headroom:0");
+    simgpu_configure(drivers[_i]);
+    void *block = allocate(64 * MIB, NULL);
+    stamp(block, 64 * MIB, 1, NULL);
+    OK(pageweave_release(block));
+    CUstream stream = new_stream();
+    ck_assert_ptr_nonnull(pageweave_malloc(8 * MIB, 0, stream));
+    stream = replace(stream);
+    stamp(pageweave_malloc(8 * MIB, 0, stream), 8 * MIB, 2, stream);
+}
+END_TEST
+
+TEST_LOOP(a_stream_for_each_task_does_not_fill_the_card, COUNT(drivers)) {
+    start(drivers[_i], "");
+    for (uint64_t i = 0; i < 50; i++) {
+        CUstream stream = new_stream();
+        void *block = pageweave_malloc(48 * MIB, 0, stream);
+        stamp(block, 48 * MIB, i, stream);
+        DRIVER(cuStreamDestroy(stream));
+        pageweave_free(block, 48 * MIB, 0, stream);
+    }
+    ck_assert_int_le(counter("held_peak"), 96 * MIB);
+}
+END_TEST
+
+TEST_LOOP(a_recorded_stream_may_be_destroyed_first, 2 * COUNT(drivers)) {
+    start("memory:32M", "headroom:0,pinned_limit:40M,offload:off");
+    simgpu_configure(drivers[_i / 2]);
+    bool host = _i % 2;
+    for (uint64_t i = 0; i < 4; i++) {
+        CUstream stream = new_stream();
+        void *block = host ? allocate_host(24 * MIB) : allocate(24 * MIB, NULL);
+        stamp(block, 24 * MIB, i, stream);
+        OK((host ? pageweave_host_record_transient_stream
+                 : pageweave_record_transient_stream)(block, 0, stream));
+        DRIVER(cuStreamDestroy(stream));
+        OK((host ? pageweave_host_release : pageweave_release)(block));
+    }
+    OK(pageweave_host_empty_cache());
+    ck_assert_int_eq(counter("pinned") + host_stats().pageable_blocks, 0);
+}
+END_TEST
+
+TEST(transient_streams_that_live_on_cost_no_synchronization) {
+    start("schedule:eager", "");
+    CUstream own = new_stream(), other = new_stream();
+    for (int i = 0; i < 50; i++) {
+        void *weights = pageweave_malloc(256 * MIB, 0, own);
+        void *block = pageweave_malloc(32 * MIB, 0, own);
+        OK(pageweave_record_transient_stream(block, 0, other));
+        OK(pageweave_release(block));
+        OK(pageweave_release(weights));
+    }
+    ck_assert_int_eq(device_stats().synchronizations, 0);
+    ck_assert_int_le(counter("held_peak"), 330 * MIB);
+}
+END_TEST

@@ -7,7 +7,8 @@ struct CUstream_st {
     unsigned asked;
     sim_graph *capture;
     sim_lane *lane; /* opened on first use: PyTorch creates many streams that it never uses */
-    struct CUstream_st *made_before; /* destroyed streams are kept, to catch their later use */
+    unsigned long long id;
+    struct CUstream_st *made_before, *destroyed_before;
 };
 
 struct CUevent_st {
@@ -19,7 +20,9 @@ struct CUevent_st {
 
 static struct CUstream_st legacy_streams[SIM_MAX_DEVICES];
 static _Thread_local struct CUstream_st thread_streams[SIM_MAX_DEVICES];
-static CUstream newest_stream;
+/* Destroyed streams are kept, to catch their later use, until a new one takes the handle. */
+static CUstream newest_stream, last_destroyed;
+static unsigned long long last_id;
 
 static CUresult resolve(CUstream *stream, int device) {
     bool legacy = !*stream || *stream == CU_STREAM_LEGACY;
@@ -50,12 +53,20 @@ sim_graph **sim_capture_of(CUstream stream) {
 
 CUresult cuStreamCreateWithPriority(CUstream *phStream, unsigned flags, int priority) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
-    CUstream stream = sim_zeroed(sizeof *stream);
+    CUstream stream = last_destroyed;
+    if (stream) {
+        last_destroyed = stream->destroyed_before;
+    } else {
+        stream = sim_zeroed(sizeof *stream);
+        stream->made_before = newest_stream;
+        newest_stream = stream;
+    }
     *stream = (struct CUstream_st){.device = sim_current_device(),
                                    .priority = priority,
                                    .non_blocking = flags & CU_STREAM_NON_BLOCKING,
-                                   .made_before = newest_stream};
-    *phStream = newest_stream = stream;
+                                   .id = ++last_id,
+                                   .made_before = stream->made_before};
+    *phStream = stream;
     return CUDA_SUCCESS;
 }
 
@@ -70,6 +81,15 @@ CUresult cuStreamGetPriority(CUstream hStream, int *priority) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuStreamGetId(CUstream hStream, unsigned long long *streamId) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    if (sim.driver_version < 12000)
+        return CUDA_ERROR_NOT_SUPPORTED;
+    SIM_TRY(resolve(&hStream, sim_current_device()));
+    *streamId = hStream->id;
+    return sim_refuse_if(sim_is_capturing(hStream->capture), __func__);
+}
+
 CUresult cuStreamDestroy(CUstream hStream) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     if (!hStream || hStream == CU_STREAM_LEGACY || hStream == CU_STREAM_PER_THREAD)
@@ -77,6 +97,8 @@ CUresult cuStreamDestroy(CUstream hStream) {
     SIM_TRY(resolve(&hStream, -1));
     sim_lane_close(hStream->lane);
     hStream->destroyed = true;
+    hStream->destroyed_before = last_destroyed;
+    last_destroyed = hStream;
     return CUDA_SUCCESS;
 }
 

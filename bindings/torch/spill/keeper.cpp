@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "adapter.h"
+#include "blocks.h"
 #include "translate.h"
 #include "versions.h"
 
@@ -68,8 +69,7 @@ void send_if_idle(Record &record) {
         !is_on_card(data))
         return;
     /* The block may belong to another stream than the one that will wait for the copy. */
-    if (pageweave_record_stream(data.get(), record.stream.device_index(), record.stream) ==
-        PAGEWEAVE_OK)
+    if (record_stream(data.get(), record.stream) == PAGEWEAVE_OK)
         pageweave_parcel_send(record.parcel, data.get(), record.stream);
 }
 
