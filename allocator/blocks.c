@@ -3,6 +3,7 @@
 
 #include "allocator/base/trace.h"
 #include "allocator/device.h"
+#include "allocator/exports.h"
 #include "allocator/place.h"
 #include "allocator/retire.h"
 #include "allocator/streams.h"
@@ -82,8 +83,7 @@ pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stre
     return status;
 }
 
-/* Finds the block's device and returns with that locked. */
-static pageweave_status lock_owner(const void *pointer, pw_device **device, pw_block **block) {
+pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block) {
     for (int ordinal = 0; (*device = pw_device_next(&ordinal));) {
         pthread_mutex_lock(&(*device)->lock);
         *block = pw_table_find(&(*device)->live, (uintptr_t)pointer);
@@ -98,7 +98,7 @@ static pageweave_status lock_owner(const void *pointer, pw_device **device, pw_b
 pageweave_status pw_block_release(void *pointer) {
     pw_device *device = NULL;
     pw_block *block = NULL;
-    PW_TRY(lock_owner(pointer, &device, &block));
+    PW_TRY(pw_block_lock(pointer, &device, &block));
 
     pw_table_remove(&device->live, block->address);
     int size_class = pw_size_class(block);
@@ -107,6 +107,8 @@ pageweave_status pw_block_release(void *pointer) {
     pw_class_down(device->stats.allocated_bytes, size_class, block->size);
     watch_shrinking(&device->growth, block);
     trace(device, 'f', block);
+    if (block->exported)
+        pw_export_end(device, block);
 
     block->tick = pw_stream_tick(device, block->stream);
     if (block->uses.first)
@@ -123,7 +125,7 @@ pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUst
                                         bool transient) {
     pw_device *device = NULL;
     pw_block *block = NULL;
-    PW_TRY(lock_owner(pointer, &device, &block));
+    PW_TRY(pw_block_lock(pointer, &device, &block));
 
     stream = pw_stream_canonical(stream);
     pageweave_status status = PAGEWEAVE_OK;
@@ -138,7 +140,7 @@ pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUst
 pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *info) {
     pw_device *device = NULL;
     pw_block *block = NULL;
-    PW_TRY(lock_owner(pointer, &device, &block));
+    PW_TRY(pw_block_lock(pointer, &device, &block));
     *info = (pageweave_block_info){.requested = block->requested,
                                    .size = block->size,
                                    .device = device->context->ordinal,

@@ -26,7 +26,12 @@ pageweave_status pageweave_empty_cache(void) {
 }
 
 static pageweave_status grant_everywhere(const pw_device *device) {
-    uintptr_t start = device->heap->start;
+    for (size_t at = 0; at < device->imports.capacity; at++) {
+        const pw_import *import = device->imports.slots[at].record;
+        if (import)
+            PW_TRY(pw_grant_access(device, import->address, import->size));
+    }
+    uintptr_t start = device->heap ? device->heap->start : 0;
     for (const pw_range *range = device->heap; range; range = range->after) {
         if (range->holes == &device->gaps)
             start = pw_range_end(range);
@@ -48,8 +53,7 @@ pageweave_status pageweave_enable_peer(int device, int peer) {
     uint64_t before = owner->peers;
     owner->peers |= (uint64_t)1 << peer;
     /* Segments are covered by the peer access that the caller enables between the contexts. */
-    pageweave_status status =
-        owner->heap && owner->peers != before ? grant_everywhere(owner) : PAGEWEAVE_OK;
+    pageweave_status status = owner->peers != before ? grant_everywhere(owner) : PAGEWEAVE_OK;
     if (status != PAGEWEAVE_OK)
         owner->peers = before;
     return leave(owner, status);
@@ -62,8 +66,36 @@ pageweave_status pageweave_set_memory_fraction(int device, double fraction) {
     pw_device *target = NULL;
     PW_TRY(pw_device_get(device, &target));
     pthread_mutex_lock(&target->lock);
-    target->limit =
-        pw_min((size_t)(fraction * (double)target->total), target->options->device_limit);
+    pw_set_fraction(target, fraction);
+    pthread_mutex_unlock(&target->lock);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pageweave_get_memory_fraction(int device, double *fraction) {
+    pw_device *target = pw_device_peek(device);
+    if (!target) {
+        const pw_options *options = NULL;
+        PW_REFUSE_IN_CHILD();
+        PW_TRY(pw_options_fix(&options));
+        *fraction = options->memory_fraction;
+        return PAGEWEAVE_OK;
+    }
+    pthread_mutex_lock(&target->lock);
+    *fraction = target->fraction;
+    pthread_mutex_unlock(&target->lock);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pageweave_divide_limit(int device, size_t held_elsewhere, double *fraction) {
+    pw_device *target = NULL;
+    PW_TRY(pw_device_get(device, &target));
+    pthread_mutex_lock(&target->lock);
+    target->held_elsewhere = pw_min(held_elsewhere, target->total);
+    /* Half a byte more, so that multiplying it out again loses none. */
+    *fraction =
+        target->limit == target->total
+            ? 1
+            : ((double)pw_excess(target->limit, pw_held(target)) + 0.5) / (double)target->total;
     pthread_mutex_unlock(&target->lock);
     return PAGEWEAVE_OK;
 }
@@ -74,12 +106,12 @@ pageweave_status pageweave_largest_block(int device, size_t *size) {
     PW_TRY(pw_device_get(device, &target));
     PW_TRY(enter(target));
     pageweave_status status = PW_CALL(memory_info, &driver_free, &total);
-    size_t growth = pw_round_down(
-        pw_min(pw_excess(driver_free, target->headroom), pw_excess(target->limit, pw_held(target))),
-        target->page_size);
+    size_t growth =
+        pw_round_down(pw_min(pw_excess(driver_free, target->headroom), pw_room_under_limit(target)),
+                      target->page_size);
     *size = growth;
     for (const pw_stream *stream = target->streams; stream; stream = stream->next) {
-        if (target->heap)
+        if (target->ability != PW_SEGMENTS)
             *size = pw_max(*size, growth + pw_heap_survey(target, stream) * target->page_size);
         for (const pw_range *hole = pw_holes_fit(&stream->holes, *size); hole;
              hole = pw_holes_next(hole))

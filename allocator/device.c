@@ -51,7 +51,8 @@ static pageweave_status set_up(pw_device *device) {
     const pw_options *options = device->options;
     size_t driver_free = 0;
     PW_TRY(PW_CALL(memory_info, &driver_free, &device->total));
-    PW_TRY(pw_probe(device, &device->granularity));
+    if (options->vmm)
+        PW_TRY(pw_probe(device, &device->granularity));
 
     device->limit = pw_min(device->total, options->device_limit);
     device->headroom =
@@ -60,6 +61,9 @@ static pageweave_status set_up(pw_device *device) {
     device->page_size = choose_page_size(device);
     if (device->ability != PW_SEGMENTS)
         PW_TRY(reserve_heap(device));
+
+    /* After the heap is laid out, since the fraction may be raised again. */
+    pw_set_fraction(device, options->memory_fraction);
 
     device->stats.page_size = (int64_t)device->page_size;
     device->stats.stitching = device->ability == PW_STITCHING;

@@ -157,7 +157,7 @@ pageweave_status pw_heap_grow(pw_device *device, pw_stream *stream, size_t pages
                               size_t keep_free) {
     PW_TRY(pw_room_for(device, pages * device->page_size, keep_free));
     if (pages * device->page_size > device->gaps.bytes)
-        return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+        return PW_HEAP_IS_FULL();
     if (!pw_ranges_reserve(&device->ranges, 2))
         return PW_NO_METADATA();
 

@@ -3,6 +3,8 @@
 
 #include "allocator/types.h"
 
+#define PW_HEAP_IS_FULL() PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "the heap has no addresses left")
+
 /* Places the block in the best-fitting hole. No driver call and no per-page work; needs one
  * range record reserved. */
 bool pw_heap_take(pw_device *device, pw_block *block);

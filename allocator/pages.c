@@ -6,6 +6,9 @@ static CUmemLocation location_of(int ordinal) {
 
 CUmemAllocationProp pw_page_properties(const pw_device *device) {
     return (CUmemAllocationProp){.type = CU_MEM_ALLOCATION_TYPE_PINNED,
+                                 .requestedHandleTypes =
+                                     device->exportable ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR
+                                                        : CU_MEM_HANDLE_TYPE_NONE,
                                  .location = location_of(device->context->ordinal)};
 }
 
@@ -20,7 +23,7 @@ pageweave_status pw_grant_access(const pw_device *device, uintptr_t address, siz
 }
 
 pageweave_status pw_room_for(pw_device *device, size_t bytes, size_t keep_free) {
-    if (pw_held(device) + bytes > device->limit)
+    if (bytes > pw_room_under_limit(device))
         return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
     size_t driver_free = 0, total = 0;
     PW_TRY(PW_CALL(memory_info, &driver_free, &total));
@@ -48,15 +51,26 @@ pageweave_status pw_pages_populate(pw_device *device, pw_run run) {
     return pw_grant_access(device, pw_page_address(device, run.first), run.count * size);
 }
 
+pw_run pw_pages_unmap(pw_device *device, pw_run run) {
+    pw_run done = {run.first + run.count, 0};
+    while (done.first > run.first && PW_CALL(unmap, pw_page_address(device, done.first - 1),
+                                             device->page_size) == PAGEWEAVE_OK) {
+        done = (pw_run){done.first - 1, done.count + 1};
+        device->pages[done.first].mapped = false;
+        device->stats.unmap_calls++;
+    }
+    return done;
+}
+
 void pw_pages_drop(pw_device *device, pw_run run) {
     for (size_t index = run.first; index < run.first + run.count; index++) {
         pw_page *page = &device->pages[index];
         if (page->mapped &&
-            pw_driver.unmap(pw_page_address(device, index), device->page_size) == CUDA_SUCCESS) {
+            PW_CALL(unmap, pw_page_address(device, index), device->page_size) == PAGEWEAVE_OK) {
             page->mapped = false;
             device->stats.unmap_calls++;
         }
-        if (page->created && !page->mapped && pw_driver.release(page->handle) == CUDA_SUCCESS) {
+        if (page->created && !page->mapped && PW_CALL(release, page->handle) == PAGEWEAVE_OK) {
             page->created = false;
             pw_count_down(&device->stats.handles, 1);
             pw_class_down(device->stats.held_bytes, PAGEWEAVE_LARGE, device->page_size);

@@ -14,6 +14,9 @@ pageweave_status pw_room_for(pw_device *device, size_t bytes, size_t keep_free);
 /* Backs the heap's addresses. After a failure, drop the run. */
 pageweave_status pw_pages_populate(pw_device *device, pw_run run);
 
+/* Unmaps from the top down until the driver refuses, and returns the pages to drop. */
+pw_run pw_pages_unmap(pw_device *device, pw_run run);
+
 /* Unmaps and releases. What the driver refuses stays on record as stranded, where a later
  * populate reuses it and a later drop tries again. */
 void pw_pages_drop(pw_device *device, pw_run run);

@@ -1,6 +1,9 @@
 #include "allocator/place.h"
 
+#include <stdio.h>
+
 #include "allocator/heap.h"
+#include "allocator/pages.h"
 #include "allocator/retire.h"
 #include "allocator/segments.h"
 #include "allocator/stitch.h"
@@ -63,7 +66,7 @@ static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_
     if (device->ability == PW_MAPPING) {
         pw_window window = pw_heap_cheapest_window(device, block);
         return window.first ? pw_heap_fill_window(device, block, window, keep_free)
-                            : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+                            : PW_HEAP_IS_FULL();
     }
     PW_TRY(pw_segments_grow(device, block, keep_free));
     return take_hole(device, block) ? PAGEWEAVE_OK : PW_NO_METADATA();
@@ -120,8 +123,8 @@ static pageweave_status place_with_driver(pw_device *device, pw_block *block, bo
         pw_retire_finished(device, true);
         status = attempt_with_everything(device, block, optional);
     }
-    if (status == PAGEWEAVE_OK || pw_held(device) == pw_active(device) ||
-        (optional && device->ability == PW_STITCHING))
+    if (status == PAGEWEAVE_OK || status == PAGEWEAVE_DRIVER_ERROR ||
+        pw_held(device) == pw_active(device) || (optional && device->ability == PW_STITCHING))
         return status;
 
     /* Free pages that could not be stitched can still be traded for new ones, and the
@@ -131,12 +134,45 @@ static pageweave_status place_with_driver(pw_device *device, pw_block *block, bo
     return attempt_with_everything(device, block, optional);
 }
 
+/* Not all of the driver's free figure can be had, so a refusal at the brim is honest. */
+static bool mapping_is_to_blame(pw_device *device, const pw_block *block, pageweave_status status) {
+    if (device->ability == PW_SEGMENTS || status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return device->ability != PW_SEGMENTS && status == PAGEWEAVE_DRIVER_ERROR;
+    size_t needed = pw_pages_for(device, block->size) * device->page_size;
+    return pw_room_for(device, needed, pw_max(device->headroom, 2 * device->page_size)) ==
+           PAGEWEAVE_OK;
+}
+
+/* Giving up is for good, so it takes two failures, and a plain allocation that works. */
+static pageweave_status place_or_give_up_mapping(pw_device *device, pw_block *block,
+                                                 bool optional) {
+    pageweave_status status = place_with_driver(device, block, optional);
+    if (!mapping_is_to_blame(device, block, status))
+        return status;
+    status = attempt_with_everything(device, block, optional);
+    if (!mapping_is_to_blame(device, block, status))
+        return status;
+    char cause[128];
+    snprintf(cause, sizeof cause, "%.127s", pageweave_last_error());
+    PW_TRY(pw_trim(device, 0));
+    /* Another thread may have given up during the trim's wait. */
+    if (device->ability == PW_SEGMENTS)
+        return attempt_with_everything(device, block, optional);
+    PW_TRY(pw_segments_grow(device, block, optional ? device->headroom : 0));
+    pw_say("GPU %d can no longer map pages (%s); going on with plain allocations, as vmm:off "
+           "does, so memory can fragment",
+           device->context->ordinal, cause);
+    device->ability = PW_SEGMENTS;
+    device->stats.stitching = false;
+    return take_hole(device, block) ? PAGEWEAVE_OK : PW_NO_METADATA();
+}
+
 static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool optional) {
     if (take_hole(device, block) ||
         (has_free_pages(device, block) && pw_views_reuse(device, block)))
         return PAGEWEAVE_OK;
     PW_TRY(pw_context_enter(device->context));
-    pageweave_status status = place_with_driver(device, block, optional);
+    pageweave_status status = place_or_give_up_mapping(device, block, optional);
     pw_context_leave();
     return status;
 }

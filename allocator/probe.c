@@ -19,6 +19,22 @@ static pageweave_status map_again(trial *run) {
     return pw_grant_access(run->device, at, run->size);
 }
 
+/* WSL2 offers kinds of handle that it then refuses. */
+static pageweave_status create(trial *run) {
+    pw_device *device = run->device;
+    int offered = 0;
+    pw_driver.device_attribute(&offered,
+                               CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED,
+                               device->context->device);
+    device->exportable = offered;
+    CUmemAllocationProp properties = pw_page_properties(device);
+    if (offered && pw_driver.create(&run->handle, run->size, &properties, 0) == CUDA_SUCCESS)
+        return PAGEWEAVE_OK;
+    device->exportable = false;
+    properties = pw_page_properties(device);
+    return PW_CALL(create, &run->handle, run->size, &properties, 0);
+}
+
 static pageweave_status try_mapping(trial *run) {
     int supported = 0;
     if (pw_driver.has_remapping)
@@ -31,7 +47,7 @@ static pageweave_status try_mapping(trial *run) {
     CUmemAllocationProp properties = pw_page_properties(run->device);
     PW_TRY(PW_CALL(granularity, &run->size, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM));
     PW_TRY(PW_CALL(reserve, &run->address, 2 * run->size, run->size, 0, 0));
-    PW_TRY(PW_CALL(create, &run->handle, run->size, &properties, 0));
+    PW_TRY(create(run));
     run->created = true;
     return map_again(run);
 }

@@ -59,10 +59,15 @@ static pageweave_status trim_heap(pw_device *device, size_t target) {
     pageweave_status status = pw_ranges_reserve(&device->ranges, 2 * device->free_run_count)
                                   ? pw_views_drop_marked(device)
                                   : PW_NO_METADATA();
+    bool refused = status != PAGEWEAVE_OK;
     for (size_t i = 0; i < device->free_run_count; i++) {
         pw_free_run run = device->free_runs[i];
         mark_leaving(device, run.pages, false);
-        if (status != PAGEWEAVE_OK)
+        /* What cannot be unmapped stays a hole, and so in use. */
+        size_t wanted = run.pages.count;
+        run.pages = refused ? (pw_run){0} : pw_pages_unmap(device, run.pages);
+        refused = run.pages.count < wanted;
+        if (!run.pages.count)
             continue;
         pw_range *range =
             pw_holes_carve(&device->ranges, run.from, pw_page_address(device, run.pages.first),
@@ -70,9 +75,12 @@ static pageweave_status trim_heap(pw_device *device, size_t target) {
         pw_holes_give(&device->ranges, &device->gaps, range, 0);
         pw_pages_drop(device, run.pages);
     }
-    if (status == PAGEWEAVE_OK && device->stranded_pages)
-        return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "the driver would not take back some pages");
-    return status;
+    if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY)
+        return status;
+    if (refused || device->stranded_pages)
+        PW_SAY_ONCE("the driver would not take back some pages (%s), so they stay held",
+                    pageweave_last_error());
+    return PAGEWEAVE_OK;
 }
 
 pageweave_status pw_trim(pw_device *device, size_t target) {
@@ -81,8 +89,9 @@ pageweave_status pw_trim(pw_device *device, size_t target) {
     /* Holes of different owners do not merge, which could hide a free page. */
     if (device->common.bytes || (device->streams && device->streams->next))
         pw_streams_share(device, NULL);
-    return device->ability == PW_SEGMENTS ? trim_segments(device, target)
-                                          : trim_heap(device, target);
+    if (device->heap)
+        PW_TRY(trim_heap(device, target));
+    return trim_segments(device, target);
 }
 
 void pw_trim_for_headroom(pw_device *device) {

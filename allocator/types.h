@@ -8,6 +8,7 @@
  * view     Whole pages from several holes, mapped a second time side by side.
  * slab     A heap block that is carved into small blocks.
  * segment  A plain driver allocation, which stands in for the heap where nothing can be mapped.
+ *          If mapping fails in mid-run, the heap keeps the pages that it has and only shrinks.
  * tick     The device's count of frees. A stream has settled a tick when all that it was given
  *          before that free has finished.
  *
@@ -77,11 +78,14 @@ typedef struct {
     uint64_t activation; /* its number among the device's activations, or 0 */
     pw_range *pieces;
     pw_view *view;
+    bool exported;
 } pw_block;
 
 typedef struct {
     CUmemGenericAllocationHandle handle;
-    bool created, mapped;
+    uint32_t exported_blocks;
+    int descriptor; /* open only while it has any */
+    bool created, mapped, has_descriptor;
     bool marked; /* only during a trim, or while a view is planned */
 } pw_page;
 
@@ -90,6 +94,12 @@ typedef struct pw_segment {
     size_t size;
     struct pw_segment *next;
 } pw_segment;
+
+/* Pages of another process. */
+typedef struct {
+    uintptr_t address;
+    size_t size, mapped, page_size;
+} pw_import;
 
 /* Whole free pages, and a range at or before the first of them. */
 typedef struct {
@@ -115,8 +125,11 @@ typedef struct {
     pw_context *context;
     const pw_options *options;
     pw_ability ability;
+    bool exportable; /* whether pages can be handed to other processes */
     size_t granularity, page_size, total, limit, headroom;
-    uint64_t peers; /* a bit for each other device with access */
+    double fraction;
+    size_t held_elsewhere; /* by another allocator under the same limit */
+    uint64_t peers;        /* a bit for each other device with access */
 
     pw_range *heap;
     pw_page *pages;
@@ -136,7 +149,7 @@ typedef struct {
     pw_stream *streams;
     uint64_t clock, settled;
 
-    pw_table live;
+    pw_table live, imports;
     pw_pending pending;
     pw_stock ranges, blocks;
 
@@ -151,6 +164,16 @@ typedef struct {
 
 static inline size_t pw_held(const pw_device *device) {
     return (size_t)device->stats.held_bytes[PAGEWEAVE_ALL].current;
+}
+
+static inline void pw_set_fraction(pw_device *device, double fraction) {
+    device->fraction = fraction;
+    device->limit =
+        pw_min((size_t)(fraction * (double)device->total), device->options->device_limit);
+}
+
+static inline size_t pw_room_under_limit(const pw_device *device) {
+    return pw_excess(device->limit, pw_held(device) + device->held_elsewhere);
 }
 
 static inline size_t pw_active(const pw_device *device) {

@@ -78,8 +78,7 @@ static pageweave_status count_blocks(const pw_device *device, tally *sum) {
     return PAGEWEAVE_OK;
 }
 
-static pageweave_status count_pages(const pw_device *device, size_t *backed) {
-    size_t created = 0;
+static pageweave_status count_pages(const pw_device *device, size_t *created) {
     for (const pw_range *range = device->heap; range; range = range->after) {
         bool gap = range->holes == &device->gaps;
         size_t offset = range->start - device->heap->start;
@@ -90,12 +89,9 @@ static pageweave_status count_pages(const pw_device *device, size_t *backed) {
             const pw_page *page = &device->pages[index];
             PW_VERIFY(gap ? !page->created || device->stranded_pages : page->mapped);
             PW_VERIFY(!page->marked && (page->created || !page->mapped));
-            created += page->created;
+            *created += page->created;
         }
     }
-    PW_VERIFY(created == (size_t)device->stats.handles.current);
-    PW_VERIFY(created * device->page_size == pw_held(device));
-    *backed = device->page_count * device->page_size - device->gaps.bytes;
     return PAGEWEAVE_OK;
 }
 
@@ -122,16 +118,21 @@ pageweave_status pw_device_validate(const pw_device *device) {
     PW_TRY(count_blocks(device, &sum));
     PW_TRY(count_views(device, sum.busy_views));
 
-    size_t taken = 0, backed = 0;
+    size_t taken = 0, handles = 0;
     if (device->heap) {
         PW_TRY(pw_span_validate(device->heap, device->page_count * device->page_size, &taken));
-        PW_TRY(count_pages(device, &backed));
+        PW_TRY(count_pages(device, &handles));
     }
+    size_t held = handles * device->page_size;
+    size_t backed = device->page_count * device->page_size - device->gaps.bytes;
+    PW_VERIFY(!device->segments || device->ability == PW_SEGMENTS);
     for (const pw_segment *segment = device->segments; segment; segment = segment->next) {
         PW_TRY(pw_span_validate(segment->first, segment->size, &taken));
         backed += segment->size;
+        held += segment->size;
+        handles++;
     }
-    PW_VERIFY(device->heap || backed == pw_held(device));
+    PW_VERIFY(held == pw_held(device) && handles == (size_t)device->stats.handles.current);
     PW_VERIFY(taken == sum.heap_bytes);
 
     size_t in_holes = device->common.bytes, in_slab_holes = 0;

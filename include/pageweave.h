@@ -31,7 +31,7 @@ PAGEWEAVE_API const char *pageweave_version(void);
 PAGEWEAVE_API const char *pageweave_last_error(void);
 
 /* Applies `options` ("key:value,...") on top of PAGEWEAVE_CONF. A mistake changes nothing.
- * Options are fixed once memory has been allocated. PyTorch's own keys are skipped, and
+ * Options are fixed once memory has been allocated. PyTorch's own keys are accepted, and
  * listed in `torch_options` if that is not NULL; strlen(options) + 1 bytes hold them. */
 PAGEWEAVE_API pageweave_status pageweave_configure(const char *options, char *torch_options,
                                                    size_t capacity);
@@ -122,11 +122,52 @@ PAGEWEAVE_API pageweave_status pageweave_empty_cache(void);
 /* Lets `peer` reach all present and future blocks of `device`. */
 PAGEWEAVE_API pageweave_status pageweave_enable_peer(int device, int peer);
 
-/* Caps growth at a share of the card, within device_limit. */
+/* Caps growth at a share of the card, within device_limit. It starts as the options'
+ * per_process_memory_fraction, or 1. */
 PAGEWEAVE_API pageweave_status pageweave_set_memory_fraction(int device, double fraction);
+PAGEWEAVE_API pageweave_status pageweave_get_memory_fraction(int device, double *fraction);
+
+/* For another allocator under the same limit. Counts what that one now holds against the limit,
+ * and gives the share of the card that it may hold in all: 1 where nothing limits it. */
+PAGEWEAVE_API pageweave_status pageweave_divide_limit(int device, size_t held_elsewhere,
+                                                      double *fraction);
 
 /* The largest block that would leave headroom free. */
 PAGEWEAVE_API pageweave_status pageweave_largest_block(int device, size_t *size);
+
+/* Sharing with other processes of the same user
+ *
+ * The block stays where it is. Its owner keeps it live for as long as others have it mapped, and
+ * orders their work against its own. */
+
+typedef struct {
+    char bytes[64];
+} pageweave_ticket;
+
+typedef struct {
+    size_t offset; /* of the block in its first page, or in its plain allocation */
+    size_t page_size;
+    size_t pages; /* 0, and no ticket, in a plain allocation: give that to cuIpcGetMemHandle */
+    pageweave_ticket ticket;
+} pageweave_export_info;
+
+/* Pass sizeof the struct. A block that has overflowed cannot be exported. */
+PAGEWEAVE_API pageweave_status pageweave_export(const void *pointer, pageweave_export_info *info,
+                                                size_t size);
+
+/* For a receiver without pageweave: a descriptor for each page of an exported block, which stays
+ * open until the block is freed. Those past a quarter of the limit on open files are -1. */
+PAGEWEAVE_API pageweave_status pageweave_export_descriptors(const void *pointer, int *descriptors,
+                                                            size_t count);
+
+/* Tells a ticket from a CUDA IPC handle, which has the same size. */
+PAGEWEAVE_API int pageweave_is_ticket(const pageweave_ticket *ticket);
+
+PAGEWEAVE_API pageweave_status pageweave_import(void **pointer, const pageweave_ticket *ticket,
+                                                int device);
+
+/* Waits for the device and its peers first. */
+PAGEWEAVE_API pageweave_status pageweave_close_import(void *pointer);
 
 /* Host memory
  *

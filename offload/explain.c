@@ -12,6 +12,7 @@ typedef struct {
     int ordinal;
     size_t size;
     size_t total, driver_free, limit, held, allocated;
+    size_t pooled;  /* under the same limit, in PyTorch's own allocator */
     size_t outside; /* held by anything but pageweave */
     size_t ever_freed, idle_activations, replacements, grown_size;
     const pw_options *options; /* NULL if the device could not be opened */
@@ -22,6 +23,7 @@ static void look_inside(const pw_device *device, situation *now) {
     now->total = device->total;
     now->limit = device->limit;
     now->held = pw_held(device);
+    now->pooled = device->held_elsewhere;
     now->allocated = pw_allocated(device);
     now->ever_freed = (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].removed;
     now->replacements = device->growth.replacements;
@@ -49,12 +51,12 @@ static situation look_at(int ordinal, size_t size) {
         look_inside(device, &now);
         pthread_mutex_unlock(&device->lock);
     }
-    now.outside = pw_excess(now.total, now.driver_free + now.held);
+    now.outside = pw_excess(now.total, now.driver_free + now.held + now.pooled);
     return now;
 }
 
 static size_t available(const situation *now) {
-    return pw_min(now->driver_free, pw_excess(now->limit, now->held));
+    return pw_min(now->driver_free, pw_excess(now->limit, now->held + now->pooled));
 }
 
 static size_t shortfall(const situation *now) { return pw_excess(now->size, available(now)); }
@@ -169,14 +171,15 @@ static void name_the_cure(const situation *now, const char *advice, pw_writer *o
                       "batch size (in Trainer's evaluation, per_device_eval_batch_size).");
 }
 
-pageweave_status pw_explain(int ordinal, size_t size, bool overflow_refused, const char *advice) {
-    char text[2048], refusal[256];
-    snprintf(refusal, sizeof refusal, "%.255s", pageweave_last_error());
+pageweave_status pw_explain(int ordinal, size_t size, const char *overflow_refusal,
+                            const char *advice) {
+    char text[2048];
     pw_writer out = {text, sizeof text, 0};
     situation now = look_at(ordinal, size);
 
     /* PyTorch's words come first, because callers match on them. */
-    pw_write(&out, "CUDA out of memory. Tried to allocate %s. GPU %d ", PW_SIZE(size), ordinal);
+    pw_write(&out, "CUDA out of memory. Tried to allocate %s. GPU %d ",
+             size < PW_LARGEST_REQUEST ? PW_SIZE(size) : "more than 1EB memory", ordinal);
     if (now.total)
         pw_write(&out,
                  "has a total capacity of %s of which %s is free. pageweave holds %s, of which %s "
@@ -185,6 +188,8 @@ pageweave_status pw_explain(int ordinal, size_t size, bool overflow_refused, con
                  PW_SIZE(now.allocated), PW_SIZE(now.outside));
     else
         pw_write(&out, "has no room even for a CUDA context.");
+    if (now.pooled)
+        pw_write(&out, " CUDA graphs and memory pools hold %s.", PW_SIZE(now.pooled));
 
     if (!blame_others(&now, &out) && now.options) {
         name_the_budget(&now, &out);
@@ -193,7 +198,7 @@ pageweave_status pw_explain(int ordinal, size_t size, bool overflow_refused, con
             pw_write(&out, "\nAs a slow last resort, overflow:SIZE puts what does not fit in "
                            "pinned host memory.");
     }
-    if (overflow_refused)
-        pw_write(&out, "\n%s", refusal);
+    if (overflow_refusal)
+        pw_write(&out, "\n%s", overflow_refusal);
     return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "%s", text);
 }

@@ -1,4 +1,6 @@
 /* A request for device memory, and what is tried when the card cannot serve it. */
+#include <stdio.h>
+
 #include "allocator/blocks.h"
 #include "allocator/device.h"
 #include "offload/explain.h"
@@ -28,13 +30,18 @@ static pageweave_status on_card(const request *asked, unsigned more_flags) {
 
 static bool free_cached(int ordinal) { return binding.free_cached && binding.free_cached(ordinal); }
 
-/* Spills before it eats into headroom, or the card would be full to the brim just when backward
- * starts, and cuBLAS needs a handle for its thread. */
-static pageweave_status with_spilling(const request *asked, int ordinal) {
-    pageweave_status status = on_card(asked, PAGEWEAVE_OPTIONAL);
-    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && free_cached(ordinal))
-        status = on_card(asked, PAGEWEAVE_OPTIONAL);
-    while (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && asked->size <= asked->device->total) {
+static pageweave_status on_card_after_freeing(const request *asked, int ordinal,
+                                              unsigned more_flags) {
+    pageweave_status status = on_card(asked, more_flags);
+    return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && free_cached(ordinal)
+               ? on_card(asked, more_flags)
+               : status;
+}
+
+static pageweave_status outside_headroom(const request *asked, int ordinal, bool spills) {
+    pageweave_status status = on_card_after_freeing(asked, ordinal, PAGEWEAVE_OPTIONAL);
+    while (spills && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
+           asked->size <= asked->device->total) {
         size_t largest = 0;
         PW_TRY(pageweave_largest_block(ordinal, &largest));
         /* Only whole pages count, so freeing the exact shortfall would often fall short. */
@@ -45,26 +52,32 @@ static pageweave_status with_spilling(const request *asked, int ordinal) {
     return status;
 }
 
+/* Headroom goes last. A job that spills or overflows keeps the card full, and cuBLAS could
+ * otherwise never make a handle for a new thread. */
 static pageweave_status serve(const request *asked, int ordinal) {
+    bool spills = pw_can_spill(ordinal), overflows = asked->device->options->overflow;
+    bool spares_headroom = spills || overflows;
     pageweave_status status =
-        pw_can_spill(ordinal) ? with_spilling(asked, ordinal) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
-    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        status = on_card(asked, 0);
-    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && free_cached(ordinal))
-        status = on_card(asked, 0);
+        spares_headroom ? outside_headroom(asked, ordinal, spills) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return status;
 
-    bool overflows = asked->device->options->overflow && !(binding.is_trial && binding.is_trial());
-    if (overflows)
+    char refusal[256];
+    overflows = overflows && !(binding.is_trial && binding.is_trial());
+    if (overflows) {
         status = pw_overflow_allocate(asked->device, asked->size, asked->stream,
                                       !(asked->flags & PAGEWEAVE_PERMANENT_STREAM), asked->pointer);
+        if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+            return status;
+        snprintf(refusal, sizeof refusal, "%.255s", pageweave_last_error());
+    }
+    status = spares_headroom ? on_card(asked, 0) : on_card_after_freeing(asked, ordinal, 0);
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return status;
     pthread_mutex_lock(&asked->device->lock);
     asked->device->stats.failures++;
     pthread_mutex_unlock(&asked->device->lock);
-    return pw_explain(ordinal, asked->size, overflows,
+    return pw_explain(ordinal, asked->size, overflows ? refusal : NULL,
                       binding.advise ? binding.advise(asked->size) : NULL);
 }
 
@@ -76,7 +89,7 @@ pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
     request asked = {NULL, size, stream, flags, pointer};
     pageweave_status status = pw_device_get(device, &asked.device);
     if (status != PAGEWEAVE_OK)
-        return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY ? pw_explain(device, size, false, NULL)
+        return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY ? pw_explain(device, size, NULL, NULL)
                                                         : status;
     if (asked.device->options->verbose)
         pw_summarize_at_exit();

@@ -1,6 +1,7 @@
 #include "offload/transfer.h"
 
 #include "offload/host_pool.h"
+#include "offload/machine.h"
 
 static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
 static pw_route routes[PW_MAX_DEVICES];
@@ -194,6 +195,10 @@ void pageweave_get_offload_stats(pageweave_offload_stats *stats, size_t size) {
     pageweave_offload_stats copy = {0};
     if (!pw_forked) {
         pw_store_stats(&copy);
+        /* The budget is known before the first offload. */
+        if (!copy.host_limit && pw_options_if_fixed())
+            copy.host_limit =
+                (int64_t)pw_min(pw_host_limit(pw_options_if_fixed()), PW_LARGEST_REQUEST);
         copy.bytes_to_host = bytes_out;
         copy.bytes_to_device = bytes_in;
         copy.staged_bytes = bytes_staged;

@@ -1,9 +1,9 @@
 #include "offload/worker.h"
 
-#include <signal.h>
 #include <stdio.h>
 #include <time.h>
 
+#include "allocator/base/thread.h"
 #include "allocator/base/units.h"
 
 enum { EXIT_PATIENCE_SECONDS = 5, WAIT_ATTEMPTS = 3 };
@@ -162,18 +162,10 @@ static void stop_at_exit(void) {
 }
 
 static pageweave_status start(void) {
-    /* Signals are for the program's own threads. */
-    sigset_t all, before;
-    pthread_t thread;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
-    int error = pthread_create(&thread, NULL, work, NULL);
-    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    int error = pw_thread_start("pageweave copy", work);
     if (error)
         return PW_FAIL(PAGEWEAVE_OUT_OF_HOST_MEMORY, "the copying thread cannot start: %s",
                        strerror(error));
-    pthread_setname_np(thread, "pageweave copy");
-    pthread_detach(thread);
     atexit(stop_at_exit);
     running = true;
     return PAGEWEAVE_OK;

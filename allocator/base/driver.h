@@ -47,7 +47,9 @@
     X(release, cuMemRelease)                                                                       \
     X(map, cuMemMap)                                                                               \
     X(unmap, cuMemUnmap)                                                                           \
-    X(set_access, cuMemSetAccess)
+    X(set_access, cuMemSetAccess)                                                                  \
+    X(export_handle, cuMemExportToShareableHandle)                                                 \
+    X(import_handle, cuMemImportFromShareableHandle)
 
 /* NULL before driver 525. */
 #define PW_DRIVER_NEWER(X) X(stream_id, cuStreamGetId)

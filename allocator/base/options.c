@@ -1,5 +1,6 @@
 #include "allocator/base/options.h"
 
+#include <locale.h>
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -80,6 +81,7 @@ typedef struct {
 static const option table[] = {
     {FIELD(device_limit), read_device_limit, "a size of 2M or more, such as 20G"},
     {FIELD(headroom), read_size, "a size, such as 512M"},
+    {FIELD(vmm), read_switch, "on or off"},
     {FIELD(stitch), read_switch, "on or off"},
     {FIELD(page_size), read_page_size, "a multiple of 2M, up to 1G"},
     {FIELD(pinned_limit), read_size, "a size, such as 1.5G or 0"},
@@ -128,9 +130,25 @@ static pw_options current = {.device_limit = PW_AUTO,
                              .pinned_limit = PW_AUTO,
                              .host_limit = PW_AUTO,
                              .offload = PAGEWEAVE_OFFLOAD_ASKED,
+                             .memory_fraction = 1,
+                             .vmm = true,
                              .stitch = true};
 
+static const option *option_named(pw_text key) {
+    for (const option *known = table; known < table + OPTION_COUNT; known++)
+        if (pw_text_is(key, known->key))
+            return known;
+    return NULL;
+}
+
 static pageweave_status refuse_key(pw_text key) {
+    const char *space = memchr(key.start, ' ', key.length);
+    const option *first =
+        space ? option_named((pw_text){key.start, (size_t)(space - key.start)}) : NULL;
+    if (first)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                       "option %s needs a colon or a comma after it, in '%.*s'", first->key,
+                       PW_TEXT(key));
     const char *nearest = "backend";
     char ours[256] = "";
     for (size_t i = 0; i < OPTION_COUNT + TORCH_KEY_COUNT; i++) {
@@ -146,55 +164,106 @@ static pageweave_status refuse_key(pw_text key) {
                    PW_TEXT(key), nearest, ours);
 }
 
-/* PyTorch's entries are copied to `skipped`, if there is one. */
-static pageweave_status apply_entry(pw_options *options, pw_text key, pw_text value, char *skipped,
-                                    size_t capacity) {
-    if (pw_text_is(key, "backend"))
-        return PAGEWEAVE_OK;
-    for (const option *known = table; known < table + OPTION_COUNT; known++) {
-        if (!pw_text_is(key, known->key))
-            continue;
-        if (known->read(value, (char *)options + known->offset))
-            return PAGEWEAVE_OK;
+/* One call's work. */
+typedef struct {
+    pw_options options;
+    pw_text unitless[OPTION_COUNT]; /* sizes so small that a unit must have been forgotten */
+    char *for_torch;                /* or NULL */
+    size_t capacity;
+} reading;
+
+static pageweave_status apply_ours(reading *read, const option *known, pw_text value) {
+    if (!known->read(value, (char *)&read->options + known->offset))
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "option %s needs %s, not '%.*s'", known->key,
                        known->expected, PW_TEXT(value));
-    }
-    for (size_t i = 0; i < TORCH_KEY_COUNT; i++) {
-        if (!pw_text_is(key, torch_keys[i]))
-            continue;
-        bool on = false;
-        if (pw_text_is(value, "true") || pw_text_is(value, "false"))
-            value = pw_text_of(pw_parse_switch(value, &on) && on ? "True" : "False");
-        size_t used = skipped ? strlen(skipped) : 0;
-        if (skipped)
-            snprintf(skipped + used, capacity - used, "%s%s%s%.*s", used ? "," : "", torch_keys[i],
-                     value.length ? ":" : "", PW_TEXT(value));
-        return PAGEWEAVE_OK;
-    }
-    return refuse_key(key);
-}
-
-static pageweave_status apply(pw_options *options, const char *string, char *skipped,
-                              size_t capacity) {
-    pw_text rest = pw_text_unwrap(pw_text_of(string)), key, value;
-    while (pw_next_entry(&rest, &key, &value))
-        PW_TRY(apply_entry(options, key, value, skipped, capacity));
+    size_t bytes = 0;
+    bool is_size = known->read == read_size || known->read == read_overflow;
+    bool unitless = is_size && pw_text_is_number(value) && pw_parse_size(value, &bytes) && bytes &&
+                    bytes < PW_MIB;
+    read->unitless[known - table] = unitless ? value : (pw_text){0};
     return PAGEWEAVE_OK;
 }
 
-static pageweave_status configure(const char *string, char *skipped, size_t capacity) {
-    pw_options changed = current;
-    if (!configured && apply(&changed, getenv("PAGEWEAVE_CONF"), NULL, 0) != PAGEWEAVE_OK)
+static pageweave_status apply_fraction(pw_options *options, pw_text value) {
+    char text[64], *end = text;
+    snprintf(text, sizeof text, "%.*s", PW_TEXT(value));
+    locale_t plain = newlocale(LC_NUMERIC_MASK, "C", NULL);
+    if (!plain)
+        return PW_NO_METADATA();
+    options->memory_fraction = strtod_l(text, &end, plain);
+    freelocale(plain);
+    if (end > text && !*end && options->memory_fraction >= 0 && options->memory_fraction <= 1)
+        return PAGEWEAVE_OK;
+    return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                   "option per_process_memory_fraction needs a number from 0 to 1, not '%.*s'",
+                   PW_TEXT(value));
+}
+
+static pageweave_status hand_back(reading *read, const char *key, pw_text value) {
+    bool on = false;
+    if (pw_text_is(value, "true") || pw_text_is(value, "false"))
+        value = pw_text_of(pw_parse_switch(value, &on) && on ? "True" : "False");
+    size_t used = read->for_torch ? strlen(read->for_torch) : 0;
+    if (read->for_torch)
+        snprintf(read->for_torch + used, read->capacity - used, "%s%s%s%.*s", used ? "," : "", key,
+                 value.length ? ":" : "", PW_TEXT(value));
+    return strcmp(key, "per_process_memory_fraction") ? PAGEWEAVE_OK
+                                                      : apply_fraction(&read->options, value);
+}
+
+static pageweave_status apply_entry(reading *read, pw_text key, pw_text value) {
+    if (pw_text_is(key, "backend"))
+        return PAGEWEAVE_OK;
+    /* "1,500M" could be either. */
+    const char *comma = memchr(value.start, ',', value.length);
+    if (comma && !pw_text_is(key, "trace") &&
+        pw_text_is_number((pw_text){value.start, (size_t)(comma - value.start)}))
+        return PW_FAIL(
+            PAGEWEAVE_INVALID_ARGUMENT,
+            "option %.*s has a comma in its number, '%.*s'; write decimals with a point, "
+            "and thousands with nothing between them",
+            PW_TEXT(key), PW_TEXT(value));
+    const option *known = option_named(key);
+    if (known)
+        return apply_ours(read, known, value);
+    for (size_t i = 0; i < TORCH_KEY_COUNT; i++)
+        if (pw_text_is(key, torch_keys[i]))
+            return hand_back(read, torch_keys[i], value);
+    return refuse_key(key);
+}
+
+static pageweave_status apply(reading *read, const char *string) {
+    pw_text rest = pw_text_unwrap(pw_text_of(string)), key, value;
+    while (pw_next_entry(&rest, &key, &value))
+        PW_TRY(apply_entry(read, key, value));
+    for (size_t i = 0; i < OPTION_COUNT; i++)
+        if (read->unitless[i].length)
+            return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                           "option %s needs a unit: write %.*sG, %.*sM, or %.*sB if you mean bytes",
+                           table[i].key, PW_TEXT(read->unitless[i]), PW_TEXT(read->unitless[i]),
+                           PW_TEXT(read->unitless[i]));
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status configure(const char *string, char *for_torch, size_t capacity) {
+    reading read = {.options = current};
+    if (!configured && apply(&read, getenv("PAGEWEAVE_CONF")) != PAGEWEAVE_OK)
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "in PAGEWEAVE_CONF: %s", pageweave_last_error());
-    PW_TRY(apply(&changed, string, skipped, capacity));
+    read.for_torch = for_torch;
+    read.capacity = capacity;
+    PW_TRY(apply(&read, string));
 
     for (const option *known = table; fixed && known < table + OPTION_COUNT; known++)
-        if (memcmp((char *)&changed + known->offset, (char *)&current + known->offset,
+        if (memcmp((char *)&read.options + known->offset, (char *)&current + known->offset,
                    known->size) != 0)
             return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
                            "option %s cannot change once memory has been allocated", known->key);
+    /* No error, since PyTorch gives none. */
+    if (fixed && read.options.memory_fraction != current.memory_fraction)
+        PW_SAY_ONCE("per_process_memory_fraction is ignored once memory has been allocated; call "
+                    "torch.cuda.set_per_process_memory_fraction instead");
     if (!fixed)
-        current = changed;
+        current = read.options;
     configured = true;
     return PAGEWEAVE_OK;
 }
@@ -231,3 +300,5 @@ pageweave_status pw_options_fix(const pw_options **options) {
     *options = &current;
     return status;
 }
+
+const pw_options *pw_options_if_fixed(void) { return fixed ? &current : NULL; }

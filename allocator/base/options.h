@@ -15,9 +15,13 @@ enum { PW_OWN_POOL, PW_JEMALLOC_POOL };
 typedef struct {
     size_t device_limit, headroom, page_size, pinned_limit, host_limit, overflow;
     int pinned_reuse, host_pool, offload;
-    bool stitch, verbose;
+    double memory_fraction; /* from PyTorch's key for it */
+    bool vmm, stitch, verbose;
     char trace[PATH_MAX];
 } pw_options;
 
 /* Reads the environment if pageweave_configure was never called. */
 pageweave_status pw_options_fix(const pw_options **options);
+
+/* NULL until they are. */
+const pw_options *pw_options_if_fixed(void);

@@ -38,14 +38,70 @@ pw_text pw_text_unwrap(pw_text text) {
     return text;
 }
 
+static bool is_one_of(char c, const char *set) { return c && strchr(set, c); }
+
+static bool is_in_word(char c) { return (fold(c) >= 'a' && fold(c) <= 'z') || fold(c) == '_'; }
+
+static bool contains(pw_text text, const char *part) {
+    return memmem(text.start, text.length, part, strlen(part));
+}
+
+bool pw_text_is_path(pw_text text) {
+    return contains(text, "/") || contains(text, ".so.") ||
+           pw_text_is(from(text, pw_excess(text.length, 3)), ".so");
+}
+
+bool pw_text_is_number(pw_text text) {
+    while (text.length && (is_digit(text.start[0]) || text.start[0] == '.'))
+        text = from(text, 1);
+    return !text.length;
+}
+
+/* Whether the space or semicolon that `text` starts with stands for a comma. Paths hold these too,
+ * and a space may come before a unit. */
+static bool separates(pw_text text, char previous, bool in_path) {
+    bool semicolon = text.start[0] == ';';
+    pw_text word = trim(from(text, 1));
+    size_t length = 0;
+    while (length < word.length &&
+           (is_in_word(word.start[length]) || (length && is_digit(word.start[length]))))
+        length++;
+    pw_text after = trim(from(word, length));
+    bool alone = !after.length || is_one_of(after.start[0], ",;") || is_space(word.start[length]);
+    if (semicolon)
+        return !in_path || alone || is_one_of(after.start[0], ":=");
+    if (!length || (after.length && after.start[0] == ':'))
+        return length;
+    bool is_unit = is_digit(previous) && is_one_of((char)fold(word.start[0]), "bkmgt");
+    return !in_path && (alone ? !is_unit : after.start[0] == '=');
+}
+
+static pw_text before_punctuation(pw_text text) {
+    size_t length = 0;
+    while (length < text.length && !is_one_of(text.start[length], ":=,;"))
+        length++;
+    return trim((pw_text){text.start, length});
+}
+
 static size_t entry_length(pw_text text) {
     char previous = ':';
+    bool in_value = false, in_path = false;
     for (size_t at = 0; at < text.length; at++) {
         char c = text.start[at];
-        if (c == ',')
+        bool opens = previous == ':' || previous == '=';
+        bool in_number = is_digit(previous) && at + 1 < text.length && is_digit(text.start[at + 1]);
+        if (c == ',' && !in_number)
             return at;
+        bool starts_space = in_value && !opens && is_space(c) && !is_space(text.start[at - 1]);
+        if ((c == ';' || starts_space) && separates(from(text, at), previous, in_path))
+            return at;
+        if (!in_value && (c == ':' || c == '=')) {
+            in_value = true;
+            in_path = pw_text_is(pw_text_unwrap((pw_text){text.start, at}), "trace") ||
+                      pw_text_is_path(before_punctuation(from(text, at + 1)));
+        }
         /* Only an opening at the start of a key or value counts: paths hold apostrophes. */
-        if ((previous == ':' || previous == '=') && (c == '[' || is_quote(c))) {
+        if (opens && (c == '[' || is_quote(c))) {
             const char *end = memchr(text.start + at + 1, c == '[' ? ']' : c, text.length - at - 1);
             if (end)
                 at = (size_t)(end - text.start);

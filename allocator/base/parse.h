@@ -14,8 +14,9 @@ typedef struct {
 
 pw_text pw_text_of(const char *string);
 
-/* Takes the next entry off `rest`, or returns false. Commas inside [...] or quotes do not end
- * an entry. Space and enclosing quotes are dropped; a key alone has an empty value. */
+/* Takes the next entry off `rest`, or returns false. A comma ends an entry, and so does a semicolon
+ * or space that a key follows; but none does inside [...] or quotes, nor a comma between digits.
+ * Space and enclosing quotes are dropped; a key alone has an empty value. */
 bool pw_next_entry(pw_text *rest, pw_text *key, pw_text *value);
 
 /* Drops the space and quotes that a shell or an env file left around the whole text. */
@@ -26,6 +27,11 @@ bool pw_text_is(pw_text text, const char *word);
 
 /* Edits between `text` and a short `word`, compared as above. */
 size_t pw_text_distance(pw_text text, const char *word);
+
+bool pw_text_is_path(pw_text text);
+
+/* Digits, and perhaps a point, with no unit. */
+bool pw_text_is_number(pw_text text);
 
 /* "512M", "1.5 GiB", "2gb", "4096". Every unit is a power of 1024. */
 bool pw_parse_size(pw_text text, size_t *bytes);

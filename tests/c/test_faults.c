@@ -202,15 +202,62 @@ static void run_start(void *argument) {
 TEST_LOOP(every_call_of_the_start_fails_in_turn, COUNT(ways)) { sweep(run_start, ways[_i], 5); }
 END_TEST
 
-TEST(out_of_memory_from_set_access_is_survived) {
+static const char *const mapping_calls[] = {"cuMemCreate", "cuMemMap", "cuMemSetAccess",
+                                            "cuMemAddressReserve"};
+static const CUresult mapping_errors[] = {CUDA_ERROR_NOT_READY, CUDA_ERROR_OUT_OF_MEMORY};
+
+/* The large block needs a view, new pages, and the memory of the free ones. The last pair is left
+ * out: running out of addresses has a cure of its own. */
+TEST_LOOP(mapping_that_starts_to_fail_gives_way_to_plain_allocations,
+          2 * COUNT(mapping_calls) - 1) {
+    start("memory:256M,data:sparse", "");
+    said();
+    fragment(40 * MIB);
+    simgpu_fail(mapping_calls[_i / 2], 1, true, mapping_errors[_i % 2]);
+    for (size_t size = 200; size > 0; size -= 40) {
+        void *block = try_block(size * MIB, size, NULL);
+        ck_assert_ptr_nonnull(block);
+        OK(pageweave_release(block));
+    }
+    ck_assert_ptr_null(pageweave_malloc(250 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "CUDA out of memory");
+    CONTAINS(said(), mapping_calls[_i / 2]);
+    CONTAINS(said(), "going on with plain allocations");
+    ck_assert_ptr_eq(strchr(said(), '\n'), strrchr(said(), '\n'));
+    check_and_free_everything();
+}
+END_TEST
+
+TEST(one_failure_does_not_end_stitching) {
     start("memory:64M", "");
-    allocate(100, NULL);
-    simgpu_fail("cuMemSetAccess", 1, true, CUDA_ERROR_OUT_OF_MEMORY);
-    ck_assert_ptr_null(pageweave_malloc(8 * MIB, 0, NULL));
-    CONTAINS(pageweave_last_error(), "would not provide or map");
-    ck_assert_int_eq(counter("held"), 2 * MIB);
-    simgpu_fail(NULL, 0, false, 0);
+    said();
+    OK(pageweave_release(allocate(100, NULL)));
+    OK(pageweave_empty_cache());
+    simgpu_fail("cuMemSetAccess", 1, false, CUDA_ERROR_NOT_READY);
     stamp(allocate(8 * MIB, NULL), 8 * MIB, 0, NULL);
+    ck_assert(device_stats().stitching);
+    ck_assert_str_eq(said(), "");
+}
+END_TEST
+
+TEST(pages_that_cannot_be_unmapped_stay_in_use) {
+    start("memory:64M", "headroom:0");
+    said();
+    OK(pageweave_release(allocate(64 * MIB, NULL)));
+    simgpu_fail("cuMemUnmap", 3, true, CUDA_ERROR_NOT_READY);
+    OK(pageweave_empty_cache());
+    CONTAINS(said(), "would not take back some pages (cuMemUnmap failed");
+    stamp(allocate(64 * MIB, NULL), 64 * MIB, 0, NULL);
+}
+END_TEST
+
+TEST(vmm_off_maps_nothing_and_says_nothing) {
+    start("memory:64M", "vmm:off");
+    said();
+    fragment(4 * MIB);
+    check_and_free_everything();
+    ck_assert_int_eq(counter("cuMemAddressReserve") + counter("cuMemCreate"), 0);
+    ck_assert_str_eq(said(), "");
 }
 END_TEST
 

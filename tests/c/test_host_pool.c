@@ -126,17 +126,36 @@ TEST(the_lowest_cgroup_limit_above_the_process_counts) {
     put_file("v2", "0::/jobs/mine\n");
     put_file("v1", "5:cpu:/\n4:memory:/docker/abc\n");
     ck_assert_uint_eq(pw_cgroup_limit("v2", "."), 1000);
+    put_file("jobs/mine/memory.high", "700\n");
+    ck_assert_uint_eq(pw_cgroup_limit("v2", "."), 700);
     ck_assert_uint_eq(pw_cgroup_limit("v1", "."), 500);
     ck_assert_uint_eq(pw_cgroup_limit("missing", "."), SIZE_MAX);
 }
 END_TEST
 
-TEST(ranks_share_the_machines_budgets) {
+static const struct {
+    size_t ranks;
+    char *variables[3];
+} launchers[] = {
+    {4, {"LOCAL_WORLD_SIZE=4", "SLURM_STEP_TASKS_PER_NODE=1"}},
+    {4, {"LOCAL_SIZE=4"}},
+    {8, {"SLURM_NTASKS_PER_NODE=8"}},
+    {8, {"SLURM_TASKS_PER_NODE=8(x2)", "SLURM_NODEID=1"}},
+    {4, {"SLURM_STEP_TASKS_PER_NODE=4(x2),3", "SLURM_NODEID=1", "ENVIRONMENT=BATCH"}},
+    {3, {"SLURM_STEP_TASKS_PER_NODE=4(x2),3,2", "SLURM_NODEID=2", "SLURM_NTASKS_PER_NODE=8"}},
+    {1, {"SLURM_TASKS_PER_NODE=32", "ENVIRONMENT=BATCH"}},
+    {1, {"SLURM_TASKS_PER_NODE=,(x", "LOCAL_SIZE=-2"}},
+};
+
+TEST_LOOP(ranks_share_the_machines_budgets, COUNT(launchers)) {
     const pw_options automatic = {.pinned_limit = PW_AUTO, .host_limit = PW_AUTO};
-    size_t alone = pw_pinned_limit(&automatic);
-    ck_assert_uint_eq(alone, pw_usable_ram() / 2);
-    setenv("LOCAL_WORLD_SIZE", "4", 1);
-    ck_assert_uint_eq(pw_pinned_limit(&automatic), alone / 4);
-    ck_assert_uint_le(4 * pw_host_limit(&automatic), pw_usable_ram() * 2 / 3);
+    clearenv();
+    size_t pinned = pw_pinned_limit(&automatic), host = pw_host_limit(&automatic);
+    ck_assert_uint_eq(pinned, pw_usable_ram() / 2);
+    ck_assert_uint_eq(host, pw_usable_ram() / 3 * 2);
+    for (size_t i = 0; i < 3 && launchers[_i].variables[i]; i++)
+        putenv(launchers[_i].variables[i]);
+    ck_assert_uint_eq(pw_pinned_limit(&automatic), pinned / launchers[_i].ranks);
+    ck_assert_uint_eq(pw_host_limit(&automatic), host / launchers[_i].ranks);
 }
 END_TEST

@@ -18,6 +18,11 @@ static const char *const spellings[] = {
     "'headroom:1610612736'",
     "HEADROOM:\"1536 MiB\"",
     "headroom:1,headroom:1.5G",
+    "backend:pageweave headroom:1.5G",
+    "backend:pageweave; verbose; headroom:1.5 G;",
+    "backend=pageweave stitch=on headroom=1.5 GiB verbose",
+    "backend:/my libs/a;b.so headroom : 1.5G\nstitch:on",
+    "roundup_power2_divisions:[32:256, >:1] trace:'a b:c' headroom:1.5G",
     "backend:'/a,b/lib.so',,headroom:1.5g\r\n",
 };
 
@@ -37,6 +42,15 @@ static const char *const mistakes[][2] = {
     {"page_size:3M", "a multiple of 2M"},
     {"stitch:maybe", "on or off"},
     {"trace:", "a file name"},
+    {"overflow:16", "overflow needs a unit: write 16G, 16M, or 16B"},
+    {"pinned_limit:512", "pinned_limit needs a unit"},
+    {"host_limit:16000", "host_limit needs a unit"},
+    {"headroom:1,5G", "headroom has a comma in its number, '1,5G'"},
+    {"garbage_collection_threshold:0,6", "has a comma in its number"},
+    {"headroom:2 gigs", "headroom needs a size"},
+    {"offload auto", "offload needs a colon or a comma"},
+    {"stitch:on ofload:auto", "did you mean 'offload'"},
+    {"per_process_memory_fraction:50", "a number from 0 to 1"},
 };
 
 TEST_LOOP(a_mistake_is_named_and_changes_nothing, COUNT(mistakes)) {
@@ -55,6 +69,34 @@ TEST(the_keys_of_pytorch_are_handed_back) {
                            theirs, sizeof theirs));
     ck_assert_str_eq(theirs, "expandable_segments:True,roundup_power2_divisions:[32:256,>:1]");
     ck_assert(!fixed()->stitch);
+}
+END_TEST
+
+static const char *const paths[] = {"run 1.csv", "my trace", "run lr=0.1.csv",
+                                    "a;b.csv",   "at 12:30", "1,5"};
+
+TEST_LOOP(a_path_may_hold_what_would_part_other_options, COUNT(paths)) {
+    char options[128];
+    snprintf(options, sizeof options, "trace:%s overflow:16B", paths[_i]);
+    OK(pageweave_configure(options, NULL, 0));
+    ck_assert_str_eq(fixed()->trace, paths[_i]);
+    ck_assert_uint_eq(fixed()->overflow, 16);
+}
+END_TEST
+
+TEST(the_fraction_of_pytorch_is_a_limit_until_a_call_raises_it) {
+    start("memory:64M", "per_process_memory_fraction:2.5e-1");
+    said();
+    double fraction = 0;
+    OK(pageweave_get_memory_fraction(0, &fraction));
+    ck_assert_double_eq(fraction, 0.25);
+    ck_assert_ptr_null(pageweave_malloc(18 * MIB, 0, NULL));
+    OK(pageweave_configure("per_process_memory_fraction:1", NULL, 0));
+    CONTAINS(said(), "per_process_memory_fraction is ignored");
+    OK(pageweave_set_memory_fraction(0, 1));
+    OK(pageweave_get_memory_fraction(0, &fraction));
+    ck_assert_double_eq(fraction, 1);
+    allocate(64 * MIB, NULL);
 }
 END_TEST
 
@@ -114,6 +156,9 @@ TEST(mutated_options_never_do_harm) {
                                          "device_limit",
                                          "headroom",
                                          "stitch",
+                                         "vmm",
+                                         ";",
+                                         "per_process_memory_fraction",
                                          "page_size",
                                          "pinned_limit",
                                          "pinned_reuse",

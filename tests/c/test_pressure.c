@@ -275,3 +275,35 @@ TEST(ten_thousand_steps_of_changing_lengths_stay_flat) {
     ck_assert_int_le(times[3] - times[2], (times[1] - times[0]) * 21 / 20);
 }
 END_TEST
+
+TEST_LOOP(overflow_is_used_before_headroom_and_headroom_before_failing, 2) {
+    size_t size = _i ? 2 * MIB : 256 * KIB, free = 0, total = 0;
+    start("memory:32M,data:sparse", "headroom:8M,overflow:8M");
+    said();
+    for (size_t given = 0; given < 32 * MIB; given += size)
+        allocate(size, NULL);
+    DRIVER(cuMemGetInfo(&free, &total));
+    ck_assert_uint_eq(free, 8 * MIB);
+    for (size_t given = 0; given < 8 * MIB; given += size)
+        allocate(size, NULL);
+    ck_assert_ptr_null(pageweave_malloc(size, 0, NULL));
+    CONTAINS(pageweave_last_error(), "ran out too");
+}
+END_TEST
+
+TEST(another_allocator_may_share_the_limit) {
+    start("memory:256M,data:sparse", "device_limit:128M");
+    double fraction = 0;
+    size_t largest = 0;
+    allocate(32 * MIB, NULL);
+    OK(pageweave_divide_limit(0, 64 * MIB, &fraction));
+    ck_assert_uint_eq((size_t)(fraction * (double)(256 * MIB)), 96 * MIB);
+    OK(pageweave_largest_block(0, &largest));
+    ck_assert_uint_eq(largest, 32 * MIB);
+    ck_assert_ptr_null(pageweave_malloc(34 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "memory pools hold 64.00 MiB");
+    CONTAINS(pageweave_last_error(), "The limit of 128.00 MiB");
+    OK(pageweave_divide_limit(0, 0, &fraction));
+    allocate(96 * MIB, NULL);
+}
+END_TEST

@@ -6,7 +6,5 @@ enum { NOT_SUPPORTED = 801 };
     __attribute__((visibility("default"))) int name(void);                                         \
     int name(void) { return NOT_SUPPORTED; }
 
-ABSENT(cuMemExportToShareableHandle)
-ABSENT(cuMemImportFromShareableHandle)
 ABSENT(cuMemsetD32Async)
 ABSENT(cuStreamWriteValue32)

@@ -112,6 +112,7 @@ CUresult cuMemcpyPeerAsync(CUdeviceptr dstDevice, CUcontext dstContext, CUdevice
                            CUcontext srcContext, size_t ByteCount, CUstream hStream) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     (void)dstContext, (void)srcContext;
+    SIM_TRY(sim_refuse_if(sim_is_capturing(*sim_capture_of(hStream)), __func__));
     return sim_copy(dstDevice, srcDevice, ByteCount, hStream, true);
 }
 

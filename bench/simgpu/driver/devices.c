@@ -113,6 +113,7 @@ CUresult cuDeviceGetAttribute(int *pi, CUdevice_attribute attrib, CUdevice dev) 
         [IS(COMPUTE_CAPABILITY_MAJOR)] = sim.card.major,
         [IS(COMPUTE_CAPABILITY_MINOR)] = sim.card.minor,
         [IS(VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED)] = sim.vmm,
+        [IS(HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)] = sim.vmm,
     };
     if ((unsigned)attrib >= CU_DEVICE_ATTRIBUTE_MAX)
         return CUDA_ERROR_INVALID_VALUE;

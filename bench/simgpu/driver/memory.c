@@ -16,7 +16,9 @@ typedef struct {
     size_t size;
     int device;
     size_t mappings;
-    bool released;
+    bool released, exportable;
+    bool adopted;
+    sim_backing backing; /* an adopted one's file is closed once nothing can map it again */
 } handle;
 
 typedef struct {
@@ -31,12 +33,6 @@ typedef struct {
     bool plain;
     mapping **granules;
 } reservation;
-
-typedef struct {
-    int pid, file;
-    uint64_t offset;
-    size_t size;
-} shared_block;
 
 static int file = -1;
 static uint64_t file_used = SIM_GRANULE; /* offsets are never reused, and name their handle */
@@ -133,7 +129,10 @@ static handle *create(size_t size, int device) {
         abort();
     }
     handle *created = sim_zeroed(sizeof *created);
-    *created = (handle){.offset = file_used, .size = size, .device = device};
+    *created = (handle){.offset = file_used,
+                        .size = size,
+                        .device = device,
+                        .backing = {file, device, file_used, size}};
     file_used += size;
     if (sim.real_data) {
         /* All ones is a NaN in every floating-point format. */
@@ -149,17 +148,26 @@ static handle *create(size_t size, int device) {
 static void destroy_if_unused(handle *physical) {
     if (!physical->released || physical->mappings)
         return;
-    fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)physical->offset,
-              (off_t)physical->size);
-    sim_level_add(&sim_count.held[physical->device], -(int64_t)physical->size);
-    sim_level_add(&sim_count.handles, -1);
+    if (!physical->adopted) {
+        fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, (off_t)physical->offset,
+                  (off_t)physical->size);
+        sim_level_add(&sim_count.held[physical->device], -(int64_t)physical->size);
+        sim_level_add(&sim_count.handles, -1);
+    }
     free(physical);
+}
+
+static void release(handle *physical) {
+    if (physical->adopted)
+        close(physical->backing.file);
+    physical->released = true;
+    destroy_if_unused(physical);
 }
 
 static mapping *map(const reservation *space, uintptr_t address, handle *physical) {
     bool shared = sim.aliasing != SIM_ALIAS_INCOHERENT || !physical->mappings;
     map_or_die(address, physical->size, PROT_NONE, MAP_FIXED | (shared ? MAP_SHARED : MAP_PRIVATE),
-               file, physical->offset);
+               physical->backing.file, physical->backing.offset);
     mapping *made = sim_zeroed(sizeof *made);
     *made = (mapping){.handle = physical, .address = address};
     for (size_t offset = 0; offset < physical->size; offset += SIM_GRANULE)
@@ -255,9 +263,12 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle *handle_out, size_t size,
     SIM_TRY(check_location(prop->location));
     if (!is_granular(size) || flags || prop->type != CU_MEM_ALLOCATION_TYPE_PINNED)
         return CUDA_ERROR_INVALID_VALUE;
+    if (prop->requestedHandleTypes & ~(sim.exports ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0U))
+        return CUDA_ERROR_NOT_SUPPORTED;
     handle *created = pw_table_reserve(&handles) ? create(size, prop->location.id) : NULL;
     if (!created)
         return CUDA_ERROR_OUT_OF_MEMORY;
+    created->exportable = prop->requestedHandleTypes;
     pw_table_add(&handles, created->offset, created);
     *handle_out = created->offset;
     return CUDA_SUCCESS;
@@ -268,8 +279,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle_in) {
     handle *physical = pw_table_remove(&handles, handle_in);
     if (!physical)
         return sim_hazard("cuMemRelease was given a stale handle");
-    physical->released = true;
-    destroy_if_unused(physical);
+    release(physical);
     return CUDA_SUCCESS;
 }
 
@@ -321,6 +331,12 @@ CUresult cuMemUnmap(CUdeviceptr ptr, size_t size) {
     return CUDA_SUCCESS;
 }
 
+static void map_as_plain(uintptr_t address, handle *physical) {
+    set_access(map(reservation_of(address, physical->size), address, physical),
+               1U << physical->device);
+    release(physical);
+}
+
 CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     SIM_UNSAFE_IN_CAPTURE();
@@ -331,9 +347,7 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
     if (size > sim_free_memory(device))
         return CUDA_ERROR_OUT_OF_MEMORY;
     SIM_TRY(reserve(size, SIM_GRANULE, true, dptr));
-    handle *physical = create(size, device);
-    physical->released = true;
-    set_access(map(reservation_of(*dptr, size), *dptr, physical), 1U << device);
+    map_as_plain(*dptr, create(size, device));
     return CUDA_SUCCESS;
 }
 
@@ -351,31 +365,43 @@ CUresult cuMemFree(CUdeviceptr dptr) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuIpcGetMemHandle(CUipcMemHandle *pHandle, CUdeviceptr dptr) {
-    SIM_CALL(SIM_NEEDS_CONTEXT);
-    const reservation *space = reservation_of(dptr, 1);
-    if (!space || !space->plain)
+CUresult sim_backing_of_handle(CUmemGenericAllocationHandle name, sim_backing *backing) {
+    const handle *physical = pw_table_find(&handles, name);
+    if (!physical)
+        return sim_hazard("a stale handle was exported");
+    *backing = physical->backing;
+    return physical->exportable ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
+CUresult sim_backing_of_plain(uintptr_t address, sim_backing *backing) {
+    const reservation *space = reservation_of(address, 1);
+    if (!space || !space->plain || space->granules[0]->handle->adopted)
         return CUDA_ERROR_INVALID_VALUE;
-    shared_block shared = {getpid(), file, space->granules[0]->handle->offset, space->size};
-    memset(pHandle, 0, sizeof *pHandle);
-    memcpy(pHandle, &shared, sizeof shared);
+    *backing = space->granules[0]->handle->backing;
     return CUDA_SUCCESS;
 }
 
-/* The other process's pages are laid over a block of this one's, which is therefore charged. */
-CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle_in, unsigned Flags) {
-    SIM_CALL(SIM_NEEDS_CONTEXT);
-    (void)Flags;
-    shared_block shared;
-    char path[64];
-    memcpy(&shared, &handle_in, sizeof shared);
-    snprintf(path, sizeof path, "/proc/%d/fd/%d", shared.pid, shared.file);
-    int theirs = shared.pid == getpid() ? -1 : open(path, O_RDWR | O_CLOEXEC);
-    CUresult result = theirs < 0 ? CUDA_ERROR_INVALID_HANDLE : cuMemAlloc(pdptr, shared.size);
-    if (result == CUDA_SUCCESS)
-        map_or_die(*pdptr, shared.size, PROT_READ | PROT_WRITE, MAP_FIXED | MAP_SHARED, theirs,
-                   shared.offset);
-    if (theirs >= 0)
-        close(theirs);
-    return result;
+static handle *adopt(sim_backing backing) {
+    handle *adopted = sim_zeroed(sizeof *adopted);
+    *adopted = (handle){.offset = file_used,
+                        .size = backing.size,
+                        .device = backing.device,
+                        .adopted = true,
+                        .backing = backing};
+    file_used += backing.size;
+    return adopted;
+}
+
+CUresult sim_adopt_as_handle(sim_backing backing, CUmemGenericAllocationHandle *name) {
+    if (!pw_table_reserve(&handles))
+        return CUDA_ERROR_OUT_OF_MEMORY;
+    *name = file_used;
+    pw_table_add(&handles, *name, adopt(backing));
+    return CUDA_SUCCESS;
+}
+
+CUresult sim_adopt_as_plain(sim_backing backing, CUdeviceptr *address) {
+    SIM_TRY(reserve(backing.size, SIM_GRANULE, true, address));
+    map_as_plain(*address, adopt(backing));
+    return CUDA_SUCCESS;
 }

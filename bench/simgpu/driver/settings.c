@@ -76,6 +76,8 @@ static bool apply(pw_text key, pw_text value) {
         return read_others(value);
     if (pw_text_is(key, "vmm"))
         return pw_parse_switch(value, &sim.vmm);
+    if (pw_text_is(key, "exports"))
+        return pw_parse_switch(value, &sim.exports);
     if (pw_text_is(key, "stub"))
         return pw_parse_switch(value, &sim.stub);
     if (pw_text_is(key, "nvml"))
@@ -116,6 +118,7 @@ void sim_read_environment(void) {
                          .pinned = SIZE_MAX,
                          .largest_pin = SIZE_MAX,
                          .vmm = true,
+                         .exports = true,
                          .peers = true,
                          .nvml = true,
                          .real_data = true};

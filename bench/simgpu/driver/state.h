@@ -30,7 +30,7 @@ typedef struct {
     size_t devices, driver_version, seed;
     size_t pinned, largest_pin, workspace;
     size_t others[SIM_MAX_DEVICES];
-    bool vmm, peers, nvml, stub, real_data;
+    bool vmm, exports, peers, nvml, stub, real_data;
     sim_aliasing aliasing;
     sim_schedule schedule;
 } sim_settings;
@@ -142,6 +142,20 @@ typedef struct {
 
 bool sim_is_device_address(uintptr_t address);
 bool sim_resolve(uintptr_t address, sim_extent *extent);
+
+/* Where physical memory lies, in a file that other processes can map too. */
+typedef struct {
+    int file, device;
+    uint64_t offset;
+    size_t size;
+} sim_backing;
+
+CUresult sim_backing_of_handle(CUmemGenericAllocationHandle handle, sim_backing *backing);
+CUresult sim_backing_of_plain(uintptr_t address, sim_backing *backing);
+
+/* These take over the file. The memory is charged to the process that created it. */
+CUresult sim_adopt_as_handle(sim_backing backing, CUmemGenericAllocationHandle *handle);
+CUresult sim_adopt_as_plain(sim_backing backing, CUdeviceptr *address);
 
 /* pinned.c */
 
