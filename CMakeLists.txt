@@ -57,6 +57,8 @@ endif()
 # Never unloaded: blocks, fork handlers and exit handlers outlive any dlclose.
 target_link_options(pageweave PRIVATE LINKER:--no-undefined,-Bsymbolic,-z,nodelete)
 
+add_library(setting MODULE bindings/setting.c allocator/base/parse.c)
+
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/pageweave)
@@ -71,7 +73,7 @@ install(FILES ${PROJECT_BINARY_DIR}/pageweave-config-version.cmake DESTINATION $
 
 # The layout of the wheel: everything relative to site-packages.
 set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
-install(TARGETS pageweave LIBRARY DESTINATION pageweave ${in_wheel})
+install(TARGETS pageweave setting LIBRARY DESTINATION pageweave ${in_wheel})
 install(FILES include/pageweave.h DESTINATION pageweave/include ${in_wheel})
 install(DIRECTORY bindings/torch/ DESTINATION pageweave/adapter ${in_wheel})
 install(DIRECTORY bindings/python/ DESTINATION . ${in_wheel} PATTERN __pycache__ EXCLUDE)

@@ -52,9 +52,9 @@ def _run(options: argparse.Namespace) -> tuple[int, list[dict[str, Any]]]:
     settings += [f"memory:{options.memory}"] if options.memory else []
     settings += [f"pinned:{options.pinned or _WSL_CAP}"] if options.pinned or options.wsl else []
     variables = simgpu.environment(",".join(settings))
-    theirs = next(filter(None, map(os.environ.get, _setting.VARIABLES)), "")
-    if not _setting.backend_in(theirs):
-        variables[_setting.VARIABLES[0]] = f"backend:pageweave,{_setting.unwrap(theirs)}"
+    theirs = [os.environ.get(name, "") for name in _setting.VARIABLES]
+    if not any(map(_setting.backend_in, theirs)):
+        variables[_setting.VARIABLES[0]] = _setting.merge("backend:pageweave", theirs[0])
     startup = str(Path(__file__).with_name("startup"))
     with tempfile.TemporaryDirectory() as folder:
         variables |= {

@@ -1,13 +1,12 @@
 #include "blocks.h"
 
-#include <c10/core/DeviceGuard.h>
-
 #include <mutex>
 
 #include "adapter.h"
 #include "history.h"
 #include "pools.h"
 #include "translate.h"
+#include "uncached.h"
 
 namespace pageweave {
 namespace {
@@ -19,7 +18,8 @@ std::mutex observers_lock;
 auto &observers = *new std::vector<caching::OutOfMemoryObserver>; /* NOLINT(bugprone-unhandled-*) */
 
 bool is_watched() {
-    return history::enabled.load(std::memory_order_relaxed) || c10::memoryProfilingEnabled();
+    return history::enabled.load(std::memory_order_relaxed) || c10::memoryProfilingEnabled() ||
+           c10::impl::GPUTrace::get_trace();
 }
 
 void report_to_profiler(void *pointer, int64_t change, int device) {
@@ -35,6 +35,7 @@ std::optional<pageweave_block_info> describe_on_card(const void *pointer) {
 }
 
 void report_allocation(void *pointer) {
+    trace_memory(pointer, true);
     auto block = describe_on_card(pointer);
     if (block && history::enabled)
         history::note_allocation(pointer, *block);
@@ -55,9 +56,8 @@ void notify_observers(size_t size, DeviceIndex device, cudaStream_t stream) {
         listener(device, size, total, free);
 }
 
-[[noreturn]] void run_out(size_t size, DeviceIndex device, cudaStream_t stream) {
-    /* Copied, because an observer may call the allocator. */
-    std::string message = pageweave_last_error();
+[[noreturn]] void run_out(size_t size, DeviceIndex device, cudaStream_t stream,
+                          const std::string &message) {
     auto stats = device_stats(device);
     c10::reportOutOfMemoryToProfiler(
         static_cast<int64_t>(size), stats.allocated_bytes[PAGEWEAVE_ALL].current,
@@ -67,11 +67,9 @@ void notify_observers(size_t size, DeviceIndex device, cudaStream_t stream) {
 }
 
 void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
-    pools::RelaxedCapture relaxed;
-    pools::native_used = true;
     for (bool emptied = false;; emptied = true) {
         try {
-            return pools::native->raw_alloc_with_stream(size, stream);
+            return pools::allocate(size, device, stream);
         } catch (const c10::OutOfMemoryError &) {
             if (emptied || pools::capture()) {
                 notify_observers(size, device, stream);
@@ -83,11 +81,17 @@ void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
 }
 
 void release_now(void *pointer) {
-    auto block = is_watched() ? describe_on_card(pointer) : std::nullopt;
+    auto block = is_watched() ? describe(pointer) : std::nullopt;
     /* First, since another thread may get the address next. */
+    if (block)
+        trace_memory(pointer, false);
+    if (block && block->overflowed)
+        block.reset();
     if (block && history::enabled)
         history::note_free(pointer, *block);
     pageweave_status status = pageweave_release(pointer);
+    if (status == PAGEWEAVE_INVALID_ARGUMENT && uncached::owns(pointer))
+        return uncached::release(pointer);
     if (status == PAGEWEAVE_INVALID_ARGUMENT && pools::native_used)
         return pools::native->raw_delete(pointer);
     check(status);
@@ -110,6 +114,14 @@ pageweave_device_stats device_stats(DeviceIndex device) {
     return stats;
 }
 
+void make_context_current(DeviceIndex device) {
+    thread_local uint64_t done = 0;
+    size_t free = 0, total = 0;
+    /* Any call of the runtime's that needs a context would do. A capture allows this one. */
+    if (!(done >> device & 1) && cudaMemGetInfo(&free, &total) == cudaSuccess)
+        done |= uint64_t{1} << device;
+}
+
 void add_out_of_memory_observer(caching::OutOfMemoryObserver observer) {
     std::lock_guard<std::mutex> guard(observers_lock);
     observers.push_back(std::move(observer));
@@ -120,9 +132,16 @@ void *allocate_block(size_t size, DeviceIndex device, cudaStream_t stream, unsig
         return allocate_natively(size, device, stream);
     void *pointer = nullptr;
     pageweave_status status = pageweave_allocate(&pointer, size, device, stream, flags);
-    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        run_out(size, device, stream);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY) {
+        /* Copied, because an observer may call the allocator. */
+        std::string message = pageweave_last_error();
+        if (void *lent = pools::borrow(size, device, stream))
+            return lent;
+        run_out(size, device, stream, message);
+    }
     check(status);
+    if (pointer)
+        make_context_current(device);
     if (is_watched())
         report_allocation(pointer);
     return pointer;
@@ -145,31 +164,6 @@ ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device
         is_watched())
         report_allocation(pointer);
     return pointer;
-}
-
-/* Mapped pages can be shared only as file descriptors, which containers often will not pass, and
- * only with a process that also runs pageweave. So a storage moves to PyTorch's allocator before
- * it is first sent. Returns NULL, or why it cannot. */
-ADAPTER_EXPORT const char *pageweave_adapter_make_shareable(c10::StorageImpl *storage) {
-    return reason_for_failure([storage] {
-        const c10::DataPtr &data = storage->data_ptr();
-        auto block = data.get_deleter() == release_block ? describe(data.get()) : std::nullopt;
-        if (!block)
-            return;
-        TORCH_CHECK(!pools::may_be_in_a_graph(*block),
-                    "sending this tensor to another process would change its address, and a CUDA "
-                    "graph may hold the old one. Send a clone, or send it before capturing");
-        c10::DeviceGuard guard(storage->device());
-        auto stream = c10::cuda::getCurrentCUDAStream();
-        void *pointer = allocate_natively(storage->nbytes(), storage->device().index(), stream);
-        c10::DataPtr moved(pointer, pointer, release_block, storage->device());
-        /* Any stream may be using it, before and after. */
-        c10::cuda::device_synchronize();
-        C10_CUDA_CHECK(
-            cudaMemcpyAsync(pointer, data.get(), storage->nbytes(), cudaMemcpyDefault, stream));
-        c10::cuda::device_synchronize();
-        storage->set_data_ptr_noswap(std::move(moved));
-    });
 }
 
 } // namespace pageweave

@@ -16,6 +16,10 @@ void release_block(void *pointer);
 /* Nothing for a block of PyTorch's own. */
 std::optional<pageweave_block_info> describe(const void *pointer);
 
+/* The library leaves the caller's context alone. But code on the driver's interface counts on a
+ * thread's first tensor to make one current, as PyTorch's own cudaMalloc does. */
+void make_context_current(c10::DeviceIndex device);
+
 pageweave_device_stats device_stats(c10::DeviceIndex device);
 void add_out_of_memory_observer(caching::OutOfMemoryObserver observer);
 

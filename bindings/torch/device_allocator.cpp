@@ -1,13 +1,17 @@
 /* pageweave as PyTorch's CUDA allocator. */
-#include <c10/core/DeviceGuard.h>
 #include <c10/util/ScopeExit.h>
+
+#include <iomanip>
+#include <sstream>
 
 #include "adapter.h"
 #include "blocks.h"
 #include "caller.h"
 #include "history.h"
 #include "pools.h"
+#include "sharing.h"
 #include "translate.h"
+#include "uncached.h"
 
 namespace pageweave {
 namespace {
@@ -15,15 +19,34 @@ namespace {
 using c10::DeviceIndex;
 using pools::native;
 
-int64_t natively_held(int device) {
-    return native->getDeviceStats(static_cast<DeviceIndex>(device)).reserved_bytes[0].current;
+bool empty_native_cache(SINCE_2_8(PoolId pool = {})) {
+    bool freed = false;
+    if (!pools::native_used)
+        return freed;
+    native->emptyCache(SINCE_2_8(pool));
+    for (DeviceIndex device = 0; device < c10::cuda::device_count(); device++)
+        freed |= pools::recount(device);
+    return freed;
 }
 
 /* Called from C, so nothing may be thrown. */
-int free_native_cache(int device) {
-    int64_t before = pools::native_used ? natively_held(device) : 0;
-    return before && !reason_for_failure([] { native->emptyCache(); }) &&
-           natively_held(device) < before;
+int free_cached(int /*device*/) {
+    bool freed = false;
+    reason_for_failure([&] {
+        freed |= sharing::collect_finished();
+        freed |= empty_native_cache();
+    });
+    return freed;
+}
+
+/* A script may have given it to PyTorch directly, and not through the variable. */
+void adopt_configured_fraction() {
+    std::ostringstream option;
+    option.imbue(std::locale::classic());
+    option << "per_process_memory_fraction:" << std::setprecision(17)
+           << configured_memory_fraction();
+    if (configured_memory_fraction() != 1)
+        check(pageweave_configure(option.str().c_str(), nullptr, 0));
 }
 
 class DeviceAllocator final : public caching::CUDAAllocator {
@@ -32,35 +55,35 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
     void init(int device_count) override {
         native->init(device_count);
-        if (fractions_.empty())
-            fractions_.assign(device_count, configured_memory_fraction());
-        /* Set at each device's first use: now, it would start a context on every card. */
-        fraction_is_due_ = fractions_.empty() || fractions_[0] == 1.0 ? 0 : ~uint64_t{0};
+        adopt_configured_fraction();
+        uncached::read_variable();
     }
 
-    bool initialized() override { return !fractions_.empty(); }
+    bool initialized() override { return native->initialized(); }
 
     /* Blocks */
 
     c10::DataPtr allocate(size_t size) override {
-        if (!caching_)
-            return native->allocate(size);
-        DeviceIndex device = ready_device();
+        DeviceIndex device = c10::cuda::current_device();
         auto stream = c10::cuda::getCurrentCUDAStream(device);
+        if (bypasses_cache(device, stream)) {
+            void *pointer = uncached::allocate(size);
+            return {pointer, pointer, uncached::release, c10::Device(c10::kCUDA, device)};
+        }
         void *pointer =
             allocate_block(size, device, stream, flags_for(stream) | activation_flag(size));
         return {pointer, pointer, release_block, c10::Device(c10::kCUDA, device)};
     }
 
     void *raw_alloc(size_t size) override {
-        DeviceIndex device = ready_device();
-        auto stream = c10::cuda::getCurrentCUDAStream(device);
-        return allocate_block(size, device, stream, flags_for(stream));
+        return raw_alloc_with_stream(size, c10::cuda::getCurrentCUDAStream());
     }
 
     void *raw_alloc_with_stream(size_t size, cudaStream_t stream) override {
-        DeviceIndex device = ready_device();
+        DeviceIndex device = c10::cuda::current_device();
         auto current = c10::cuda::getCurrentCUDAStream(device);
+        if (bypasses_cache(device, stream))
+            return uncached::allocate(size);
         return allocate_block(size, device, stream, stream == current ? flags_for(current) : 0);
     }
 
@@ -84,16 +107,16 @@ class DeviceAllocator final : public caching::CUDAAllocator {
         auto block = describe(pointer);
         if (!block)
             return native->getBaseAllocation(pointer, size);
+        void *base = sharing::base_of(pointer);
         if (size)
-            *size = block->size;
-        return pointer;
+            *size = block->size + (static_cast<char *>(pointer) - static_cast<char *>(base));
+        return base;
     }
 
     void emptyCache(SINCE_2_8(PoolId pool)) override {
-        if (pools::native_used)
-            native->emptyCache(SINCE_2_8(pool));
+        empty_native_cache(SINCE_2_8(pool));
         if (!pools::capture() SINCE_2_8(&&pool == PoolId{}))
-            check(pageweave_empty_cache());
+            history::note_releases_of([] { check(pageweave_empty_cache()); });
     }
 
     void cacheInfo(DeviceIndex device, size_t *largest) override {
@@ -102,26 +125,22 @@ class DeviceAllocator final : public caching::CUDAAllocator {
         check(pageweave_largest_block(device, largest));
     }
 
-    /* With the cache off, as for a memory checker, each tensor is a driver allocation. */
-    SINCE_2_6(void enable(bool caching) override {
-        native->enable(caching);
-        caching_ = caching;
-    })
+    SINCE_2_6(void enable(bool caching) override { uncached::by_call = !caching; })
 
-    SINCE_2_6(bool isEnabled() const override { return caching_; })
+    SINCE_2_6(bool isEnabled() const override { return !uncached::by_call; })
 
     /* Limits and statistics */
 
     void setMemoryFraction(double fraction, DeviceIndex device) override {
+        pools::RelaxedCapture relaxed;
         check(pageweave_set_memory_fraction(device, fraction));
-        c10::DeviceGuard guard(c10::Device(c10::kCUDA, device));
-        native->setMemoryFraction(fraction, device);
-        fractions_.at(device) = fraction;
-        fraction_is_due_ &= ~(uint64_t{1} << device);
     }
 
-    SINCE_2_6(double getMemoryFraction(DeviceIndex device)
-                  override { return fractions_.at(device); })
+    SINCE_2_6(double getMemoryFraction(DeviceIndex device) override {
+        double fraction = 1;
+        check(pageweave_get_memory_fraction(device, &fraction));
+        return fraction;
+    })
 
     /* Ours are added to those of PyTorch's own allocator, peak to peak. */
     DeviceStats getDeviceStats(DeviceIndex device) override {
@@ -167,21 +186,23 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     }
 
     void enablePeerAccess(DeviceIndex device, DeviceIndex owner) override {
-        c10::DeviceGuard guard(c10::Device(c10::kCUDA, device));
-        cudaError_t error = cudaDeviceEnablePeerAccess(owner, 0);
-        if (error == cudaErrorPeerAccessAlreadyEnabled)
-            cudaGetLastError();
-        else
-            C10_CUDA_CHECK(error);
+        pools::RelaxedCapture relaxed;
+        native->enablePeerAccess(device, owner);
         check(pageweave_enable_peer(owner, device));
     }
 
-    /* Without peer access, only the peer call can reach mapped pages on another card. */
+    /* Without peer access, only the peer call can reach mapped pages on another card. But that
+     * call cannot be captured. */
     cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
-                            cudaStream_t stream, bool /*p2p_enabled*/) override {
-        return to_device == from_device
-                   ? cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream)
-                   : cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
+                            cudaStream_t stream, bool p2p_enabled) override {
+        bool reachable = p2p_enabled || to_device == from_device;
+        if (!reachable && !is_capturing(stream))
+            return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
+        cudaError_t error = cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream);
+        TORCH_CHECK(reachable || error == cudaSuccess,
+                    "pageweave: a copy between cards that have no peer access cannot be captured (",
+                    cudaGetErrorString(cudaGetLastError()), "); add vmm:off to the options");
+        return error;
     }
 
     /* History */
@@ -256,15 +277,24 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
     SINCE_2_13(c10::DataPtr allocateWithAddress(size_t size, void *address) override {
         pools::native_used = true;
+        auto counted = c10::make_scope_exit([] { pools::recount(c10::cuda::current_device()); });
         return native->allocateWithAddress(size, address);
     })
 
-    SINCE_2_5(caching::ShareableHandle shareIpcHandle(void *pointer) override {
-        TORCH_CHECK(!describe(pointer),
-                    "pageweave: mapped pages have no IPC handle. Send the tensor through "
-                    "torch.multiprocessing, or allocate it in a torch.cuda.MemPool");
-        return native->shareIpcHandle(pointer);
+    SINCE_2_8(void setUseOnOOM(DeviceIndex device, PoolId pool SINCE_2_11(, bool use)) override {
+        native->setUseOnOOM(device, pool SINCE_2_11(, use));
+        if (true SINCE_2_11(&&use))
+            pools::any_lends = true;
     })
+
+    /* Other processes */
+
+    SINCE_2_5(caching::ShareableHandle shareIpcHandle(void *pointer)
+                  override { return sharing::handle_for(pointer); })
+
+    std::shared_ptr<void> getIpcDevPtr(std::string handle) override {
+        return sharing::open(handle);
+    }
 
     /* Left wholly to PyTorch's own allocator. Trackers are how NCCL registers its segments. */
 
@@ -275,7 +305,6 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     using Ranges = std::vector<std::pair<size_t, size_t>>;
 
     /* clang-format off */
-    FORWARD(std::shared_ptr<void>, getIpcDevPtr, (std::string handle), (std::move(handle)))
     FORWARD(void, attachAllocatorTraceTracker, (caching::AllocatorTraceTracker tracker),
             (std::move(tracker)))
     FORWARD(std::shared_ptr<caching::AllocatorState>, getCheckpointState,
@@ -285,8 +314,6 @@ class DeviceAllocator final : public caching::CUDAAllocator {
             (device, pool, expected))
     SINCE_2_5(FORWARD(void, recordAnnotation, (const Annotation &annotation), (annotation)))
     SINCE_2_6(FORWARD(int, getPoolUseCount, (DeviceIndex device, PoolId pool), (device, pool)))
-    SINCE_2_8(FORWARD(void, setUseOnOOM, (DeviceIndex device, PoolId pool SINCE_2_11(, bool use)),
-                      (device, pool SINCE_2_11(, use))))
     SINCE_2_8(FORWARD(void, pushCompileContext, (std::string &context), (context)))
     SINCE_2_8(FORWARD(void, popCompileContext, (), ()))
     SINCE_2_10(FORWARD(void, setNoSplit, (DeviceIndex device, PoolId pool), (device, pool)))
@@ -308,24 +335,18 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     /* clang-format on */
 
   private:
-    DeviceIndex ready_device() {
-        DeviceIndex device = c10::cuda::current_device();
-        if (fraction_is_due_.load(std::memory_order_relaxed) >> device & 1)
-            setMemoryFraction(fractions_.at(device), device);
-        return device;
+    static bool bypasses_cache(DeviceIndex device, cudaStream_t stream) {
+        return uncached::is_wanted() && !pools::wants(device, stream);
     }
-
-    std::vector<double> fractions_;
-    std::atomic<uint64_t> fraction_is_due_{0};
-    std::atomic<bool> caching_{true};
 };
 
 } // namespace
 
 void install_device_allocator() {
     native = caching::get();
-    pageweave_binding binding = {free_native_cache, is_cudnn_trial, advise};
+    pageweave_binding binding = {free_cached, is_cudnn_trial, advise};
     pageweave_set_binding(&binding, sizeof binding);
+    sharing::install();
     /* Never destroyed: tensors are freed until the very end of the process. */
     auto *ours = new DeviceAllocator;
     caching::allocator.store(ours);

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "pools.h"
+#include "stretches.h"
 
 namespace pageweave::history {
 namespace {
@@ -99,26 +100,31 @@ std::vector<caching::SegmentInfo> segments_of(int device) {
     return segments;
 }
 
-bool lies_in(const std::vector<caching::SegmentInfo> &segments, const TraceEntry &entry) {
-    auto after = std::partition_point(segments.begin(), segments.end(), [&](const auto &each) {
-        return each.address <= entry.addr_;
-    });
-    return after != segments.begin() && entry.addr_ < after[-1].address + after[-1].total_size;
+Stretches held_on(int device) {
+    Stretches held;
+    for (const pageweave_extent &extent : extents_of(device))
+        held.add(extent.address, extent.size);
+    return held;
 }
 
-/* The viewer wants a segment around every block. One that lay in a view, or in pages that have
- * gone back since, gets a segment of its own for as long as it lived. */
-void add_trace(std::vector<TraceEntry> &to, int device,
-               const std::vector<caching::SegmentInfo> &segments) {
+/* The viewer wants a segment around every block, and works backwards from the segments of today.
+ * A block that lay in a view, or in pages that went back unnoted, gets a segment of its own for as
+ * long as it lived. */
+void add_trace(std::vector<TraceEntry> &to, int device) {
     size_t theirs = to.size();
+    Stretches known = held_on(device);
     std::lock_guard<std::mutex> guard(records.lock);
-    for (const TraceEntry &entry : records.traces[device]) {
-        if (entry.action_ == TraceEntry::ALLOC && !lies_in(segments, entry))
-            to.emplace_back(entry).action_ = TraceEntry::SEGMENT_ALLOC;
-        to.push_back(entry);
-        if (entry.action_ == TraceEntry::FREE_COMPLETED && !lies_in(segments, entry))
-            to.emplace_back(entry).action_ = TraceEntry::SEGMENT_FREE;
+    const auto &trace = records.traces[device];
+    for (auto entry = trace.rbegin(); entry != trace.rend(); ++entry) {
+        if (entry->action_ == TraceEntry::SEGMENT_FREE)
+            known.add(entry->addr_, entry->size_);
+        if (entry->action_ == TraceEntry::FREE_COMPLETED && !known.holds(entry->addr_))
+            to.emplace_back(*entry).action_ = TraceEntry::SEGMENT_FREE;
+        to.push_back(*entry);
+        if (entry->action_ == TraceEntry::ALLOC && !known.holds(entry->addr_))
+            to.emplace_back(*entry).action_ = TraceEntry::SEGMENT_ALLOC;
     }
+    std::reverse(to.begin() + static_cast<ptrdiff_t>(theirs), to.end());
     if (theirs)
         std::stable_sort(to.begin(), to.end(), [](const auto &left, const auto &right) {
             return left.time_.t_ < right.time_.t_;
@@ -174,6 +180,22 @@ SINCE_2_14(void note_annotation(const void *pointer, const pageweave_block_info 
     append(std::move(entry));
 })
 
+void note_releases_of(void (*action)()) {
+    std::vector<Stretches> before(enabled ? c10::cuda::device_count() : 0);
+    for (size_t device = 0; device < before.size(); device++)
+        before[device] = held_on(static_cast<int>(device));
+    action();
+    Context context = before.empty() ? nullptr : gather(RecordContext::ALL);
+    for (int device = 0; device < static_cast<int>(before.size()); device++) {
+        before[device].for_each_not_in(held_on(device), [&](uintptr_t start, size_t size) {
+            auto entry = entry_for(TraceEntry::SEGMENT_FREE, start,
+                                   {size, size, device, nullptr, 0, 0}, context);
+            std::lock_guard<std::mutex> guard(records.lock);
+            append(std::move(entry));
+        });
+    }
+}
+
 Context context_of(const void *pointer) {
     std::lock_guard<std::mutex> guard(records.lock);
     auto found = records.contexts.find(pointer);
@@ -184,7 +206,7 @@ void add_to(caching::SnapshotInfo &snapshot, bool with_traces) {
     for (int device = 0; device < c10::cuda::device_count(); device++) {
         auto segments = segments_of(device);
         if (with_traces && static_cast<size_t>(device) < snapshot.device_traces.size())
-            add_trace(snapshot.device_traces[device], device, segments);
+            add_trace(snapshot.device_traces[device], device);
         std::move(segments.begin(), segments.end(), std::back_inserter(snapshot.segments));
     }
 }

@@ -30,6 +30,9 @@ void note_failure(c10::DeviceIndex device, size_t size, size_t free, cudaStream_
 void note_annotation(const void *pointer, const pageweave_block_info &block,
                      const std::string &text);
 
+/* Runs `action`, and notes the memory that it has given back to the driver. */
+void note_releases_of(void (*action)());
+
 std::shared_ptr<c10::GatheredContext> context_of(const void *pointer);
 
 /* Adds ours to a snapshot of PyTorch's own allocator. */

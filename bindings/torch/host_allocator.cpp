@@ -69,6 +69,11 @@ template <typename Base> struct HostBlocks : Base {
         pools::RelaxedCapture relaxed;
         void *pointer = nullptr;
         check(pageweave_host_allocate(&pointer, size));
+        /* But start none on a card that the job has not used. */
+        thread_local bool first = true;
+        if (pointer && std::exchange(first, false) &&
+            c10::cuda::hasPrimaryContext(c10::cuda::current_device()))
+            make_context_current(c10::cuda::current_device());
         return {pointer, pointer, release_host_block, c10::kCPU};
     }
 

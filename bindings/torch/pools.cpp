@@ -1,9 +1,13 @@
 #include "pools.h"
 
+#include <c10/util/ScopeExit.h>
+
 #include <algorithm>
 #include <map>
 #include <mutex>
 #include <vector>
+
+#include "translate.h"
 
 namespace pageweave::pools {
 namespace {
@@ -17,11 +21,17 @@ struct Opening {
 
 struct Pool {
     int users = 0;
-    int64_t last_serial = 0; /* of our blocks, when the latest capture ended */
     std::vector<std::function<void()>> at_end;
 };
 
+/* PyTorch's allocator on one card, as the library last heard of it and as we last limited it. */
+struct Share {
+    size_t held = 0;
+    double fraction = configured_memory_fraction();
+};
+
 struct State {
+    std::map<c10::DeviceIndex, Share> shares;
     std::recursive_mutex lock;
     std::vector<Opening> openings;
     std::map<std::pair<c10::DeviceIndex, PoolId>, Pool> pools;
@@ -41,7 +51,54 @@ bool is_captured(const Opening &opening) {
     return status != cudaStreamCaptureStatusNone;
 }
 
+/* Only for the current device, which PyTorch's call would otherwise change. */
+void limit_to(c10::DeviceIndex device, double fraction) {
+    Guard guard(state.lock);
+    double before = std::exchange(state.shares[device].fraction, fraction);
+    guard.unlock();
+    if (fraction != before)
+        native->setMemoryFraction(fraction, device);
+}
+
+double allowance(c10::DeviceIndex device) {
+    Guard guard(state.lock);
+    double fraction = 1;
+    check(pageweave_divide_limit(device, state.shares[device].held, &fraction));
+    return fraction;
+}
+
+void *allocate_within(double fraction, size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    native_used = true;
+    limit_to(device, fraction);
+    /* A failure may have emptied its cache. */
+    auto counted = c10::make_scope_exit([device] { recount(device); });
+    return native->raw_alloc_with_stream(size, stream);
+}
+
 } // namespace
+
+void *allocate(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    RelaxedCapture relaxed;
+    return allocate_within(allowance(device), size, device, stream);
+}
+
+void *borrow(size_t size, c10::DeviceIndex device, cudaStream_t stream) {
+    try {
+        return any_lends ? allocate_within(0, size, device, stream) : nullptr;
+    } catch (const c10::OutOfMemoryError &) {
+        return nullptr;
+    }
+}
+
+bool recount(c10::DeviceIndex device) {
+    auto held = static_cast<size_t>(native->getDeviceStats(device).reserved_bytes[0].current);
+    Guard guard(state.lock);
+    size_t before = std::exchange(state.shares[device].held, held);
+    double fraction = 1;
+    if (held != before)
+        pageweave_divide_limit(device, held, &fraction);
+    return held < before;
+}
 
 void begin(c10::DeviceIndex device, PoolId pool, std::function<bool(cudaStream_t)> filter) {
     native->beginAllocateToPool(device, pool, filter);
@@ -61,10 +118,6 @@ void end(c10::DeviceIndex device, PoolId pool) {
     });
     if (found == state.openings.end())
         return;
-    pageweave_device_stats stats;
-    pageweave_get_device_stats(device, &stats, sizeof stats);
-    if (found->stream)
-        state.pools[{device, pool}].last_serial = stats.last_serial;
     state.openings.erase(found);
     open_count--;
     if (capture())
@@ -128,13 +181,6 @@ bool after_graphs(PoolId pool, std::function<void()> action) {
     if (found != state.pools.end())
         found->second.at_end.push_back(std::move(action));
     return found != state.pools.end();
-}
-
-bool may_be_in_a_graph(const pageweave_block_info &block) {
-    Guard guard(state.lock);
-    return std::any_of(state.pools.begin(), state.pools.end(), [&](const auto &each) {
-        return each.first.first == block.device && block.serial <= each.second.last_serial;
-    });
 }
 
 } // namespace pageweave::pools

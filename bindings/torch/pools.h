@@ -36,8 +36,17 @@ bool after_capture(void (*action)(void *), void *pointer);
  * it is gone already. */
 bool after_graphs(PoolId pool, std::function<void()> action);
 
-/* Whether a graph that still exists was captured after this block of ours was allocated. */
-bool may_be_in_a_graph(const pageweave_block_info &block);
+/* From PyTorch's allocator, within what the limit leaves for it. */
+void *allocate(size_t size, c10::DeviceIndex device, cudaStream_t stream);
+
+/* Whether any pool has been offered for use when memory runs out. */
+inline std::atomic<bool> any_lends{false};
+
+/* From such a pool, or NULL. */
+void *borrow(size_t size, c10::DeviceIndex device, cudaStream_t stream);
+
+/* Counts what PyTorch's allocator now holds against the limit. Returns whether that has fallen. */
+bool recount(c10::DeviceIndex device);
 
 /* Allocating, pinning and polling would otherwise spoil a capture on any thread. */
 class RelaxedCapture {

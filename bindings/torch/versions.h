@@ -2,6 +2,7 @@
 #pragma once
 
 #include <c10/core/StorageImpl.h>
+#include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
@@ -79,6 +80,11 @@
 /* Before this, the pinned allocator can only be replaced by patching. */
 #define HAS_HOST_ALLOCATOR_API (TORCH_MINOR >= 8)
 
+#define ALLOCATOR_MAKES_IPC_HANDLES (TORCH_MINOR >= 5)
+
+/* The oldest layout of an expandable segment's handle that this version reads. */
+#define IPC_HANDLE_VERSION (TORCH_MINOR >= 13 ? 3 : 1)
+
 namespace pageweave {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
@@ -108,6 +114,21 @@ inline size_t references_from_idle_python_object([[maybe_unused]] const c10::Sto
     return count && *count == 1;
 #else
     return 0;
+#endif
+}
+
+/* For PyTorch's CUDA sanitizer. */
+inline void trace_memory(void *pointer, bool allocated) {
+    const auto *interpreter = c10::impl::GPUTrace::get_trace();
+    if (!interpreter || !pointer)
+        return;
+    auto address = reinterpret_cast<uintptr_t>(pointer);
+#if TORCH_MINOR >= 4
+    allocated ? (*interpreter)->trace_gpu_memory_allocation(c10::kCUDA, address)
+              : (*interpreter)->trace_gpu_memory_deallocation(c10::kCUDA, address);
+#else
+    allocated ? (*interpreter)->trace_gpu_memory_allocation(address)
+              : (*interpreter)->trace_gpu_memory_deallocation(address);
 #endif
 }
 

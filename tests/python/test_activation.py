@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from harness import NATIVE, OURS, environment, notices, python
-from pageweave import _library, _setting
+from pageweave import _adapter, _backends, _library
 
 REPORT = """
 import torch, pageweave
@@ -28,13 +28,17 @@ def backend(done):
         ("roundup_power2_divisions:[32:256,>:1],backend:~/lib.so,verbose", "~/lib.so"),
         ('backend:"/a, b/lib.so",verbose', "/a, b/lib.so"),
         ("backend:/it's/lib.so,verbose", "/it's/lib.so"),
-        ("backend:pageweave,backend:native", "native"),
+        ("backend:pageweave,backend:native", "pageweave"),
+        ("backend:pageweave offload:auto", "pageweave"),
+        ("verbose;backend:pageweave;", "pageweave"),
+        ("backend:my old libs/lib.so vmm:off", "my old libs/lib.so"),
+        ("backend:native,trace:pageweave", ""),
         ("trace:backend.csv", ""),
         ("", ""),
     ],
 )
 def test_the_backend_is_found_as_people_type_it(setting, expected):
-    assert _setting.backend_in(setting) == expected
+    assert _backends.read(setting).ours == expected
 
 
 @pytest.mark.parametrize("conf", [NATIVE, "expandable_segments:True"])
@@ -55,10 +59,18 @@ print(torch.cuda.get_allocator_backend())
 
 
 SET = "os.environ['PYTORCH_CUDA_ALLOC_CONF'] = "
+APPEND = SET.replace("=", "+=")
 WANTED = f"{OURS},pinned_limit:1M,expandable_segments:True"
 WAYS = {
     "shell": ({"conf": WANTED}, ""),
     "generic variable": ({"conf": NATIVE, "PYTORCH_ALLOC_CONF": WANTED}, ""),
+    "both variables": ({"PYTORCH_ALLOC_CONF": "'pinned_limit:1M'"}, ""),
+    "both, with the first preferred": (
+        {"conf": "pinned_limit:1M", "PYTORCH_ALLOC_CONF": f"{OURS},pinned_limit:2M"},
+        "",
+    ),
+    "spaces for commas": ({"conf": WANTED.replace(",", " ")}, ""),
+    "appended after the import": ({}, f"import torch; {APPEND}',pinned_limit:1M'"),
     "own variable": ({"PAGEWEAVE_CONF": "pinned_limit:1M"}, ""),
     "script": ({"conf": NATIVE}, f"{SET}{WANTED!r}"),
     "after a search and the import": (
@@ -111,6 +123,11 @@ subprocess.run([sys.executable, "-c", {REPORT!r}], env=baseline, check=True)
     [
         (f"{OURS},pined_limit:1G", "unknown option 'pined_limit'; did you mean 'pinned_limit'?"),
         (f"{OURS},headroom:much", "option headroom needs a size"),
+        (f"{OURS},overflow:16", "option overflow needs a unit"),
+        (f"{OURS},pinned_limit:1,5G", "option pinned_limit has a comma in its number"),
+        ("backend:pagewave", "'pagewave' is no backend; write backend:pageweave"),
+        ("backed:pageweave", "'backed:pageweave' is no backend"),
+        ("pageweave,offload:auto", "'pageweave' is no backend"),
         ("backend:/no/such.so", "there is no library at /no/such.so"),
         (f"backend:{__file__}", f"{__file__} cannot be loaded as a library"),
     ],
@@ -119,6 +136,82 @@ def test_a_bad_setting_is_named_at_the_import(conf, message):
     done = python("-c", "print('started'); import torch", conf=conf, check=False)
     assert done.stdout == "started\n"
     assert f"ValueError: pageweave: {message}" in done.stderr
+
+
+@pytest.mark.parametrize("prelude", ["", "import torch"])
+def test_a_backend_that_a_launcher_appends_gets_one_line_also_in_its_children(prelude):
+    script = f"""import os, subprocess, sys
+{prelude}
+{APPEND}",backend:cudaMallocAsync"
+{REPORT}
+sys.stdout.flush()
+subprocess.run([sys.executable, "-c", {REPORT!r}], check=True)
+"""
+    done = python("-c", script, conf=f"{OURS},pinned_limit:1M")
+    assert done.stdout.splitlines() == 2 * ["pageweave 1048576"]
+    assert ["backend:cudaMallocAsync is ignored" in line for line in notices(done)] == [True, True]
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"conf": "backend:native", "PYTORCH_ALLOC_CONF": OURS}, "names another backend"),
+        ({"conf": NATIVE, "PAGEWEAVE_CONF": OURS}, "not in PAGEWEAVE_CONF"),
+    ],
+)
+def test_named_to_no_effect_it_says_why(settings, reason):
+    done = python("-c", REPORT, **settings)
+    assert backend(done) == "native"
+    [notice] = notices(done)
+    assert reason in notice
+
+
+FRACTION = "per_process_memory_fraction:0.1"
+
+
+@pytest.mark.parametrize(
+    ("settings", "line"),
+    [
+        ({"conf": f"{OURS},{FRACTION}"}, ""),
+        ({"PYTORCH_ALLOC_CONF": FRACTION}, ""),
+        ({}, f"{SET}'{OURS},{FRACTION}'"),
+        ({"conf": NATIVE}, f"{SET}'{OURS},{FRACTION}'"),
+        ({}, f"{SET}'{FRACTION}'"),
+        pytest.param(
+            {},
+            f"torch._C._accelerator_setAllocatorSettings('{FRACTION}')",
+            marks=pytest.mark.since(2, 10),
+        ),
+    ],
+)
+def test_the_fraction_counts_wherever_it_is_set_before_cuda_starts(settings, line):
+    script = f"import os, torch\n{line}\ntorch.empty(2**30, device='cuda')"
+    assert "The limit of 2.40 GiB" in python("-c", script, check=False, **settings).stderr
+
+
+def test_pytorchs_keys_reach_it_after_the_import_and_the_variable_stays_readable():
+    script = f"""import os, torch
+assert dict(each.split(":") for each in os.environ["PYTORCH_CUDA_ALLOC_CONF"].split(","))
+for size in 500 * (32, 32, 64, 64):
+    {SET}f"max_split_size_mb:{{size}}"
+assert len(os.environ["_PAGEWEAVE_SETTING"]) < 100
+torch.empty(1, device="cuda")
+print(torch.cuda.memory_stats()["max_split_size"])
+"""
+    assert int(python("-c", script).stdout) == 64 << 20
+
+
+@pytest.mark.parametrize("place", ["prefix/include", "where PyTorch says"])
+def test_headers_are_found_outside_the_package(place, tmp_path, monkeypatch):
+    installed = _adapter.this_torch()
+    package = tmp_path / "prefix" / "lib" / "python3" / "site-packages" / "torch"
+    (package / "include").mkdir(parents=True)
+    (tmp_path / place).symlink_to(installed.headers)
+    paths = [str(package / "include"), str(tmp_path / "where PyTorch says")]
+    monkeypatch.setattr("torch.utils.cpp_extension.include_paths", lambda: paths)
+    moved = installed._replace(folder=package)
+    assert moved.headers.samefile(tmp_path / place)
+    assert _adapter.file_name(moved, "adapter") == _adapter.file_name(installed, "adapter")
 
 
 def test_set_too_late_it_says_so_and_the_job_goes_on():

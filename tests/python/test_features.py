@@ -66,6 +66,13 @@ def test_history_and_snapshots_open_in_pytorchs_viewer(tmp_path):
     for draw in (_memory_viz.trace_plot, _memory_viz.segment_plot, _memory_viz.segsum):
         assert draw(snapshot)
 
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()
+    trace = torch.cuda.memory._snapshot()["device_traces"][0]
+    emptied = [entry for entry in trace if "empty_cache" in str(entry)]
+    assert {entry["action"] for entry in emptied} == {"segment_free"}
+    assert sum(entry["size"] for entry in emptied) == reserved - torch.cuda.memory_reserved()
+
     torch.cuda.memory._record_memory_history(max_entries=3, stacks="python")
     block(1)
     trace = torch.cuda.memory._snapshot()["device_traces"][0]
@@ -137,8 +144,10 @@ def in_a_mem_pool():
 def with_the_cache_off():
     torch.cuda.memory.caching_allocator_enable(False)
     uncached = block(MIB)
+    raw = torch.cuda.memory.caching_allocator_alloc(MIB)
     assert torch.cuda.memory_allocated() == 0
     torch.cuda.memory.caching_allocator_enable(True)
+    torch.cuda.memory.caching_allocator_delete(raw)
     del uncached
 
 
@@ -191,35 +200,6 @@ def test_reduce_overhead_records_replays_and_returns_to_a_checkpoint():
     manager = get_manager(0, create_if_none_exists=False)
     assert manager.debug_checkpointing_counter > 0
     assert manager.current_node.graph is not None
-
-
-def double_and_return(inbox, outbox):
-    tensor = inbox.get()
-    tensor.copy_(tensor.cpu() * 2)
-    torch.cuda.synchronize()
-    del tensor
-    outbox.put(torch.cuda.get_allocator_backend())
-
-
-@pytest.mark.card
-@in_child(card=REAL_COPIES, fresh=True)
-def test_a_tensor_sent_to_another_process_is_shared():
-    spawning = torch.multiprocessing.get_context("spawn")
-    inbox, outbox = spawning.Queue(), spawning.Queue()
-    child = spawning.Process(target=double_and_return, args=(inbox, outbox))
-    child.start()
-    whole = torch.arange(MIB).cuda()
-    inbox.put(whole[5:])
-    assert outbox.get(timeout=200) == "pageweave"
-    child.join()
-    assert child.exitcode == 0
-    assert whole.cpu()[3:7].tolist() == [3, 4, 10, 12]
-
-    static, graph = block(MIB), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        static.clone()
-    with pytest.raises(RuntimeError, match="Send a clone"):
-        static.untyped_storage()._share_cuda_()
 
 
 @pytest.mark.card

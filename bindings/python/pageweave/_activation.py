@@ -3,10 +3,15 @@
 import ctypes
 import functools
 import os
+import re
 import sys
 
-from . import _adapter, _library, _setting, _sharing
+from . import _adapter, _backends, _library, _setting
 from ._imports import after_import
+
+# One of PyTorch's defaults. Some of the variable's readers, its own among them, fail on an empty
+# one, and Unsloth fills in a missing one.
+_NO_CHANGE = "release_lock_on_cudamalloc:False"
 
 _installed: ctypes.CDLL | None = None
 _gave_up = False
@@ -18,35 +23,43 @@ def adapter() -> ctypes.CDLL | None:
     return _installed
 
 
+@functools.cache
+def _say_once(message: str) -> None:
+    _library.say(message)
+
+
+def _for_torch(theirs: str) -> str:
+    """Before 2.10 PyTorch rejects the memory fraction's key, which the library applies itself."""
+    version = getattr(sys.modules.get("torch"), "__version__", None)
+    if version is not None and _adapter.minor_of(version) < 10:
+        theirs = re.sub(r"(^|,)per_process_memory_fraction:[^,]*", "", theirs).lstrip(",")
+    return theirs or _NO_CHANGE
+
+
 def _apply(setting: str) -> str:
     """Gives the library its options, and returns what PyTorch may see."""
+    named = _backends.read(setting)
     path = _library.path_in(setting)
     _library.load(path)
-    theirs = _library.configure(setting)
+    theirs = _for_torch(_library.configure(setting))
+    if named.other:
+        _say_once(f"backend:{named.other} is ignored; to use it, take backend:{named.ours} out")
     # A child may start in another folder.
-    relative = (
-        _setting.is_path(_setting.backend_in(setting)) and _setting.backend_in(setting) != path
-    )
-    _setting.remember(
-        f'{_setting.unwrap(setting)},backend:"{path}"' if relative else setting, theirs
-    )
+    relative = named.path not in ("", path)
+    _setting.remember(_setting.merge(setting, f'backend:"{path}"') if relative else setting, theirs)
     return theirs
 
 
 def configure(setting: str) -> None:
     global _rewriting
     names = [name for name in _setting.VARIABLES if name in os.environ]
-    first = os.environ[names[0]] if names else ""
     theirs = _apply(setting)
-    # Keys that the script wrote over the user's setting stay.
-    kept = theirs if _setting.backend_in(first) or not first else _library.configure(first)
     _rewriting = True
     try:
         for name in names or _setting.VARIABLES[:1]:
-            os.environ[name] = kept
+            os.environ[name] = theirs
     finally:
         _rewriting = False
-    _setting.remember(_setting.current(), kept)
 
 
 def _offer_advice() -> None:
@@ -54,6 +67,15 @@ def _offer_advice() -> None:
 
     if _installed:
         _advice.offer_to(_installed)
+
+
+def _turn_off_nccl_registration() -> None:
+    """It would outlive the mapping of free pages. Expandable segments turn it off too."""
+    for prefix in ("TORCH_", ""):
+        name = f"{prefix}NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"
+        if os.environ.get(name, "0").lower() not in ("0", "n", "no", "f", "false"):
+            os.environ[name] = "0"
+            _library.say(f"{name} is ignored; to register buffers with NCCL, put them in a MemPool")
 
 
 def _install_adapter() -> None:
@@ -74,7 +96,7 @@ def _install_adapter() -> None:
     if refusal:
         raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
     _installed = loaded
-    _sharing.prepare(loaded)
+    _turn_off_nccl_registration()
     after_import("transformers", _offer_advice)
     if _adapter.this_torch().minor > _adapter.NEWEST_MINOR:
         _library.say(
@@ -118,20 +140,31 @@ def attach() -> None:
     _start_offload()
 
 
-def variable_changes(setting: str) -> str:
+def _pass_on(theirs: str) -> None:
+    """PyTorch would read the variable when CUDA starts, had the adapter not made it do so early."""
+    import torch
+
+    if _installed and theirs != _NO_CHANGE and not torch.cuda.is_initialized():
+        newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
+        (newer or torch.cuda.memory._set_allocator_settings)(theirs)
+
+
+def variable_changes(assigned: str) -> str:
     """The script assigns to a public variable after importing torch. Returns what PyTorch sees."""
-    if _rewriting:
-        return setting
+    if _rewriting or (_installed and _setting.is_as_left(assigned)):
+        return assigned
+    setting = _setting.restored(assigned)
     if _setting.is_ours(setting):
         theirs = _apply(setting)
         attach()
-        return theirs
-    if _setting.backend_in(setting):
+    elif _setting.backend_in(setting):
         if _installed:
             _library.say("still on: PyTorch's allocator cannot change once torch is imported")
         return setting
-    theirs = _library.configure(setting)
-    _setting.remember(_setting.current(), setting)
+    else:
+        theirs = _for_torch(_library.configure(setting))
+        _setting.amend(setting, theirs)
+    _pass_on(theirs)
     return theirs
 
 
@@ -148,7 +181,7 @@ def install(**options: object) -> None:
     Call it before CUDA is first used. Unlike the variable, it raises if it cannot take effect.
     """
     entries = [f"{key}:{_spell(value)}" for key, value in options.items()]
-    earlier = _setting.unwrap(_setting.current()) or "backend:pageweave"
+    earlier = _setting.current() or "backend:pageweave"
     torch = sys.modules.get("torch")
     if _installed or not (torch and torch.cuda.is_initialized()):
         configure(",".join([earlier, *entries]))

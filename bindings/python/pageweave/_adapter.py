@@ -24,6 +24,7 @@ _INTERFACES = (
     "c10/cuda/CUDAAllocatorConfig.h",
     "c10/core/CachingDeviceAllocator.h",
     "c10/core/StorageImpl.h",
+    "c10/core/impl/PyInterpreter.h",
     "c10/core/TensorImpl.h",
     "ATen/core/CachingHostAllocator.h",
     "torch/csrc/autograd/engine.h",
@@ -39,6 +40,11 @@ class AdapterError(RuntimeError):
     """There can be no adapter for this PyTorch on this machine."""
 
 
+def minor_of(version: str) -> int:
+    major, minor = (int(part) for part in version.split(".")[:2])
+    return 100 * (major - 2) + minor
+
+
 class Target(NamedTuple):
     version: str
     new_abi: bool
@@ -46,8 +52,25 @@ class Target(NamedTuple):
 
     @property
     def minor(self) -> int:
-        major, minor = (int(part) for part in self.version.split(".")[:2])
-        return 100 * (major - 2) + minor
+        return minor_of(self.version)
+
+    @property
+    def headers(self) -> Path:
+        places = (
+            place for place in self._places_for_headers() if (place / _INTERFACES[0]).is_file()
+        )
+        if found := next(places, None):
+            return found
+        raise AdapterError(f"its headers are missing from {self.folder / 'include'}")
+
+    def _places_for_headers(self) -> Iterator[Path]:
+        """As pip and conda lay them out, before asking PyTorch, which imports setuptools."""
+        yield self.folder / "include"
+        yield self.folder.joinpath("../../../../include").resolve()
+        with contextlib.suppress(ImportError):
+            from torch.utils.cpp_extension import include_paths
+
+            yield from map(Path, include_paths())
 
 
 def this_torch() -> Target:
@@ -76,7 +99,7 @@ def compile_flags(target: Target) -> list[str]:
         f"-I{_HEADER.parent}",
         f"-I{_SOURCES / 'cuda'}",
         f"-I{_SOURCES}",
-        *("-isystem", str(target.folder / "include")),
+        *("-isystem", str(target.headers)),
     ]
 
 
@@ -114,9 +137,7 @@ def build(target: Target, unit: str, output: Path) -> None:
 
 def file_name(target: Target, unit: str) -> str:
     """The same for all builds of PyTorch that one binary can serve."""
-    headers = [target.folder / "include" / name for name in _INTERFACES]
-    if not headers[0].is_file():
-        raise AdapterError(f"its headers are missing from {target.folder / 'include'}")
+    headers = [target.headers / name for name in _INTERFACES]
     digest = hashlib.sha256(repr((target.new_abi, platform.machine())).encode())
     for file in [*headers, _HEADER, *sorted(_SOURCES.rglob("*.[ch]*"))]:
         digest.update(file.read_bytes() if file.exists() else b"")

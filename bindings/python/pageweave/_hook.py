@@ -15,6 +15,10 @@ def _before_torch() -> None:
         from . import _activation
 
         _activation.configure(setting)
+    elif reason := _setting.reason_for_staying_off():
+        from ._library import say
+
+        say(f"off, because {reason}")
 
 
 def _watched_putenv(name: bytes, value: bytes) -> None:
@@ -29,9 +33,11 @@ def _watched_putenv(name: bytes, value: bytes) -> None:
 
 
 def _after_torch() -> None:
-    if _setting.current():
+    if setting := _setting.current():
         from . import _activation
 
+        # Again, now that the version of PyTorch is known.
+        _activation.configure(setting)
         _activation.attach()
     os.putenv = _watched_putenv  # type: ignore[assignment]
 

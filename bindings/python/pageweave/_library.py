@@ -6,7 +6,7 @@ import os
 import sys
 from typing import Any
 
-from . import _setting
+from . import _backends, _setting
 
 PACKAGED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libpageweave.so")
 
@@ -20,9 +20,11 @@ def say(message: str) -> None:
 
 
 def path_in(setting: str) -> str:
-    backend = _setting.backend_in(setting)
-    if _setting.is_path(backend):
-        return os.path.abspath(os.path.expanduser(backend))
+    named = _backends.read(setting)
+    if named.mistake:
+        raise ValueError(f"pageweave: '{named.mistake}' is no backend; write backend:pageweave")
+    if named.path:
+        return os.path.abspath(os.path.expanduser(named.path))
     return _loaded._name if _loaded else PACKAGED
 
 

@@ -1,77 +1,90 @@
 """Finding the user's setting in the environment, and keeping it from PyTorch.
 
 PyTorch rejects a backend or key that it does not know, so ours move to a private variable.
-Child processes follow that one for as long as the public variable is as we left it.
+Child processes follow that one for as long as the public variable begins as we left it.
 """
 
 import os
 
-# In the order in which PyTorch reads them.
+# In the order in which PyTorch prefers them.
 VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 _INHERITED = "_PAGEWEAVE_SETTING"
 _LEFT_BEHIND = "_PAGEWEAVE_LEFT_BEHIND"
-_QUOTES = ("'", '"')
-
-
-def unwrap(text: str) -> str:
-    text = text.strip()
-    if text[:1] in _QUOTES and text.find(text[0], 1) == len(text) - 1:
-        return text[1:-1].strip()
-    return text
 
 
 def backend_in(setting: str) -> str:
-    """The last backend named. The library, which this picks, reads the rest."""
-    backend, rest = "", unwrap(setting)
-    while rest:
-        entry, _, after = rest.partition(",")
-        entry = unwrap(entry)
-        value = entry[len("backend") :].lstrip()
-        if entry.lower().startswith("backend") and value[:1] in (":", "="):
-            value = value[1:].strip()
-            if value[:1] in _QUOTES and value[0] not in value[1:]:
-                tail, quote, after = after.partition(value[0])
-                value = f"{value},{tail}{quote}"
-            backend = unwrap(value)
-        rest = after
-    return backend
+    """Ours if the setting names it, however badly; else any other; else an empty string."""
+    # Most settings name none, and need no parser loaded.
+    if "backend" not in setting.lower() and "pageweave" not in setting.lower():
+        return ""
+    from . import _backends
 
-
-def is_path(backend: str) -> bool:
-    return "/" in backend or backend.endswith(".so") or ".so." in backend
+    found = _backends.read(setting)
+    return "pageweave" if found.ours or found.mistake else found.other
 
 
 def is_ours(setting: str) -> bool:
-    backend = backend_in(setting)
-    return backend.lower() == "pageweave" or is_path(backend)
+    return backend_in(setting) == "pageweave"
+
+
+def merge(*settings: str) -> str:
+    """As one, in which the last wins."""
+    from . import _backends
+
+    parts = dict.fromkeys(_backends.read(each).whole for each in reversed(settings))
+    return ",".join(filter(None, reversed(parts)))
+
+
+def restored(setting: str) -> str:
+    """With our part back in, if it is what we left behind, or that with more appended."""
+    left = os.environ.get(_LEFT_BEHIND)
+    if left is None or not f"{setting},".startswith(f"{left},"):
+        return setting
+    return os.environ.get(_INHERITED, "") + setting[len(left) :]
+
+
+def is_as_left(setting: str) -> bool:
+    return setting == os.environ.get(_LEFT_BEHIND)
 
 
 def _public() -> list[str]:
-    return [os.environ[name] for name in VARIABLES if name in os.environ]
-
-
-def _at_start() -> str:
-    public = _public()
-    if public and public[0] == os.environ.get(_LEFT_BEHIND):
-        public.append(os.environ.get(_INHERITED, ""))
-    return next(filter(is_ours, public), "")
+    settings = [os.environ[name] for name in VARIABLES if name in os.environ]
+    inherits = settings and restored(settings[0]) != settings[0]
+    return list(map(restored, settings)) if inherits else settings
 
 
 # Scripts overwrite the variable before they import torch, as Unsloth does, without meaning to
 # turn us off.
-_remembered = _at_start()
+_remembered = _public()
+
+
+def _deciding() -> list[str]:
+    settings = _public()
+    return settings + _remembered if settings and not any(map(backend_in, settings)) else settings
 
 
 def current() -> str:
-    """The setting in force, or an empty string if it does not ask for pageweave."""
-    public = _public()
-    named = next(filter(backend_in, public), None)
-    if named is not None:
-        return named if is_ours(named) else ""
-    return _remembered if public else ""
+    """Both variables as one setting, or an empty string if they do not ask for pageweave."""
+    settings = _deciding()
+    return merge(*reversed(settings)) if is_ours(next(filter(backend_in, settings), "")) else ""
+
+
+def reason_for_staying_off() -> str:
+    """For when there is no current setting, although the user has named us somewhere."""
+    if any(map(is_ours, _deciding())):
+        return f"{VARIABLES[0]} names another backend, and comes before {VARIABLES[1]}"
+    if is_ours(os.environ.get("PAGEWEAVE_CONF", "")):
+        return f"the backend belongs in {VARIABLES[0]}, not in PAGEWEAVE_CONF"
+    return ""
 
 
 def remember(setting: str, left_behind: str) -> None:
-    global _remembered
-    _remembered = os.environ[_INHERITED] = setting
+    _remembered[:] = [setting]
+    os.environ[_INHERITED] = setting
+    os.environ[_LEFT_BEHIND] = left_behind
+
+
+def amend(addition: str, left_behind: str) -> None:
+    """For children. It takes the place of the last addition, since scripts toggle keys in loops."""
+    os.environ[_INHERITED] = merge(*_remembered, addition)
     os.environ[_LEFT_BEHIND] = left_behind

@@ -9,8 +9,8 @@ extern "C" {
 
 typedef enum cudaError {
     cudaSuccess = 0,
+    cudaErrorMemoryAllocation = 2,
     cudaErrorNotReady = 600,
-    cudaErrorPeerAccessAlreadyEnabled = 704,
     cudaErrorUnknown = 999,
 } cudaError_t;
 
@@ -40,11 +40,16 @@ typedef struct CUstream_st *cudaStream_t;
 typedef struct CUgraph_st *cudaGraph_t;
 typedef struct CUuserObject_st *cudaUserObject_t;
 typedef void (*cudaHostFn_t)(void *);
+typedef struct cudaIpcMemHandle_st {
+    char reserved[64];
+} cudaIpcMemHandle_t;
 
 cudaError_t cudaGetLastError();
 const char *cudaGetErrorString(cudaError_t);
+cudaError_t cudaMalloc(void **, size_t);
+cudaError_t cudaFree(void *);
 cudaError_t cudaMemGetInfo(size_t *, size_t *);
-cudaError_t cudaDeviceEnablePeerAccess(int, unsigned);
+cudaError_t cudaIpcGetMemHandle(cudaIpcMemHandle_t *, void *);
 cudaError_t cudaDeviceGetStreamPriorityRange(int *, int *);
 cudaError_t cudaMemcpyAsync(void *, const void *, size_t, cudaMemcpyKind, cudaStream_t);
 cudaError_t cudaMemcpyPeerAsync(void *, int, const void *, int, size_t, cudaStream_t);
