@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from .control import counter, driver
-from .numerics import extent, tensors_in, touches_no_element
+from .numerics import extent, has_wrappers, tensors_in, touches_no_element
 
 
 def seconds() -> float:
@@ -25,6 +25,8 @@ class Costs(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if has_wrappers(types):
+            return NotImplemented
         result = operator(*args, **kwargs)
         if touches_no_element(operator):
             return result

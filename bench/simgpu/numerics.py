@@ -51,6 +51,15 @@ def touches_no_element(operator: Any) -> bool:
     )
 
 
+def has_wrappers(types: Sequence[Any]) -> bool:
+    """Such a subclass has no bytes to look at. It turns the operator into others, which return."""
+    return any(
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        and not hasattr(kind, "__tensor_flatten__")
+        for kind in types
+    )
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
@@ -140,6 +149,8 @@ class RealNumerics(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if has_wrappers(types):
+            return NotImplemented
         if touches_no_element(operator):
             return operator(*args, **kwargs)
 

@@ -15,7 +15,14 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
-from .numerics import RealNumerics, on_host, tensors_in, touches_no_element, written_by
+from .numerics import (
+    RealNumerics,
+    has_wrappers,
+    on_host,
+    tensors_in,
+    touches_no_element,
+    written_by,
+)
 
 aten = torch.ops.aten
 _LARGEST_INTEGERS, _LARGEST_FLOATS = 4 << 20, 4 << 10
@@ -59,6 +66,8 @@ class SmallValues(RealNumerics):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if has_wrappers(types):
+            return NotImplemented
         kwargs = kwargs or {}
         inputs = [each for each in tensors_in((args, kwargs)) if each.is_cuda]
         if touches_no_element(operator) or any(hasattr(t, "__tensor_flatten__") for t in inputs):

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 import pageweave
 import simgpu
 from pageweave import _advice, _library
-from simgpu.numerics import tensors_in
+from simgpu.numerics import has_wrappers, tensors_in
 from simgpu.small_values import SmallValues, calling_line
 
 from . import saving
@@ -58,6 +58,8 @@ class Watch(SmallValues):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if has_wrappers(types):
+            return NotImplemented
         try:
             result = super().__torch_dispatch__(operator, types, args, kwargs)
         except torch.cuda.OutOfMemoryError as error:
@@ -132,7 +134,7 @@ class Watch(SmallValues):
         sys.__excepthook__(kind, error, trace)
 
     def write(self) -> None:
-        if not torch.cuda.is_initialized():
+        if not torch.cuda.is_initialized() and not simgpu.counter("pinned_peak"):
             return
         stats = pageweave.stats()
         self.report |= {

@@ -23,7 +23,7 @@ def pair(family="Llama", **settings):
     """A model, and a lean copy whose loss takes several chunks."""
     from pageweave import _lean
 
-    _lean.rows_per_chunk = _lean.logits.rows_per_chunk = lambda _: 13
+    _lean.rows_per_chunk = lambda _: 13
     kind = getattr(transformers, f"{family}ForCausalLM")
     config = kind.config_class(
         vocab_size=64,
@@ -184,6 +184,22 @@ def other_heads_are_refused_by_name():
 @pytest.mark.parametrize("case", cases.names())
 def test_lean(case):
     cases.check(case, card="card:p40", numerics=True)
+
+
+@pytest.mark.two_cards
+@in_child(card="card:p40,devices:2", numerics=True)
+def test_logits_move_between_cards_uncomputed_and_are_gathered_with_their_gradient():
+    from accelerate.utils import send_to_device
+
+    outputs, models = [], pair()
+    for model in models:
+        moved = send_to_device(model(**batch(False)), 1).logits
+        assert moved.device.index == 1
+        assert (type(moved) is torch.Tensor) == (model is models[0])
+        outputs.append(torch.nn.parallel.gather([moved, model(**batch(True)).logits], 0))
+        outputs[-1].square().mean().backward()
+    close(*outputs)
+    close(*(model.lm_head.weight.grad for model in models))
 
 
 def train_long(tokens, **settings):

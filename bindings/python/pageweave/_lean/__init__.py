@@ -6,10 +6,10 @@ from types import MethodType, SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
-from torch.utils.checkpoint import checkpoint
 
 from .._library import say
-from .logits import DeferredLogits, rows_per_chunk
+from .head import HeadPass, rows_per_chunk
+from .logits import defer
 
 Model = TypeVar("Model", bound=torch.nn.Module)
 
@@ -19,6 +19,7 @@ _KNOWN = {
     for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
 }
 _ATTENTION = "pageweave_sdpa"
+_FOR_THE_HEAD = ("labels", "logits_to_keep", "num_logits_to_keep", "return_dict")
 
 
 def _attend(module: Any, query: Any, key: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
@@ -47,55 +48,59 @@ def _slim_attention(model: Any) -> None:
         model.config._attn_implementation = "sdpa"
 
 
-def _head(model: Any, hidden: torch.Tensor) -> torch.Tensor:
-    logits: torch.Tensor = model.lm_head(hidden)
-    cap = getattr(model.config, "final_logit_softcapping", None)
-    return logits if cap is None else torch.tanh(logits / cap) * cap
-
-
-def _loss(model: Any, hidden: torch.Tensor, labels: torch.Tensor, options: dict[str, Any]) -> Any:
+def _loss_and_logits(model: Any, hidden: torch.Tensor, options: dict[str, Any]) -> tuple[Any, Any]:
     ignored = options.get("ignore_index", -100)
     targets = options.get("shift_labels")
     if targets is None:
-        targets = torch.nn.functional.pad(labels[..., 1:], (0, 1), value=ignored)
+        targets = torch.nn.functional.pad(options["labels"][..., 1:], (0, 1), value=ignored)
 
-    def summed(rows: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
-        logits = _head(model, rows).float()
+    def summed(logits: torch.Tensor, wanted: torch.Tensor) -> torch.Tensor:
         return torch.nn.functional.cross_entropy(
-            logits, wanted.to(logits.device), ignore_index=ignored, reduction="sum"
+            logits.float(), wanted.to(logits.device), ignore_index=ignored, reduction="sum"
         )
 
-    size = rows_per_chunk(model.config.vocab_size)
-    chunks = zip(hidden.flatten(0, -2).split(size), targets.flatten().split(size), strict=True)
-    total = torch.stack([checkpoint(summed, *each, use_reentrant=False) for each in chunks]).sum()
+    cap = getattr(model.config, "final_logit_softcapping", None)
+    head = HeadPass(model.lm_head, cap, hidden, rows_per_chunk(model.config.vocab_size))
+    total, stand_ins = head.run(hidden, targets.flatten(), summed)
     count = options.get("num_items_in_batch")
     count = (targets != ignored).sum() if count is None else count
-    return total / (count.to(total.device) if torch.is_tensor(count) else count)
+    loss = total / (count.to(total.device) if torch.is_tensor(count) else count)
+    return loss, defer(head, hidden.shape[:-1], stand_ins)
+
+
+@torch.compiler.disable
+def _output(model: Any, decoded: Any, options: dict[str, Any]) -> Any:
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    loss, logits = _loss_and_logits(model, decoded[0], options)
+    rest = {name: decoded.get(name) for name in ("past_key_values", "hidden_states", "attentions")}
+    output = CausalLMOutputWithPast(loss=loss, logits=logits, **rest)
+    as_dict = options.get("return_dict")
+    return (
+        output if (model.config.return_dict if as_dict is None else as_dict) else output.to_tuple()
+    )
 
 
 @functools.cache
-def _lean_class(original: Any) -> type:
+def _lean_class(original: Any, decoder: Any) -> type:
     """A subclass, so that copies and replicas of the model are lean too."""
     parameters = list(inspect.signature(original.forward).parameters)[1:]
-    keep = "logits_to_keep" if "logits_to_keep" in parameters else "num_logits_to_keep"
+    accepted = inspect.signature(decoder.forward).parameters
+    accepts_any = any(each.kind is each.VAR_KEYWORD for each in accepted.values())
+    names_accepted = tuple(accepted)
 
     @functools.wraps(original.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        kwargs.update(zip(parameters, args, strict=False))
-        kept = kwargs.get(keep, 0)
+        kwargs.update({parameters[position]: value for position, value in enumerate(args)})
+        kept = kwargs.get("logits_to_keep", kwargs.get("num_logits_to_keep", 0))
         if kwargs.get("labels") is None or torch.is_tensor(kept) or kept:
             return original.forward(self, **kwargs)
-
-        hidden = {}
-        with self.model.register_forward_hook(lambda who, _, out: hidden.update({who: out[0]})):
-            changes = {"labels": None, keep: 1, "return_dict": True}
-            output = original.forward(self, **kwargs | changes)
-        states = hidden[self.model]
-        logits = DeferredLogits(states, functools.partial(_head, self), self.lm_head, output.logits)
-        loss = _loss(self, states, kwargs["labels"], kwargs).to(output.logits.device)
-        output = type(output)(**{**output, "loss": loss, "logits": logits})
-        as_tuple = kwargs.get("return_dict", self.config.return_dict) is False
-        return output.to_tuple() if as_tuple else output
+        inputs = {
+            name: value
+            for name, value in kwargs.items()
+            if name not in _FOR_THE_HEAD and (accepts_any or name in names_accepted)
+        }
+        return _output(self, self.model(**inputs, return_dict=True), kwargs)
 
     names = {"__module__": original.__module__, "__qualname__": original.__qualname__}
     return type(original.__name__, (original,), {"forward": forward, "_is_lean": True, **names})
@@ -121,7 +126,7 @@ def lean(model: Model) -> Model:
     if reason := _reason_to_refuse(inner):
         raise ValueError(f"pageweave.lean cannot be used on {type(inner).__name__}: {reason}")
     _slim_attention(inner)
-    inner.__class__ = _lean_class(inner.__class__)
+    inner.__class__ = _lean_class(inner.__class__, inner.model.__class__)
     # A model that accelerate has spread over several cards calls this instead.
     if "_old_forward" in vars(inner):
         inner._old_forward = MethodType(type(inner).forward, inner)
