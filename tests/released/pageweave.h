@@ -1,0 +1,281 @@
+/* pageweave: a CUDA caching allocator that remaps pages, a pinned host pool, and offload.
+ *
+ * Every function may be called from any thread, needs no set-up call and leaves the
+ * caller's CUDA context as it was. None may be called while a stream is being captured. */
+#ifndef PAGEWEAVE_H
+#define PAGEWEAVE_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define PAGEWEAVE_API __attribute__((visibility("default")))
+
+/* The same type as cudaStream_t and CUstream, so that no CUDA header is needed. */
+typedef struct CUstream_st *pageweave_stream;
+
+typedef enum {
+    PAGEWEAVE_OK = 0,
+    PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+    PAGEWEAVE_OUT_OF_HOST_MEMORY,
+    PAGEWEAVE_INVALID_ARGUMENT,
+    PAGEWEAVE_DRIVER_ERROR,
+} pageweave_status;
+
+PAGEWEAVE_API const char *pageweave_version(void);
+
+/* Why this thread's last failed call failed. Valid until the thread's next call. */
+PAGEWEAVE_API const char *pageweave_last_error(void);
+
+/* Applies `options` ("key:value,...") on top of PAGEWEAVE_CONF. A mistake changes nothing.
+ * Options are fixed once memory has been allocated. PyTorch's own keys are skipped, and
+ * listed in `torch_options` if that is not NULL; strlen(options) + 1 bytes hold them. */
+PAGEWEAVE_API pageweave_status pageweave_configure(const char *options, char *torch_options,
+                                                   size_t capacity);
+
+typedef enum {
+    PAGEWEAVE_OFFLOAD_OFF,
+    PAGEWEAVE_OFFLOAD_ASKED,
+    PAGEWEAVE_OFFLOAD_CHECKPOINTS,
+    PAGEWEAVE_OFFLOAD_AUTO,
+} pageweave_offload_mode;
+
+/* The offload option, for a binding to act on. Reading it does not fix the options. */
+PAGEWEAVE_API pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode);
+
+/* Device memory
+ *
+ * A block belongs to the stream it was allocated on, and may be freed while that stream
+ * still uses it. Use on any other stream needs pageweave_record_stream before the free. */
+
+/* These two have the signatures of CUDAPluggableAllocator. Size 0 and failure give NULL, but
+ * when PyTorch is the caller a failure raises its error, since it would make a null tensor.
+ * A pointer that is not a live block aborts the process, naming it. */
+PAGEWEAVE_API void *pageweave_malloc(size_t size, int device, pageweave_stream stream);
+PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream);
+
+/* Promises that the stream is never destroyed, which saves recording an event at each free. */
+#define PAGEWEAVE_PERMANENT_STREAM 1U
+/* Fails, with no message, rather than use headroom, spill or overflow. */
+#define PAGEWEAVE_OPTIONAL 2U
+/* Made by a forward pass that records gradients. It only informs the out-of-memory error. */
+#define PAGEWEAVE_ACTIVATION 4U
+
+PAGEWEAVE_API pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
+                                                  pageweave_stream stream, unsigned flags);
+PAGEWEAVE_API pageweave_status pageweave_release(void *pointer);
+
+/* Keeps the block from reuse until `stream` has done all it was given before the free. */
+PAGEWEAVE_API pageweave_status pageweave_record_stream(void *pointer, int stream_device,
+                                                       pageweave_stream stream);
+
+typedef struct {
+    size_t requested, size; /* size is rounded up to 512 */
+    int device;
+    pageweave_stream stream;
+    int overflowed; /* it is mapped host memory */
+    int64_t serial; /* counts the device's blocks from 1; 0 if overflowed */
+} pageweave_block_info;
+
+/* Describes a live block. Pass sizeof the struct, whose fields are only ever appended. */
+PAGEWEAVE_API pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info,
+                                                  size_t size);
+
+typedef enum { PAGEWEAVE_FREE, PAGEWEAVE_LIVE, PAGEWEAVE_WAITING } pageweave_extent_state;
+
+typedef struct {
+    uintptr_t address;
+    size_t size, requested;
+    pageweave_stream stream;
+    pageweave_extent_state state; /* waiting: freed, but a recorded stream still uses it */
+    int small;                    /* in a slab */
+} pageweave_extent;
+
+/* Lists, in no order, extents whose sizes add up to the memory held. A stitched block is listed
+ * at its own address. Returns how many there are, which may be more than `capacity`. */
+PAGEWEAVE_API size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capacity);
+
+/* What the library asks of a binding once the card is full, on the requesting thread and with no
+ * lock held. Any may be NULL. */
+typedef struct {
+    /* Gives back to the driver what other allocators have cached. Nonzero if there was any. */
+    int (*free_cached)(int device);
+    /* Nonzero if the caller will catch a failure and ask for less, so overflow would only hurt. */
+    int (*is_trial)(void);
+    /* A line to add to the error, or NULL. */
+    const char *(*advise)(size_t size);
+} pageweave_binding;
+
+/* Call before the first allocation. Pass sizeof the struct. */
+PAGEWEAVE_API void pageweave_set_binding(const pageweave_binding *binding, size_t size);
+
+/* Waits for every device in use, then gives all wholly free pages back to the driver. */
+PAGEWEAVE_API pageweave_status pageweave_empty_cache(void);
+
+/* Lets `peer` reach all present and future blocks of `device`. */
+PAGEWEAVE_API pageweave_status pageweave_enable_peer(int device, int peer);
+
+/* Caps growth at a share of the card, within device_limit. */
+PAGEWEAVE_API pageweave_status pageweave_set_memory_fraction(int device, double fraction);
+
+/* The largest block that would leave headroom free. */
+PAGEWEAVE_API pageweave_status pageweave_largest_block(int device, size_t *size);
+
+/* Host memory
+ *
+ * Pinned while pinned_limit and the driver allow, and pageable beyond that. */
+
+PAGEWEAVE_API pageweave_status pageweave_host_allocate(void **pointer, size_t size);
+PAGEWEAVE_API pageweave_status pageweave_host_release(void *pointer);
+
+/* Call for each stream that copies to or from the block, before releasing it. */
+PAGEWEAVE_API pageweave_status pageweave_host_record_stream(void *pointer, int device,
+                                                            pageweave_stream stream);
+
+/* Gives back the host memory that holds no live block, no parcel and no unfinished copy. */
+PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);
+
+/* Offload
+ *
+ * A parcel is device data that may wait on the host. Its device memory can come from any
+ * allocator, and stays its keeper's to free and to allocate again. A ledger orders one keeper's
+ * parcels on one device, and decides what moves when: after each save, claim and flush, the
+ * keeper runs errands until there are none.
+ *
+ * Calls on one parcel must not overlap. A stream must outlive the parcels it was named for. */
+
+typedef struct pageweave_ledger pageweave_ledger;
+typedef struct pageweave_parcel pageweave_parcel;
+
+/* A ledger lasts as long as the process. Opening the first pins the staging ring. */
+PAGEWEAVE_API pageweave_status pageweave_ledger_open(pageweave_ledger **ledger, int device);
+
+/* Has every copy out finish, in stream order, in the errands that follow. */
+PAGEWEAVE_API void pageweave_ledger_flush(pageweave_ledger *ledger);
+
+typedef enum {
+    PAGEWEAVE_NO_ERRAND,
+    PAGEWEAVE_SEND,         /* call pageweave_parcel_send */
+    PAGEWEAVE_SEND_IF_IDLE, /* the same, if nothing else refers to the data */
+    PAGEWEAVE_RELEASE,      /* call pageweave_parcel_release, then free the device memory */
+    PAGEWEAVE_FETCH,        /* allocate device memory, then call pageweave_parcel_fetch */
+} pageweave_errand;
+
+/* Sets `tag` to that of the parcel meant. The keeper may pass over any errand. */
+PAGEWEAVE_API pageweave_errand pageweave_next_errand(pageweave_ledger *ledger, uint64_t *tag);
+
+/* For a ledger of PAGEWEAVE_MOVE_WHEN_NEEDED parcels in pageweave's own blocks. When the card is
+ * short, the allocating thread calls `run_errands`, with no lock of the library's held. */
+PAGEWEAVE_API void pageweave_ledger_answer_shortages(pageweave_ledger *ledger,
+                                                     void (*run_errands)(pageweave_ledger *ledger));
+
+PAGEWEAVE_API pageweave_status pageweave_parcel_open(pageweave_parcel **parcel,
+                                                     pageweave_ledger *ledger, size_t size,
+                                                     uint64_t tag);
+
+/* Afterwards the device memory may be freed, as after a release. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_close(pageweave_parcel *parcel);
+
+typedef enum {
+    PAGEWEAVE_MOVE_NOW,        /* copied at once, and released at the next flush */
+    PAGEWEAVE_MOVE_WHEN_IDLE,  /* as soon as nothing else refers to it */
+    PAGEWEAVE_MOVE_WHEN_NEEDED /* when idle, and only if the card is short of memory */
+} pageweave_urgency;
+
+#define PAGEWEAVE_UNCHANGED 1U  /* saved before with the same contents, so a host copy holds */
+#define PAGEWEAVE_RECOMPUTED 2U /* saved during backward, which starts no new step */
+
+/* Notes that the data, now on the device, will be claimed later. Parcels are expected back in the
+ * reverse order of their last saves; consecutive saves of equal `rank` are wanted together. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_save(pageweave_parcel *parcel,
+                                                     pageweave_urgency urgency, uint64_t rank,
+                                                     unsigned flags);
+
+/* Copies the data out, after all that `stream` has been given. Past host_limit this fails with
+ * PAGEWEAVE_OUT_OF_HOST_MEMORY, and the data stays on the card. Another thread may overtake an
+ * errand, so this does nothing for a saved parcel that no longer waits to be sent. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_send(pageweave_parcel *parcel, const void *source,
+                                                     pageweave_stream stream);
+
+/* Makes the stream of the last send or fetch wait for that copy, so that the device memory can be
+ * freed in its order. Fails with PAGEWEAVE_OUT_OF_HOST_MEMORY if the host has no copy. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_release(pageweave_parcel *parcel);
+
+/* Starts copying the data back, into memory that was allocated on `stream`. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_fetch(pageweave_parcel *parcel, void *target,
+                                                      pageweave_stream stream);
+
+/* Makes the data ready for `stream`. Released data is fetched into `target` first, unless that is
+ * NULL because the keeper has the data after all. */
+PAGEWEAVE_API pageweave_status pageweave_parcel_claim(pageweave_parcel *parcel, void *target,
+                                                      pageweave_stream stream);
+
+/* Statistics. Fields are only ever appended; pass sizeof the struct. */
+
+typedef struct {
+    int64_t current, peak, added, removed;
+} pageweave_counter;
+
+/* Blocks under 1 MiB are small. */
+enum { PAGEWEAVE_ALL, PAGEWEAVE_SMALL, PAGEWEAVE_LARGE, PAGEWEAVE_CLASSES };
+
+typedef struct {
+    pageweave_counter blocks[PAGEWEAVE_CLASSES];
+    pageweave_counter requested_bytes[PAGEWEAVE_CLASSES];
+    pageweave_counter allocated_bytes[PAGEWEAVE_CLASSES]; /* rounded up to 512 */
+    /* Active: allocated, or freed and waiting for a recorded stream. */
+    pageweave_counter active_blocks[PAGEWEAVE_CLASSES];
+    pageweave_counter active_bytes[PAGEWEAVE_CLASSES];
+    pageweave_counter held_bytes[PAGEWEAVE_CLASSES]; /* from the driver; small is in slabs */
+    pageweave_counter handles;                       /* pages, or segments without remapping */
+    pageweave_counter views;                         /* in use or cached */
+    int64_t stitched_blocks, map_calls, unmap_calls;
+    int64_t synchronizations, retries, failures;
+    int64_t page_size, stitching;
+    pageweave_counter overflow_blocks, overflow_bytes; /* counted in none of the above */
+    int64_t last_serial;
+} pageweave_device_stats;
+
+typedef struct {
+    pageweave_counter blocks, live_bytes;
+    pageweave_counter pinned_chunks, pinned_bytes, pageable_bytes;
+    int64_t pageable_blocks, refused_pins, waits;
+    int64_t pinned_limit, jemalloc;
+} pageweave_host_stats;
+
+typedef struct {
+    pageweave_counter stored_bytes;                 /* of parcels, on the host */
+    pageweave_counter pinned_bytes, pageable_bytes; /* held for them, out of the host pool */
+    int64_t ring_bytes, host_limit;
+    int64_t bytes_to_host, bytes_to_device;
+    int64_t staged_bytes; /* of both, the part that went to or from pageable memory */
+    int64_t late_fetches; /* claims that found nothing prefetched */
+    int64_t refused_sends;
+    int64_t stalled_nanoseconds; /* that callers waited for the copying thread */
+} pageweave_offload_stats;
+
+#define PAGEWEAVE_RESET_PEAKS 1U
+#define PAGEWEAVE_RESET_TOTALS 2U
+
+/* A device that has not been used reads as zeros. */
+PAGEWEAVE_API void pageweave_get_device_stats(int device, pageweave_device_stats *stats,
+                                              size_t size);
+PAGEWEAVE_API void pageweave_reset_device_stats(int device, unsigned what);
+PAGEWEAVE_API void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size);
+PAGEWEAVE_API void pageweave_reset_host_stats(unsigned what);
+PAGEWEAVE_API void pageweave_get_offload_stats(pageweave_offload_stats *stats, size_t size);
+
+/* All statistics as JSON. Returns the full length, as snprintf does. */
+PAGEWEAVE_API size_t pageweave_stats_json(char *buffer, size_t capacity);
+
+/* Recounts every heap and the host pool; the last error names the first mismatch. */
+PAGEWEAVE_API pageweave_status pageweave_validate(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif
