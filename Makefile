@@ -4,11 +4,11 @@ ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pageweave/envs
 STACKS := 2.5.1 2.11.0
 MATRIX ?= 2.3.1 2.5.1 2.7.1 2.11.0 2.16.0
 DEMO_STACK ?= 2.5.1
+UPSTREAM_STACK ?= 2.11.0
 export PYTHON
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Without cached bytecode, each of some hundred test processes would compile PyTorch anew.
 unexport PYTHONDONTWRITEBYTECODE
-export CONDA_JEMALLOC := $(ENVS)/jemalloc
 export PATH := $(ENVS)/tools/bin:$(PATH)
 
 C_FILES = $(shell find allocator offload include bench bindings examples tests -name '*.[ch]' -o -name '*.cpp')
@@ -16,7 +16,8 @@ CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(C
 	-DPython_EXECUTABLE="$(ENVS)/tools/bin/python" --log-level=WARNING
 
 .PHONY: build tools test-tools build-tests package demo test test-c test-rigour test-sanitizers \
-	test-coverage soak test-matrix test-gpu adapters wheel lint lint-c lint-python format clean
+	test-coverage soak test-matrix test-gpu upstream test-upstream adapters wheel test-wheel \
+	lint lint-c lint-python format clean
 .NOTPARALLEL:
 
 build: tools
@@ -24,7 +25,7 @@ build: tools
 	cmake --build build
 
 tools:
-	@scripts/system-packages.sh g++
+	@scripts/system-packages.sh g++ ca-certificates python3 python3-dev
 	@scripts/environment.sh "$(ENVS)" tools
 
 package: tools
@@ -45,9 +46,11 @@ both = $(1) & first=$$!; $(2); second=$$?; wait $$first && exit $$second
 LANE = $(MAKE) --no-print-directory -o tools -o build -o build-tests
 test: build-tests
 	$(call both,$(LANE) test-c lint-c test-rigour,$(LANE) lint-python $(STACKS:%=test-torch-%) $(STACKS:%=test-extras-%))
+	$(LANE) -o install-2.11.0 test-upstream
 
 test-tools: tools
-	@scripts/system-packages.sh check pkg-config libjemalloc2 git clang-format clang-tidy
+	@scripts/system-packages.sh check pkg-config libjemalloc2 git
+	@scripts/linters.sh "$(ENVS)/tools"
 
 build-tests: test-tools
 	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
@@ -85,19 +88,32 @@ soak: build-tests
 # Tests marked `once` do not depend on the version of PyTorch, so only the oldest stack runs them.
 PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 test-torch-%: build-tests install-%
-	@scripts/conda-jemalloc.sh "$(CONDA_JEMALLOC)"
 	"$(ENVS)/$*/bin/python" $(PYTEST) $(if $(filter 2.5.1,$*),,-m "not once") $(TESTS)
 
 test-extras-%: build install-%-extras
 	"$(ENVS)/$*-extras/bin/python" $(PYTEST) --dist load tests/extras $(TESTS)
+
+# PyTorch's own tests of its allocator, on both.
+upstream: tools
+	@scripts/system-packages.sh curl xz-utils
+	@scripts/upstream-tests.sh build/upstream
+
+test-upstream: build upstream install-$(UPSTREAM_STACK)
+	"$(ENVS)/$(UPSTREAM_STACK)/bin/python" -m pytest -q -s tests/upstream
 
 test-matrix: adapters $(MATRIX:%=test-torch-%)
 
 adapters: install-2.11.0
 	"$(ENVS)/2.11.0/bin/python" scripts/prebuild.py build/prebuilt
 
-wheel: adapters
-	python -m pip wheel -q --no-deps . -w dist -C cmake.define.PAGEWEAVE_PREBUILT="$(CURDIR)/build/prebuilt"
+wheel: install-2.11.0
+	scripts/release-wheel.sh "$(ENVS)" $(RELEASES)
+
+# The main job, from the release wheel, on pip's PyTorch and on conda-forge's.
+test-wheel: build wheel
+	CONDA_OVERRIDE_CUDA=12.9 scripts/conda-environment.sh "$(ENVS)/conda-2.10" 'pytorch=2.10.0=cuda129*' pip
+	"$(ENVS)/conda-2.10/bin/python" -m pip install -q $$(grep -v ^torch scripts/stacks/2.11.0.txt | grep -v '^#')
+	"$(ENVS)/2.11.0/bin/python" tests/release.py dist/*manylinux*.whl "$(ENVS)/2.11.0/bin/python" "$(ENVS)/conda-2.10/bin/python"
 
 # Sets nothing up, because the machine may have no network.
 test-gpu: PATH := $(subst $(ENVS)/tools/bin:,,$(PATH))
@@ -117,7 +133,7 @@ lint-python: test-tools install-2.11.0
 	mypy --python-executable "$(ENVS)/2.11.0/bin/python"
 	"$(ENVS)/2.11.0/bin/python" scripts/check_adapter.py --tidy
 
-format: tools
+format: test-tools
 	@clang-format -i $(C_FILES)
 	ruff check --fix-only --quiet .
 	ruff format .

@@ -3,9 +3,10 @@
 import contextlib
 import functools
 import gc
-import os
+import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -410,21 +411,26 @@ def train_and_report():
     del pinned
     torch.cuda.synchronize()
     pageweave.empty_host_cache()
-    return pageweave.stats()
+    return pageweave.stats(), Path("/proc/self/maps").read_text()
 
 
 @pytest.mark.once
-@pytest.mark.parametrize("source", ["Debian's, preloaded", "conda-forge's", "none"])
+@pytest.mark.parametrize("source", ["preloaded", "in a conda environment", "none"])
 def test_the_jemalloc_pool(source, tmp_path):
-    preloaded = {"LD_PRELOAD": "libjemalloc.so.2"} if source.startswith("Debian") else {}
-    prefix = os.environ["CONDA_JEMALLOC"] if source.startswith("conda") else tmp_path
-    stats, said = call(
+    variables = {"LD_PRELOAD": "libjemalloc.so.2"} if source == "preloaded" else {}
+    if "conda" in source:
+        # Debian's build stands in for conda-forge's, once there is room for its thread-local data.
+        variables = {"GLIBC_TUNABLES": "glibc.rtld.optional_static_tls=8192"}
+        (tmp_path / "lib").mkdir()
+        shutil.copy(next(Path("/usr/lib").glob("*/libjemalloc.so.2")), tmp_path / "lib")
+    (stats, loaded), said = call(
         train_and_report,
         conf=f"{OURS},host_pool:jemalloc",
         numerics=True,
-        CONDA_PREFIX=prefix,
-        **preloaded,
+        CONDA_PREFIX=tmp_path,
+        **variables,
     )
+    assert (str(tmp_path) in loaded) == ("conda" in source)
     assert stats["host"]["pinned_bytes"] <= stats["offload"]["ring_bytes"] + MIB
     if source == "none":
         assert stats["host"]["pool"] == "pageweave"

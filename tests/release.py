@@ -1,0 +1,48 @@
+"""Usage: release.py WHEEL PYTHON...
+
+Installs the wheel beside each interpreter's PyTorch, and runs the Llama 3B fine-tune from there, on
+a simulated M40 that pins 1 GiB at most. PyTorch's allocator must die, and pageweave must finish.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+
+def check(wheel, python, folder):
+    subprocess.run([python, "-m", "venv", "--without-pip", folder], check=True)
+    interpreter, site = folder / "bin" / "python", next(folder.glob("lib/*/site-packages"))
+    install = [python, "-m", "pip", "--python", interpreter, "install", "-q", "--no-deps", wheel]
+    subprocess.run(install, check=True)
+    packages = [python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))"]
+    (site / "borrowed.pth").write_bytes(subprocess.check_output(packages))
+
+    bench = site / "pageweave" / "bench"
+    job = [
+        interpreter,
+        "-m",
+        "simgpu",
+        "--set",
+        "card:m40,pinned:1G",
+        bench / "workloads" / "finetune.py",
+    ]
+    # With no compiler, only the wheel's own adapters can serve.
+    variables = {"PYTHONPATH": str(bench), "PATH": "/nowhere", "HOME": str(folder)}
+
+    def run(setting):
+        environment = variables | {"PYTORCH_CUDA_ALLOC_CONF": setting}
+        return subprocess.run(job, env=environment, cwd=folder, capture_output=True, text=True)
+
+    native, ours = run("backend:native"), run("backend:pageweave")
+    assert "CUDA error: out of memory" in native.stderr, native.stderr
+    assert ours.returncode == 0, ours.stderr
+    assert "finished" in ours.stdout
+    print(f"{python}: PyTorch's allocator dies, and pageweave:", ours.stdout, ours.stderr, sep="\n")
+
+
+if __name__ == "__main__":
+    for each in sys.argv[2:]:
+        with tempfile.TemporaryDirectory() as scratch:
+            check(os.path.abspath(sys.argv[1]), each, Path(scratch))
