@@ -127,6 +127,7 @@ READS = {
     "pickle": lambda logits: pickle.loads(pickle.dumps(logits.detach())),
     "copy": lambda logits: copy.deepcopy(logits.detach()),
     "one element": lambda logits: logits[1, 2, 3].item(),
+    "text": lambda logits: float(f"{logits[1, 2, 3]:.5f}"),
     "columns": lambda logits: logits[:, 1::3, 2:40:5] + 0,
     "a column, repeated": lambda logits: logits[..., 4:5].expand(2, 12, 3) + 0,
     "across rows": lambda logits: logits.flatten()[60:200] + 0,
@@ -155,6 +156,8 @@ def test_what_cannot_follow_the_values_is_refused():
     logits = run(pair()[0]).logits.detach()
     with pytest.raises(RuntimeError, match="reshaped in place"):
         logits.transpose_(0, 1)
+    with pytest.raises(RuntimeError, match="other data"):
+        logits.data = torch.ones(3)
 
 
 @pytest.mark.since(2, 5)

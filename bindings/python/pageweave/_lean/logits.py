@@ -78,7 +78,16 @@ class DeferredLogits(torch.Tensor):
     __dlpack__ = _on_values("__dlpack__", lasting=True)
     __reduce_ex__ = _on_values("__reduce_ex__", lasting=False)
     __repr__ = _on_values("__repr__", lasting=False)
+    __format__ = _on_values("__format__", lasting=False)
     tolist = _on_values("tolist", lasting=False)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return super().data
+
+    @data.setter
+    def data(self, _: torch.Tensor) -> None:
+        raise RuntimeError("pageweave.lean's logits cannot be given other data; use copy_")
 
     def __deepcopy__(self, memo: Any) -> torch.Tensor:
         return self._values().clone()
