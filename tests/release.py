@@ -31,15 +31,21 @@ def check(wheel, python, folder):
     # With no compiler, only the wheel's own adapters can serve.
     variables = {"PYTHONPATH": str(bench), "PATH": "/nowhere", "HOME": str(folder)}
 
-    def run(setting):
+    def run(setting, *options):
         environment = variables | {"PYTORCH_CUDA_ALLOC_CONF": setting}
-        return subprocess.run(job, env=environment, cwd=folder, capture_output=True, text=True)
+        command = [*job, *options]
+        return subprocess.run(command, env=environment, cwd=folder, capture_output=True, text=True)
 
-    native, ours = run("backend:native"), run("backend:pageweave")
+    native = run("backend:native")
     assert "CUDA error: out of memory" in native.stderr, native.stderr
-    assert ours.returncode == 0, ours.stderr
-    assert "finished" in ours.stdout
-    print(f"{python}: PyTorch's allocator dies, and pageweave:", ours.stdout, ours.stderr, sep="\n")
+    print(f"{python}: PyTorch's allocator dies")
+    # The script offloads its checkpoints itself, or has pageweave do it.
+    for setting, way in (("", "host"), (",offload:checkpoints", "reentrant")):
+        ours = run(f"backend:pageweave{setting}", "--checkpointing", way)
+        assert ours.returncode == 0, ours.stderr
+        assert "pageweave: off" not in ours.stderr
+        assert "finished" in ours.stdout
+        print(f"backend:pageweave{setting}: {ours.stdout.splitlines()[-1]}")
 
 
 if __name__ == "__main__":

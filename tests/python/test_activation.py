@@ -152,6 +152,7 @@ subprocess.run([sys.executable, "-c", {REPORT!r}], check=True)
     assert ["backend:cudaMallocAsync is ignored" in line for line in notices(done)] == [True, True]
 
 
+@pytest.mark.once
 @pytest.mark.parametrize(
     ("settings", "reason"),
     [

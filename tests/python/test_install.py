@@ -6,7 +6,6 @@ import shutil
 import subprocess
 import sys
 import sysconfig
-import tarfile
 
 import pytest
 import torch
@@ -42,8 +41,7 @@ def source_distribution(sdist, _):
 
 
 def git_url(sdist, folder):
-    with tarfile.open(sdist) as archive:
-        archive.extractall(folder, filter="data")
+    run("tar", "-xf", sdist, "-C", folder)
     source = next(folder.glob("pageweave-*"))
     (source / "PKG-INFO").unlink()
     identity = ("-c", "user.name=test", "-c", "user.email=test@localhost")
