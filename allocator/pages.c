@@ -51,25 +51,26 @@ pageweave_status pw_pages_populate(pw_device *device, pw_run run) {
     return pw_grant_access(device, pw_page_address(device, run.first), run.count * size);
 }
 
+static bool unmap(pw_device *device, size_t index) {
+    if (PW_CALL(unmap, pw_page_address(device, index), device->page_size) != PAGEWEAVE_OK)
+        return false;
+    device->pages[index].mapped = false;
+    device->stats.unmap_calls++;
+    return true;
+}
+
 pw_run pw_pages_unmap(pw_device *device, pw_run run) {
     pw_run done = {run.first + run.count, 0};
-    while (done.first > run.first && PW_CALL(unmap, pw_page_address(device, done.first - 1),
-                                             device->page_size) == PAGEWEAVE_OK) {
+    while (done.first > run.first && unmap(device, done.first - 1))
         done = (pw_run){done.first - 1, done.count + 1};
-        device->pages[done.first].mapped = false;
-        device->stats.unmap_calls++;
-    }
     return done;
 }
 
 void pw_pages_drop(pw_device *device, pw_run run) {
     for (size_t index = run.first; index < run.first + run.count; index++) {
         pw_page *page = &device->pages[index];
-        if (page->mapped &&
-            PW_CALL(unmap, pw_page_address(device, index), device->page_size) == PAGEWEAVE_OK) {
-            page->mapped = false;
-            device->stats.unmap_calls++;
-        }
+        if (page->mapped)
+            unmap(device, index);
         if (page->created && !page->mapped && PW_CALL(release, page->handle) == PAGEWEAVE_OK) {
             page->created = false;
             pw_count_down(&device->stats.handles, 1);

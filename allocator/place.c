@@ -136,8 +136,10 @@ static pageweave_status place_with_driver(pw_device *device, pw_block *block, bo
 
 /* Not all of the driver's free figure can be had, so a refusal at the brim is honest. */
 static bool mapping_is_to_blame(pw_device *device, const pw_block *block, pageweave_status status) {
-    if (device->ability == PW_SEGMENTS || status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        return device->ability != PW_SEGMENTS && status == PAGEWEAVE_DRIVER_ERROR;
+    if (device->ability == PW_SEGMENTS)
+        return false;
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return status == PAGEWEAVE_DRIVER_ERROR;
     size_t needed = pw_pages_for(device, block->size) * device->page_size;
     return pw_room_for(device, needed, pw_max(device->headroom, 2 * device->page_size)) ==
            PAGEWEAVE_OK;

@@ -19,7 +19,7 @@ static pageweave_status map_again(trial *run) {
     return pw_grant_access(run->device, at, run->size);
 }
 
-/* WSL2 offers kinds of handle that it then refuses. */
+/* A driver may offer a kind of handle and then refuse it. */
 static pageweave_status create(trial *run) {
     pw_device *device = run->device;
     int offered = 0;
