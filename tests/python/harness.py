@@ -29,6 +29,13 @@ MIB, GIB = 2**20, 2**30
 FORKABLE_SETTINGS = {"conf", "card", "numerics", "cwd", "PAGEWEAVE_CONF"}
 
 
+def block(size, device="cuda"):
+    # Not at the top, since a child may have to choose its allocator first.
+    import torch
+
+    return torch.empty(size, dtype=torch.uint8, device=device)
+
+
 def environment(conf=OURS, card="", numerics=False, **extra):
     variables = {
         name: value

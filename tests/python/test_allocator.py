@@ -9,13 +9,9 @@ import torch
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, TORCH, call, in_child
+from harness import MIB, NATIVE, OURS, REAL_GPU, TORCH, block, call, in_child
 
 RING_MIB = 8
-
-
-def block(size, device="cuda"):
-    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 @pytest.mark.card

@@ -10,14 +10,10 @@ import torch
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, TORCH, call, in_child, python
+from harness import MIB, NATIVE, OURS, REAL_GPU, TORCH, block, call, in_child, python
 
 # Copies move their data, but kernels do nothing, so that a graph's replay is what is seen.
 REAL_COPIES = "data:real"
-
-
-def block(size):
-    return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 def check_snapshot():

@@ -8,11 +8,7 @@ import torch
 
 import pageweave
 import simgpu
-from harness import GIB, MIB, OURS, TORCH, call, in_child
-
-
-def block(size, device="cuda"):
-    return torch.empty(size, dtype=torch.uint8, device=device)
+from harness import GIB, MIB, OURS, TORCH, block, call, in_child
 
 
 def driver():

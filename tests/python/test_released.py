@@ -21,7 +21,9 @@ RELEASED = CHECKOUT / "tests" / "released"
 
 def fields(value, path=""):
     if isinstance(value, dict):
-        return {path}.union(*(fields(each, f"{path}/{key}") for key, each in value.items()))
+        return {path}.union(
+            *(fields(each, f"{path}.{key}".lstrip(".")) for key, each in value.items())
+        )
     if isinstance(value, list):
         return {path}.union(*(fields(each, path) for each in value))
     return {path}

@@ -12,13 +12,9 @@ import torch
 from torch.multiprocessing.reductions import reduce_tensor
 
 import pageweave
-from harness import MIB, OURS, in_child
+from harness import MIB, OURS, block, in_child
 
 REAL_COPIES = "data:real"
-
-
-def block(size):
-    return torch.empty(size, dtype=torch.uint8, device="cuda")
 
 
 def double_and_return(inbox, outbox):

@@ -9,7 +9,7 @@ import torch
 
 import pageweave
 import simgpu
-from harness import GIB, MIB, NATIVE, OURS, call, in_child
+from harness import GIB, MIB, NATIVE, OURS, block, call, in_child
 
 AUTO = f"{OURS},offload:auto"
 # Simulated pinned memory is sparse, so these need no RAM.
@@ -124,10 +124,6 @@ def test_hubert_is_one_tensor_that_only_overflow_holds():
     card = "card:t4,memory:14.8G"
     assert call(hubert_advice, card=card)[0] == 2
     assert call(hubert, conf=f"{AUTO},overflow:48G,{ROOMY_HOST}", card=card)[0] == 2
-
-
-def block(size, device="cuda"):
-    return torch.empty(size, dtype=torch.uint8, device=device)
 
 
 def on_the_last_card():
