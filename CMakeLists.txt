@@ -4,6 +4,7 @@ project(pageweave VERSION 0.1.0 LANGUAGES C)
 option(PAGEWEAVE_BENCH "Build the simulated GPU and the trace replayer" OFF)
 option(PAGEWEAVE_TESTS "Build the C tests, which need Check" OFF)
 set(PAGEWEAVE_PREBUILT "" CACHE PATH "Adapters for the wheel, from scripts/prebuild.py")
+set(PAGEWEAVE_TEST_ASSERTIONS 1 CACHE STRING "The tier of assertions in the C tests: 0, 1 or 2")
 option(PAGEWEAVE_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -42,9 +43,11 @@ include_directories(. include)
 include_directories(SYSTEM ${CUDA_HEADER_DIR})
 link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
 
-file(GLOB core_sources CONFIGURE_DEPENDS allocator/*.c allocator/base/*.c offload/*.c)
-add_library(core OBJECT ${core_sources} bindings/pluggable.c)
-set_source_files_properties(bindings/pluggable.c PROPERTIES COMPILE_OPTIONS -fexceptions)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS allocator/*.c offload/*.c bindings/c/*.c)
+list(FILTER core_sources EXCLUDE REGEX "/setting\\.c$")
+add_library(core OBJECT ${core_sources})
+target_compile_definitions(core PRIVATE PW_DEBUG=$<IF:$<CONFIG:Debug>,1,0>)
+set_source_files_properties(bindings/c/pluggable.c PROPERTIES COMPILE_OPTIONS -fexceptions)
 add_library(pageweave SHARED $<TARGET_OBJECTS:core>)
 # clang-tidy reads the same files in the build of the tests.
 if(PAGEWEAVE_TESTS)
@@ -57,7 +60,7 @@ endif()
 # Never unloaded: blocks, fork handlers and exit handlers outlive any dlclose.
 target_link_options(pageweave PRIVATE LINKER:--no-undefined,-Bsymbolic,-z,nodelete)
 
-add_library(setting MODULE bindings/setting.c allocator/base/parse.c)
+add_library(setting MODULE bindings/c/setting.c allocator/base/parse.c)
 
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
@@ -84,7 +87,8 @@ endif()
 
 if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
   file(GLOB simgpu_sources CONFIGURE_DEPENDS bench/simgpu/driver/*.c)
-  add_library(simgpu SHARED ${simgpu_sources} allocator/base/parse.c allocator/base/table.c)
+  add_library(simgpu SHARED ${simgpu_sources}
+    allocator/base/parse.c allocator/base/table.c allocator/base/tree.c)
   target_link_options(simgpu PRIVATE LINKER:--no-undefined,-Bsymbolic)
   # An empty library that needs the first, since a wheel cannot hold a symbolic link.
   file(CONFIGURE OUTPUT nvml.c CONTENT "typedef int nothing;\n")
@@ -98,7 +102,7 @@ if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
 
   # It has no run path, so that it finds whichever driver the process is given.
   add_library(replay SHARED
-    bench/replay/replay.c bench/replay/rivals.c offload/jemalloc.c allocator/base/table.c)
+    bench/replay/replay.c bench/replay/rivals.c offload/host/jemalloc.c allocator/base/table.c)
   target_link_libraries(replay PRIVATE simgpu)
   set_target_properties(replay PROPERTIES LIBRARY_OUTPUT_DIRECTORY bench SKIP_BUILD_RPATH ON)
 
@@ -114,7 +118,8 @@ if(PAGEWEAVE_TESTS)
   pkg_check_modules(CHECK REQUIRED IMPORTED_TARGET check)
   file(GLOB test_sources CONFIGURE_DEPENDS tests/c/*.c)
   # Built anew, because the linker can only wrap calls that link-time optimisation has not seen.
-  add_executable(c_tests ${test_sources} ${core_sources} bindings/pluggable.c)
+  add_executable(c_tests ${test_sources} ${core_sources})
+  target_compile_definitions(c_tests PRIVATE PW_DEBUG=${PAGEWEAVE_TEST_ASSERTIONS})
   # Check's macros compare everything as intmax_t.
   set_source_files_properties(${test_sources} PROPERTIES COMPILE_OPTIONS -Wno-sign-conversion)
   # A sanitizer's dlopen ignores the run path, so NVML is loaded from the start.

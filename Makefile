@@ -63,8 +63,13 @@ test-c: build-tests
 FLAGS_asan = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
 FLAGS_tsan = -O1 -fsanitize=thread
 FLAGS_coverage = -O0 --coverage -fprofile-update=atomic -DCOVERAGE
+# ASan's also runs the validators at each change. Coverage counts the code that ships.
+ASSERTIONS_asan = 2
+ASSERTIONS_tsan = 1
+ASSERTIONS_coverage = 0
 build-%: test-tools
-	$(CONFIGURE) -B build/$* -DPAGEWEAVE_TESTS=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="$(FLAGS_$*)"
+	$(CONFIGURE) -B build/$* -DPAGEWEAVE_TESTS=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS="$(FLAGS_$*)" \
+		-DPAGEWEAVE_TEST_ASSERTIONS=$(ASSERTIONS_$*)
 	cmake --build build/$* --target c_tests
 
 test-rigour: test-sanitizers test-coverage
@@ -77,7 +82,7 @@ test-coverage: build-coverage
 	find build/coverage -name '*.gcda' -delete
 	$(call both,python tests/mutants.py,build/coverage/c_tests)
 	CK_EXCLUDE_TAGS=sweep LD_PRELOAD=libjemalloc.so.2 build/coverage/c_tests
-	gcovr build/coverage --filter allocator/ --filter offload/ --txt-metric branch \
+	gcovr build/coverage --filter allocator/ --filter offload/ --filter bindings/c/ --txt-metric branch \
 		--merge-mode-functions merge-use-line-min --gcov-suspicious-hits-threshold 0 --fail-under-branch 90
 
 # 200 seeds of 500,000 operations.

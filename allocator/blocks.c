@@ -30,10 +30,11 @@ static void watch_shrinking(pw_growth *growth, const pw_block *freed) {
 }
 
 static pageweave_status allocate(pw_device *device, pw_block *block, unsigned flags) {
+    PW_ASSERT_LOCKED(&device->lock);
     pageweave_status status = pw_place(device, block, flags & PAGEWEAVE_OPTIONAL);
     if (status != PAGEWEAVE_OK) {
         block->stream->references--;
-        pw_stock_put(&device->blocks, block);
+        pw_free_list_put(&device->blocks, block);
         return status;
     }
     int size_class = pw_size_class(block);
@@ -43,10 +44,10 @@ static pageweave_status allocate(pw_device *device, pw_block *block, unsigned fl
     status = pw_table_reserve(&device->live) ? PAGEWEAVE_OK : PW_NO_METADATA();
     /* The next request with this handle may come from another stream. */
     if (status == PAGEWEAVE_OK && block->stream->kind == PW_ANONYMOUS)
-        status = pw_uses_add_transient(&block->uses, &device->pending, device->context,
-                                       block->stream->handle);
+        status = pw_uses_add(&block->uses, device->context, block->stream->handle, true,
+                             &device->pending, 1);
     if (status != PAGEWEAVE_OK) {
-        block->tick = pw_stream_tick(device, block->stream);
+        block->epoch = pw_stream_epoch(device, block->stream);
         pw_retire(device, block);
         return status;
     }
@@ -64,32 +65,34 @@ static pageweave_status allocate(pw_device *device, pw_block *block, unsigned fl
 
 pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stream, unsigned flags,
                                    void **pointer) {
-    pthread_mutex_lock(&device->lock);
-    pw_stream *owner = pw_stock_reserve(&device->blocks, 1, sizeof(pw_block))
+    pw_lock(&device->lock);
+    pw_stream *owner = pw_free_list_reserve(&device->blocks, 1, sizeof(pw_block))
                            ? pw_stream_hold(device, stream, flags & PAGEWEAVE_PERMANENT_STREAM)
                            : NULL;
     if (!owner) {
-        pthread_mutex_unlock(&device->lock);
+        pw_unlock(&device->lock);
         return PW_NO_METADATA();
     }
-    pw_block *block = pw_stock_take(&device->blocks);
+    pw_block *block = pw_free_list_take(&device->blocks);
     *block = (pw_block){.requested = size,
                         .size = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
                         .stream = owner};
     pageweave_status status = allocate(device, block, flags);
     if (status == PAGEWEAVE_OK)
         *pointer = (void *)block->address;
-    pthread_mutex_unlock(&device->lock);
+    if (status == PAGEWEAVE_OK && pw_reserved(device) > device->ceiling)
+        pw_trim_for_headroom(device, true);
+    pw_unlock(&device->lock);
     return status;
 }
 
 pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block) {
     for (int ordinal = 0; (*device = pw_device_next(&ordinal));) {
-        pthread_mutex_lock(&(*device)->lock);
+        pw_lock(&(*device)->lock);
         *block = pw_table_find(&(*device)->live, (uintptr_t)pointer);
         if (*block)
             return PAGEWEAVE_OK;
-        pthread_mutex_unlock(&(*device)->lock);
+        pw_unlock(&(*device)->lock);
     }
     return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
                    "invalid device pointer %p: already freed, or not from pageweave", pointer);
@@ -110,14 +113,14 @@ pageweave_status pw_block_release(void *pointer) {
     if (block->exported)
         pw_export_end(device, block);
 
-    block->tick = pw_stream_tick(device, block->stream);
+    block->epoch = pw_stream_epoch(device, block->stream);
     if (block->uses.first)
         pw_pending_add(&device->pending, &block->uses);
     else
         pw_retire(device, block);
-    if (pw_held(device) > device->ceiling)
-        pw_trim_for_headroom(device);
-    pthread_mutex_unlock(&device->lock);
+    if (pw_reserved(device) > device->ceiling)
+        pw_trim_for_headroom(device, false);
+    pw_unlock(&device->lock);
     return PAGEWEAVE_OK;
 }
 
@@ -131,9 +134,8 @@ pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUst
     pageweave_status status = PAGEWEAVE_OK;
     if (context != device->context || stream != block->stream->handle ||
         block->stream->kind == PW_PER_THREAD)
-        status = transient ? pw_uses_add_transient(&block->uses, &device->pending, context, stream)
-                           : pw_uses_add(&block->uses, context, stream);
-    pthread_mutex_unlock(&device->lock);
+        status = pw_uses_add(&block->uses, context, stream, transient, &device->pending, 1);
+    pw_unlock(&device->lock);
     return status;
 }
 
@@ -146,6 +148,6 @@ pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *in
                                    .device = device->context->ordinal,
                                    .stream = block->stream->handle,
                                    .serial = block->serial};
-    pthread_mutex_unlock(&device->lock);
+    pw_unlock(&device->lock);
     return PAGEWEAVE_OK;
 }

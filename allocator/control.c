@@ -6,12 +6,12 @@
 
 static pageweave_status enter(pw_device *device) {
     PW_TRY(pw_context_enter(device->context));
-    pthread_mutex_lock(&device->lock);
+    pw_lock(&device->lock);
     return PAGEWEAVE_OK;
 }
 
 static pageweave_status leave(pw_device *device, pageweave_status status) {
-    pthread_mutex_unlock(&device->lock);
+    pw_unlock(&device->lock);
     pw_context_leave();
     return status;
 }
@@ -38,9 +38,10 @@ static pageweave_status grant_everywhere(const pw_device *device) {
         else if (!range->after || range->after->holes == &device->gaps)
             PW_TRY(pw_grant_access(device, start, pw_range_end(range) - start));
     }
-    for (const pw_view *view = device->newest_view; view; view = view->older)
-        if (view->usable_pages)
-            PW_TRY(pw_grant_access(device, view->address, view->usable_pages * device->page_size));
+    for (const pw_mapping *mapping = device->newest_mapping; mapping; mapping = mapping->older)
+        if (mapping->usable_pages)
+            PW_TRY(pw_grant_access(device, mapping->address,
+                                   mapping->usable_pages * device->page_size));
     return PAGEWEAVE_OK;
 }
 
@@ -65,9 +66,9 @@ pageweave_status pageweave_set_memory_fraction(int device, double fraction) {
                        fraction);
     pw_device *target = NULL;
     PW_TRY(pw_device_get(device, &target));
-    pthread_mutex_lock(&target->lock);
+    pw_lock(&target->lock);
     pw_set_fraction(target, fraction);
-    pthread_mutex_unlock(&target->lock);
+    pw_unlock(&target->lock);
     return PAGEWEAVE_OK;
 }
 
@@ -80,23 +81,23 @@ pageweave_status pageweave_get_memory_fraction(int device, double *fraction) {
         *fraction = options->memory_fraction;
         return PAGEWEAVE_OK;
     }
-    pthread_mutex_lock(&target->lock);
+    pw_lock(&target->lock);
     *fraction = target->fraction;
-    pthread_mutex_unlock(&target->lock);
+    pw_unlock(&target->lock);
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pageweave_divide_limit(int device, size_t held_elsewhere, double *fraction) {
+pageweave_status pageweave_divide_limit(int device, size_t reserved_elsewhere, double *fraction) {
     pw_device *target = NULL;
     PW_TRY(pw_device_get(device, &target));
-    pthread_mutex_lock(&target->lock);
-    target->held_elsewhere = pw_min(held_elsewhere, target->total);
+    pw_lock(&target->lock);
+    target->reserved_elsewhere = pw_min(reserved_elsewhere, target->total);
     /* Half a byte more, so that multiplying it out again loses none. */
     *fraction =
         target->limit == target->total
             ? 1
-            : ((double)pw_excess(target->limit, pw_held(target)) + 0.5) / (double)target->total;
-    pthread_mutex_unlock(&target->lock);
+            : ((double)pw_excess(target->limit, pw_reserved(target)) + 0.5) / (double)target->total;
+    pw_unlock(&target->lock);
     return PAGEWEAVE_OK;
 }
 
@@ -124,9 +125,9 @@ void pageweave_get_device_stats(int device, pageweave_device_stats *stats, size_
     pageweave_device_stats copy = {0};
     pw_device *target = pw_device_peek(device);
     if (target) {
-        pthread_mutex_lock(&target->lock);
+        pw_lock(&target->lock);
         copy = target->stats;
-        pthread_mutex_unlock(&target->lock);
+        pw_unlock(&target->lock);
     }
     pw_copy_stats(stats, size, &copy, sizeof copy);
 }
@@ -135,7 +136,7 @@ void pageweave_reset_device_stats(int device, unsigned what) {
     pw_device *target = pw_device_peek(device);
     if (!target)
         return;
-    pthread_mutex_lock(&target->lock);
+    pw_lock(&target->lock);
     pageweave_device_stats *stats = &target->stats;
     pageweave_counter *by_class[] = {stats->blocks,
                                      stats->requested_bytes,
@@ -154,5 +155,5 @@ void pageweave_reset_device_stats(int device, unsigned what) {
         stats->stitched_blocks = stats->map_calls = stats->unmap_calls = 0;
         stats->synchronizations = stats->retries = stats->failures = 0;
     }
-    pthread_mutex_unlock(&target->lock);
+    pw_unlock(&target->lock);
 }

@@ -3,7 +3,7 @@
 #include "allocator/base/trace.h"
 #include "allocator/probe.h"
 
-static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+static pw_mutex opening = PW_MUTEX(PW_RANK_DEVICE_START);
 static pw_device *_Atomic devices[PW_MAX_DEVICES];
 static atomic_int ordinals_used;
 
@@ -95,7 +95,7 @@ static pageweave_status open_device(pw_context *context, const pw_options *optio
         free(device);
         return status;
     }
-    pthread_mutex_init(&device->lock, NULL);
+    device->lock = (pw_mutex)PW_MUTEX(PW_RANK_DEVICE);
     devices[context->ordinal] = device;
     if (ordinals_used <= context->ordinal)
         ordinals_used = context->ordinal + 1;
@@ -112,9 +112,9 @@ pageweave_status pw_device_get(int ordinal, pw_device **device) {
     pw_context *context = NULL;
     PW_TRY(pw_options_fix(&options));
     PW_TRY(pw_context_get(ordinal, &context));
-    pthread_mutex_lock(&opening);
+    pw_lock(&opening);
     pageweave_status status = open_device(context, options);
-    pthread_mutex_unlock(&opening);
+    pw_unlock(&opening);
     *device = devices[ordinal];
     return status;
 }

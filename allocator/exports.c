@@ -9,9 +9,9 @@
 #include "allocator/device.h"
 #include "allocator/ticket.h"
 
-/* A block's pages are consecutive in its view, or else in the heap. */
+/* A block's pages are consecutive in its mapping, or else in the heap. */
 typedef struct {
-    const pw_view *view;
+    const pw_mapping *mapping;
     size_t first, count, offset;
 } footprint;
 
@@ -24,16 +24,16 @@ static const pw_segment *segment_of(const pw_device *device, const pw_block *blo
 
 static footprint footprint_of(const pw_device *device, const pw_block *block) {
     const pw_block *slab = block->pieces->span;
-    const pw_view *view = (slab ? slab : block)->view;
-    size_t start = block->address - (view ? view->address : device->heap->start);
+    const pw_mapping *mapping = (slab ? slab : block)->mapping;
+    size_t start = block->address - (mapping ? mapping->address : device->heap->start);
     size_t offset = start % device->page_size;
-    return (footprint){view, start / device->page_size, pw_pages_for(device, offset + block->size),
-                       offset};
+    return (footprint){mapping, start / device->page_size,
+                       pw_pages_for(device, offset + block->size), offset};
 }
 
 static pw_page *page_at(const pw_device *device, footprint pages, size_t position) {
     position += pages.first;
-    return &device->pages[pages.view ? pages.view->pages[position] : position];
+    return &device->pages[pages.mapping ? pages.mapping->pages[position] : position];
 }
 
 static pageweave_status open_descriptor(const pw_device *device, const pw_page *page,
@@ -54,7 +54,7 @@ static pageweave_status answer(const pw_question *question, int *descriptor) {
         PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "the sending process has freed it");
     if (!device)
         return status;
-    pthread_mutex_lock(&device->lock);
+    pw_lock(&device->lock);
     const pw_block *block = pw_table_find(&device->live, asked[PW_ASKED_ADDRESS]);
     if (block && block->exported && (uint64_t)block->serial == asked[PW_ASKED_SERIAL]) {
         footprint pages = footprint_of(device, block);
@@ -62,7 +62,7 @@ static pageweave_status answer(const pw_question *question, int *descriptor) {
             status = open_descriptor(device, page_at(device, pages, asked[PW_ASKED_POSITION]),
                                      descriptor);
     }
-    pthread_mutex_unlock(&device->lock);
+    pw_unlock(&device->lock);
     return status;
 }
 
@@ -101,7 +101,7 @@ pageweave_status pageweave_export(const void *pointer, pageweave_export_info *in
     pageweave_export_info found;
     PW_TRY(pw_block_lock(pointer, &device, &block));
     pageweave_status status = export(device, block, &found);
-    pthread_mutex_unlock(&device->lock);
+    pw_unlock(&device->lock);
     if (status == PAGEWEAVE_OK)
         pw_copy_stats(info, size, &found, sizeof found);
     return status;
@@ -131,7 +131,7 @@ pageweave_status pageweave_export_descriptors(const void *pointer, int *descript
                keep_descriptor(device, page_at(device, pages, position));
         descriptors[position] = kept ? page_at(device, pages, position)->descriptor : -1;
     }
-    pthread_mutex_unlock(&device->lock);
+    pw_unlock(&device->lock);
     return PAGEWEAVE_OK;
 }
 

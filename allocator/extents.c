@@ -1,4 +1,4 @@
-/* The memory held, piece by piece, for snapshots. */
+/* The memory reserved, piece by piece, for snapshots. */
 #include "allocator/device.h"
 
 typedef struct {
@@ -18,7 +18,7 @@ static void add_block(listing *out, const pw_device *device, const pw_block *blo
     add(out, (pageweave_extent){block->address, block->size, block->requested, stream, state,
                                 block->pieces->span != NULL});
     size_t padding = pw_round_up(block->size, device->page_size) - block->size;
-    if (block->view && padding)
+    if (block->mapping && padding)
         add(out, (pageweave_extent){block->address + block->size, padding, 0, stream, 0, false});
 }
 
@@ -33,7 +33,7 @@ size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capa
     pw_device *owner = pw_device_peek(device);
     if (!owner)
         return 0;
-    pthread_mutex_lock(&owner->lock);
+    pw_lock(&owner->lock);
     for (size_t at = 0; at < owner->live.capacity; at++)
         if (owner->live.slots[at].record)
             add_block(&out, owner, owner->live.slots[at].record, PAGEWEAVE_LIVE);
@@ -44,6 +44,6 @@ size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capa
         add_holes(&out, &stream->holes, stream->handle, false);
         add_holes(&out, &stream->slab_holes, stream->handle, true);
     }
-    pthread_mutex_unlock(&owner->lock);
+    pw_unlock(&owner->lock);
     return out.count;
 }

@@ -38,13 +38,13 @@ static pageweave_status map(pw_device *device, const pw_ticket *ticket, pw_impor
         PW_TRY(map_page(ticket, position, address + import->mapped));
         import->mapped += import->page_size;
     }
-    pthread_mutex_lock(&device->lock);
+    pw_lock(&device->lock);
     pageweave_status status = pw_table_reserve(&device->imports)
                                   ? pw_grant_access(device, address, import->size)
                                   : PW_NO_METADATA();
     if (status == PAGEWEAVE_OK)
         pw_table_add(&device->imports, address + ticket->offset, import);
-    pthread_mutex_unlock(&device->lock);
+    pw_unlock(&device->lock);
     return status;
 }
 
@@ -98,10 +98,10 @@ pageweave_status pageweave_close_import(void *pointer) {
         return PAGEWEAVE_OK;
     pw_device *device = NULL;
     for (int ordinal = 0; (device = pw_device_next(&ordinal));) {
-        pthread_mutex_lock(&device->lock);
+        pw_lock(&device->lock);
         pw_import *import = pw_table_remove(&device->imports, (uintptr_t)pointer);
         uint64_t peers = device->peers;
-        pthread_mutex_unlock(&device->lock);
+        pw_unlock(&device->lock);
         if (!import)
             continue;
         pageweave_status status = wait_for_users(device, peers);

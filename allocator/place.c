@@ -3,13 +3,13 @@
 #include <stdio.h>
 
 #include "allocator/heap.h"
+#include "allocator/mappings.h"
 #include "allocator/pages.h"
 #include "allocator/retire.h"
 #include "allocator/segments.h"
 #include "allocator/stitch.h"
 #include "allocator/streams.h"
 #include "allocator/trim.h"
-#include "allocator/views.h"
 
 static bool take_hole(pw_device *device, pw_block *block) {
     return pw_ranges_reserve(&device->ranges, 1) && pw_heap_take(device, block);
@@ -20,9 +20,9 @@ static bool has_free_pages(pw_device *device, const pw_block *block) {
            pw_heap_survey(device, block->stream) >= pw_pages_for(device, block->size);
 }
 
-/* Large blocks of random sizes in a fragmented heap miss every cached view. Once a job has mapped
- * its peak several times over without passing it, it is cheaper to grow while the card has room:
- * by a page for every few more that were stitched. */
+/* Large blocks of random sizes in a fragmented heap miss every cached mapping. Once a job has
+ * mapped its peak several times over without passing it, it is cheaper to grow while the card has
+ * room: by a page for every few more that were stitched. */
 static bool grow_instead(pw_device *device, pw_block *block) {
     enum { PEAKS_BEFORE_GROWTH = 4, STITCHED_PER_GROWN = 10 };
     pw_churn *churn = &device->churn;
@@ -41,7 +41,8 @@ static bool grow_instead(pw_device *device, pw_block *block) {
     return true;
 }
 
-/* Churn aside, never adds more pages than stitching would need, which bounds the memory held. */
+/* Churn aside, never adds more pages than stitching would need, which bounds the memory reserved.
+ */
 static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_t keep_free) {
     size_t shortfall =
         pw_excess(pw_pages_for(device, block->size), pw_heap_survey(device, block->stream));
@@ -54,8 +55,9 @@ static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_
             return PAGEWEAVE_OK;
         pw_heap_survey(device, block->stream);
     }
-    return pw_views_reuse(device, block) || grow_instead(device, block) ? PAGEWEAVE_OK
-                                                                        : pw_stitch(device, block);
+    return pw_mappings_reuse(device, block) || grow_instead(device, block)
+               ? PAGEWEAVE_OK
+               : pw_stitch(device, block);
 }
 
 static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_free) {
@@ -92,15 +94,15 @@ static void gather_finished(pw_device *device, const pw_block *block) {
 }
 
 /* What a destroyed stream has freed comes back only by a synchronisation. Live streams look the
- * same, so there is none until twice the job's peak is held. */
+ * same, so there is none until twice the job's peak is reserved. */
 static bool has_outgrown_its_peak(const pw_device *device, const pw_block *block) {
     size_t peak = pw_max((size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].peak,
                          pw_allocated(device) + block->size);
-    return pw_held(device) + block->size > 2 * pw_max(peak, 16 * PW_MIB);
+    return pw_reserved(device) + block->size > 2 * pw_max(peak, 16 * PW_MIB);
 }
 
 static pageweave_status place_with_driver(pw_device *device, pw_block *block, bool optional) {
-    pw_views_enforce_budget(device);
+    pw_mappings_enforce_budget(device);
     gather_finished(device, block);
     if (has_outgrown_its_peak(device, block) &&
         pw_streams_unwatched_bytes(device, block->stream) >= block->size) {
@@ -124,11 +126,11 @@ static pageweave_status place_with_driver(pw_device *device, pw_block *block, bo
         status = attempt_with_everything(device, block, optional);
     }
     if (status == PAGEWEAVE_OK || status == PAGEWEAVE_DRIVER_ERROR ||
-        pw_held(device) == pw_active(device) || (optional && device->ability == PW_STITCHING))
+        pw_reserved(device) == pw_active(device) || (optional && device->ability == PW_STITCHING))
         return status;
 
     /* Free pages that could not be stitched can still be traded for new ones, and the
-     * addresses of cached views come back with them. */
+     * addresses of cached mappings come back with them. */
     device->stats.retries++;
     PW_TRY(pw_trim(device, 0));
     return attempt_with_everything(device, block, optional);
@@ -171,7 +173,7 @@ static pageweave_status place_or_give_up_mapping(pw_device *device, pw_block *bl
 
 static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool optional) {
     if (take_hole(device, block) ||
-        (has_free_pages(device, block) && pw_views_reuse(device, block)))
+        (has_free_pages(device, block) && pw_mappings_reuse(device, block)))
         return PAGEWEAVE_OK;
     PW_TRY(pw_context_enter(device->context));
     pageweave_status status = place_or_give_up_mapping(device, block, optional);
@@ -190,21 +192,21 @@ static bool take_slab_hole(pw_device *device, pw_block *block) {
 
 /* Slabs keep small, long-lived blocks from each pinning a page of their own. */
 static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bool optional) {
-    pw_stock records = {0};
+    pw_free_list records = {0};
     if (!pw_ranges_reserve(&device->ranges, 2) ||
-        !pw_stock_reserve(&device->blocks, 1, sizeof(pw_block)))
+        !pw_free_list_reserve(&device->blocks, 1, sizeof(pw_block)))
         return PW_NO_METADATA();
-    /* Set aside, because other threads may use the stock while this one waits. */
-    pw_stock_put(&records, pw_stock_take(&device->ranges));
-    pw_stock_put(&records, pw_stock_take(&device->ranges));
-    pw_block *slab = pw_stock_take(&device->blocks);
+    /* Set aside, because other threads may use the free list while this one waits. */
+    pw_free_list_put(&records, pw_free_list_take(&device->ranges));
+    pw_free_list_put(&records, pw_free_list_take(&device->ranges));
+    pw_block *slab = pw_free_list_take(&device->blocks);
     *slab = (pw_block){.size = PW_SLAB_SIZE, .stream = block->stream};
 
     pageweave_status status = place_in_heap(device, slab, optional);
     while (records.count)
-        pw_stock_put(&device->ranges, pw_stock_take(&records));
+        pw_free_list_put(&device->ranges, pw_free_list_take(&records));
     if (status != PAGEWEAVE_OK) {
-        pw_stock_put(&device->blocks, slab);
+        pw_free_list_put(&device->blocks, slab);
         return status;
     }
     pw_range *hole =

@@ -57,7 +57,7 @@ static pageweave_status pass_through(const trial *run, CUdeviceptr in, CUdevicep
     pageweave_status status = PW_CALL(copy_to_device, in, &written, sizeof written, run->stream);
     if (status == PAGEWEAVE_OK)
         status = PW_CALL(copy_to_host, &read, out, sizeof read, run->stream);
-    PW_TRY(PW_CALL(stream_synchronize, run->stream));
+    PW_TRY(PW_WAIT(stream_synchronize, run->stream));
     if (status == PAGEWEAVE_OK && read != written)
         return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "a write to one address was not seen at the other");
     return status;
@@ -106,7 +106,7 @@ pageweave_status pw_probe(pw_device *device, size_t *granularity) {
                ordinal, pageweave_last_error());
     else if (status != PAGEWEAVE_OK)
         pw_say("GPU %d cannot map a page twice (%s); running without stitching, so more memory "
-               "is held",
+               "is reserved",
                ordinal, pageweave_last_error());
     return PAGEWEAVE_OK;
 }

@@ -1,28 +1,28 @@
 #include "allocator/retire.h"
 
-#include "allocator/views.h"
+#include "allocator/mappings.h"
 
 static void return_to_heap(pw_device *device, const pw_block *block) {
     for (pw_range *piece = block->pieces, *next = NULL; piece; piece = next) {
         next = piece->next_piece;
-        pw_holes_give(&device->ranges, &block->stream->holes, piece, block->tick);
+        pw_holes_give(&device->ranges, &block->stream->holes, piece, block->epoch);
     }
-    if (block->view)
-        pw_view_vacate(device, block);
+    if (block->mapping)
+        pw_mapping_vacate(device, block);
 }
 
 static void return_to_slab(pw_device *device, const pw_block *block) {
     pw_block *slab = block->pieces->span;
     pw_range *hole =
-        pw_holes_give(&device->ranges, &block->stream->slab_holes, block->pieces, block->tick);
+        pw_holes_give(&device->ranges, &block->stream->slab_holes, block->pieces, block->epoch);
     if (!pw_range_fills_span(hole))
         return;
-    slab->tick = hole->tick;
+    slab->epoch = hole->epoch;
     pw_span_close(&device->ranges, hole);
     pw_count_down(&device->stats.held_bytes[PAGEWEAVE_SMALL], slab->size);
     pw_count_up(&device->stats.held_bytes[PAGEWEAVE_LARGE], slab->size);
     return_to_heap(device, slab);
-    pw_stock_put(&device->blocks, slab);
+    pw_free_list_put(&device->blocks, slab);
 }
 
 void pw_retire(pw_device *device, pw_block *block) {
@@ -33,11 +33,11 @@ void pw_retire(pw_device *device, pw_block *block) {
     pw_class_down(device->stats.active_blocks, pw_size_class(block), 1);
     pw_class_down(device->stats.active_bytes, pw_size_class(block), block->size);
     block->stream->references--;
-    pw_stock_put(&device->blocks, block);
+    pw_free_list_put(&device->blocks, block);
 }
 
 static void retire_queued(void *device, pw_uses *uses) { pw_retire(device, (pw_block *)uses); }
 
 void pw_retire_finished(pw_device *device, bool thorough) {
-    pw_pending_reap(&device->pending, thorough, retire_queued, device);
+    pw_pending_reap(&device->pending, thorough ? SIZE_MAX : 0, retire_queued, device);
 }

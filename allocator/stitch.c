@@ -1,15 +1,16 @@
-/* Choosing a view's pages, and mapping them. To refit a view is to remap just those of its pages
- * that are taken. While a view is planned, the marked pages are free and not yet part of it. */
+/* Choosing a mapping's pages, and mapping them. To refit a mapping is to remap just those of its
+ * pages that are taken. While a mapping is planned, the marked pages are free and not yet part of
+ * it. */
 #include "allocator/stitch.h"
 
+#include "allocator/mappings.h"
 #include "allocator/pages.h"
-#include "allocator/views.h"
 
 enum {
-    /* A refit spoils a view that might be wanted again, so it has to save most of the work. */
+    /* A refit spoils a mapping that might be wanted again, so it has to save most of the work. */
     REFIT_PERCENT = 40,
     FEWEST_PAGES_TO_REFIT = 16,
-    /* Each older view is less likely to be nearly right, and costs a walk over its pages. */
+    /* Each older mapping is less likely to be nearly right, and costs a walk over its pages. */
     MOST_CANDIDATES = 64,
 };
 
@@ -21,31 +22,32 @@ static void mark_free_pages(pw_device *device, bool marked) {
     }
 }
 
-static bool can_stay(const pw_device *device, const pw_view *view, size_t position) {
-    return position < view->usable_pages && device->pages[view->pages[position]].marked;
+static bool can_stay(const pw_device *device, const pw_mapping *mapping, size_t position) {
+    return position < mapping->usable_pages && device->pages[mapping->pages[position]].marked;
 }
 
 /* In handles mapped and unmapped. */
-static size_t cost_of_refit(const pw_device *device, const pw_view *view, size_t pages) {
+static size_t cost_of_refit(const pw_device *device, const pw_mapping *mapping, size_t pages) {
     size_t cost = 0;
     for (size_t position = 0; position < pages; position++)
-        if (!can_stay(device, view, position))
-            cost += view->pages[position] == PW_NO_PAGE ? 1 : 2;
+        if (!can_stay(device, mapping, position))
+            cost += mapping->pages[position] == PW_NO_PAGE ? 1 : 2;
     return cost;
 }
 
-static pw_view *cheapest_to_refit(pw_device *device, size_t pages) {
-    pw_view *best = NULL;
+static pw_mapping *cheapest_to_refit(pw_device *device, size_t pages) {
+    pw_mapping *best = NULL;
     size_t least = pages * REFIT_PERCENT / 100, tried = 0;
     if (pages < FEWEST_PAGES_TO_REFIT)
         return NULL;
-    for (pw_view *view = device->newest_view; view && tried < MOST_CANDIDATES; view = view->older) {
-        if (view->busy || view->reserved_pages < pages || view->frozen)
+    for (pw_mapping *mapping = device->newest_mapping; mapping && tried < MOST_CANDIDATES;
+         mapping = mapping->older) {
+        if (mapping->busy || mapping->address_pages < pages || mapping->frozen)
             continue;
         tried++;
-        size_t cost = cost_of_refit(device, view, pages);
-        if (cost < least && pw_view_is_quiet(device, view)) {
-            best = view;
+        size_t cost = cost_of_refit(device, mapping, pages);
+        if (cost < least && pw_mapping_is_quiet(device, mapping)) {
+            best = mapping;
             least = cost;
         }
     }
@@ -99,66 +101,67 @@ static void choose_pages(pw_device *device, const plan *work, size_t missing) {
     }
 }
 
-static void plan_pages(pw_device *device, const pw_view *view, const plan *work) {
+static void plan_pages(pw_device *device, const pw_mapping *mapping, const plan *work) {
     size_t missing = 0;
     for (size_t position = 0; position < work->pages; position++) {
-        bool stays = can_stay(device, view, position);
-        work->wanted[position] = stays ? view->pages[position] : PW_NO_PAGE;
+        bool stays = can_stay(device, mapping, position);
+        work->wanted[position] = stays ? mapping->pages[position] : PW_NO_PAGE;
         missing += !stays;
         if (stays)
-            device->pages[view->pages[position]].marked = false;
+            device->pages[mapping->pages[position]].marked = false;
     }
     choose_pages(device, work, missing);
 }
 
-static pageweave_status map_stretch(pw_device *device, pw_view *view, const uint32_t *wanted,
+static pageweave_status map_stretch(pw_device *device, pw_mapping *mapping, const uint32_t *wanted,
                                     size_t first, size_t end) {
     size_t size = device->page_size;
     for (size_t position = first; position < end; position++) {
-        PW_TRY(pw_view_unmap(device, view, position));
-        PW_TRY(PW_CALL(map, view->address + position * size, size, 0,
+        PW_TRY(pw_mapping_unmap(device, mapping, position));
+        PW_TRY(PW_CALL(map, mapping->address + position * size, size, 0,
                        device->pages[wanted[position]].handle, 0));
-        view->pages[position] = wanted[position];
-        device->view_pages++;
+        mapping->pages[position] = wanted[position];
+        device->mapping_pages++;
         device->stats.map_calls++;
     }
-    return pw_grant_access(device, view->address + first * size, (end - first) * size);
+    return pw_grant_access(device, mapping->address + first * size, (end - first) * size);
 }
 
-/* What the view has beyond the block stays usable, up to the first page that it now has twice. */
-static size_t without_repeats(pw_device *device, const pw_view *view, size_t count) {
+/* What the mapping has beyond the block stays usable, up to the first page that it now has twice.
+ */
+static size_t without_repeats(pw_device *device, const pw_mapping *mapping, size_t count) {
     size_t usable = 0;
-    while (usable < count && !device->pages[view->pages[usable]].marked)
-        device->pages[view->pages[usable++]].marked = true;
+    while (usable < count && !device->pages[mapping->pages[usable]].marked)
+        device->pages[mapping->pages[usable++]].marked = true;
     for (size_t position = 0; position < usable; position++)
-        device->pages[view->pages[position]].marked = false;
+        device->pages[mapping->pages[position]].marked = false;
     return usable;
 }
 
-/* A failure leaves the view unusable, and the next trim or eviction drops it. */
-static pageweave_status remap(pw_device *device, pw_view *view, const plan *work) {
-    size_t was_usable = view->usable_pages;
-    view->usable_pages = 0;
+/* A failure leaves the mapping unusable, and the next trim or eviction drops it. */
+static pageweave_status remap(pw_device *device, pw_mapping *mapping, const plan *work) {
+    size_t was_usable = mapping->usable_pages;
+    mapping->usable_pages = 0;
     for (size_t first = 0, end = 0; first < work->pages; first = end + 1) {
         for (end = first; end < work->pages; end++)
-            if (end < was_usable && view->pages[end] == work->wanted[end])
+            if (end < was_usable && mapping->pages[end] == work->wanted[end])
                 break;
         if (end > first)
-            PW_TRY(map_stretch(device, view, work->wanted, first, end));
+            PW_TRY(map_stretch(device, mapping, work->wanted, first, end));
     }
-    size_t usable = without_repeats(device, view, pw_max(was_usable, work->pages));
-    size_t run_count = runs_in(view->pages, usable, work->runs);
-    pw_run *runs = realloc(view->runs, pw_max(run_count, 1) * sizeof *runs);
+    size_t usable = without_repeats(device, mapping, pw_max(was_usable, work->pages));
+    size_t run_count = runs_in(mapping->pages, usable, work->runs);
+    pw_run *runs = realloc(mapping->runs, pw_max(run_count, 1) * sizeof *runs);
     if (!runs)
         return PW_NO_METADATA();
-    view->runs = memcpy(runs, work->runs, run_count * sizeof *runs);
-    view->run_count = run_count;
-    view->usable_pages = usable;
+    mapping->runs = memcpy(runs, work->runs, run_count * sizeof *runs);
+    mapping->run_count = run_count;
+    mapping->usable_pages = usable;
     return pw_ranges_reserve(&device->ranges, 2 * run_count) ? PAGEWEAVE_OK : PW_NO_METADATA();
 }
 
 /* In a job that repeats itself, refits would undo each other at every step. A request that meets
- * the very same free pages again gets a view that is never refitted, so the job settles. */
+ * the very same free pages again gets a mapping that is never refitted, so the job settles. */
 static bool has_missed_before(pw_device *device, size_t pages) {
     const uint64_t mixer = 0x9E3779B97F4A7C15ULL;
     uint64_t hash = pages * mixer;
@@ -173,43 +176,44 @@ static bool has_missed_before(pw_device *device, size_t pages) {
     return false;
 }
 
-static pageweave_status find_view(pw_device *device, const pw_block *block, const plan *work,
-                                  pw_view **view) {
+static pageweave_status find_mapping(pw_device *device, const pw_block *block, const plan *work,
+                                     pw_mapping **mapping) {
     mark_free_pages(device, true);
     bool recurs = has_missed_before(device, work->pages);
-    *view = recurs ? NULL : cheapest_to_refit(device, work->pages);
-    /* Spare addresses let a longer block refit the view later, but Maxwell may have none. */
+    *mapping = recurs ? NULL : cheapest_to_refit(device, work->pages);
+    /* Spare addresses let a longer block refit the mapping later, but Maxwell may have none. */
     pageweave_status status =
-        *view ? PAGEWEAVE_OK : pw_view_create(device, block->stream, 2 * work->pages, view);
+        *mapping ? PAGEWEAVE_OK
+                 : pw_mapping_create(device, block->stream, 2 * work->pages, mapping);
     if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        status = pw_view_create(device, block->stream, work->pages, view);
+        status = pw_mapping_create(device, block->stream, work->pages, mapping);
     if (status == PAGEWEAVE_OK) {
-        (*view)->frozen = recurs;
-        plan_pages(device, *view, work);
+        (*mapping)->frozen = recurs;
+        plan_pages(device, *mapping, work);
     }
     mark_free_pages(device, false);
     return status;
 }
 
 pageweave_status pw_stitch(pw_device *device, pw_block *block) {
-    /* Neither a view nor the free pages can number more than the pages there are. */
-    size_t held = (size_t)device->stats.handles.current;
-    plan work = {.runs = malloc(held * (sizeof(pw_run) + 2 * sizeof(uint32_t))),
+    /* Neither a mapping nor the free pages can number more than the pages there are. */
+    size_t reserved = (size_t)device->stats.handles.current;
+    plan work = {.runs = malloc(reserved * (sizeof(pw_run) + 2 * sizeof(uint32_t))),
                  .pages = pw_pages_for(device, block->size)};
     if (!work.runs)
         return PW_NO_METADATA();
-    work.wanted = (uint32_t *)(work.runs + held);
-    work.spare = work.wanted + held;
+    work.wanted = (uint32_t *)(work.runs + reserved);
+    work.spare = work.wanted + reserved;
 
-    pw_view *view = NULL;
+    pw_mapping *mapping = NULL;
     int64_t mapped = device->stats.map_calls;
-    pageweave_status status = find_view(device, block, &work, &view);
+    pageweave_status status = find_mapping(device, block, &work, &mapping);
     if (status == PAGEWEAVE_OK)
-        status = remap(device, view, &work);
+        status = remap(device, mapping, &work);
     if (status == PAGEWEAVE_OK)
-        pw_view_occupy(device, view, block);
-    /* A frozen view is a sign of settling, not of churn. */
-    if (view && !view->frozen)
+        pw_mapping_occupy(device, mapping, block);
+    /* A frozen mapping is a sign of settling, not of churn. */
+    if (mapping && !mapping->frozen)
         device->churn.stitched_pages += (size_t)(device->stats.map_calls - mapped);
     free(work.runs);
     return status;

@@ -1,21 +1,21 @@
 #include "allocator/trim.h"
 
+#include "allocator/mappings.h"
 #include "allocator/pages.h"
 #include "allocator/retire.h"
 #include "allocator/segments.h"
 #include "allocator/streams.h"
-#include "allocator/views.h"
 
 /* In frees. A training step makes some thousands. */
 enum { LONGEST_TRIM_INTERVAL = 1 << 13 };
 
-/* Another thread may have freed more during the wait; those holes have later ticks. */
+/* Another thread may have freed more during the wait; those holes have later epochs. */
 static bool is_idle(const pw_device *device, const pw_range *range) {
-    return range->holes && range->holes != &device->gaps && range->tick <= device->settled;
+    return range->holes && range->holes != &device->gaps && range->epoch <= device->settled;
 }
 
 static pageweave_status trim_segments(pw_device *device, size_t target) {
-    for (pw_segment **link = &device->segments; *link && pw_held(device) > target;) {
+    for (pw_segment **link = &device->segments; *link && pw_reserved(device) > target;) {
         if (pw_range_fills_span((*link)->first) && is_idle(device, (*link)->first))
             PW_TRY(pw_segment_drop(device, link));
         else
@@ -55,9 +55,9 @@ static void drop_stranded(pw_device *device) {
 static pageweave_status trim_heap(pw_device *device, size_t target) {
     if (device->stranded_pages)
         drop_stranded(device);
-    choose_leaving(device, pw_pages_for(device, pw_excess(pw_held(device), target)));
+    choose_leaving(device, pw_pages_for(device, pw_excess(pw_reserved(device), target)));
     pageweave_status status = pw_ranges_reserve(&device->ranges, 2 * device->free_run_count)
-                                  ? pw_views_drop_marked(device)
+                                  ? pw_mappings_drop_marked(device)
                                   : PW_NO_METADATA();
     bool refused = status != PAGEWEAVE_OK;
     for (size_t i = 0; i < device->free_run_count; i++) {
@@ -78,33 +78,39 @@ static pageweave_status trim_heap(pw_device *device, size_t target) {
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY)
         return status;
     if (refused || device->stranded_pages)
-        PW_SAY_ONCE("the driver would not take back some pages (%s), so they stay held",
+        PW_SAY_ONCE("the driver would not take back some pages (%s), so they stay reserved",
                     pageweave_last_error());
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pw_trim(pw_device *device, size_t target) {
-    PW_TRY(pw_streams_synchronize(device));
+static pageweave_status trim_settled(pw_device *device, size_t target) {
     pw_retire_finished(device, true);
     /* Holes of different owners do not merge, which could hide a free page. */
     if (device->common.bytes || (device->streams && device->streams->next))
         pw_streams_share(device, NULL);
-    if (device->heap)
-        PW_TRY(trim_heap(device, target));
+    return device->heap ? trim_heap(device, target) : PAGEWEAVE_OK;
+}
+
+pageweave_status pw_trim(pw_device *device, size_t target) {
+    PW_TRY(pw_streams_synchronize(device));
+    PW_TRY(trim_settled(device, target));
     return trim_segments(device, target);
 }
 
-void pw_trim_for_headroom(pw_device *device) {
+void pw_trim_for_headroom(pw_device *device, bool may_wait) {
     /* A job whose peak needs the headroom takes it again each step. Wait until it is well past
      * that peak, and less and less often, or it would pay a synchronisation at every layer. */
     size_t comfortable = pw_excess(device->ceiling, device->headroom);
     if (pw_active(device) > comfortable || device->clock < device->next_trim ||
         pw_context_enter(device->context) != PAGEWEAVE_OK)
         return;
-    device->next_trim = device->clock + device->trim_interval;
-    device->trim_interval = pw_min(2 * device->trim_interval + 1, LONGEST_TRIM_INTERVAL);
-    /* Asking for no room brings the ceiling up to date. */
-    if (pw_room_for(device, 0, device->headroom) == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
-        pw_trim(device, device->ceiling);
+    /* The driver itself waits for the device before it frees a segment. */
+    if (may_wait || (!device->segments && pw_streams_settle(device))) {
+        device->next_trim = device->clock + device->trim_interval;
+        device->trim_interval = pw_min(2 * device->trim_interval + 1, LONGEST_TRIM_INTERVAL);
+        /* Asking for no room brings the ceiling up to date. */
+        if (pw_room_for(device, 0, device->headroom) == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+            (may_wait ? pw_trim : trim_settled)(device, device->ceiling);
+    }
     pw_context_leave();
 }

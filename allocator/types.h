@@ -5,11 +5,11 @@
  * gap      Heap addresses with no page behind them.
  * hole     Free heap bytes. It belongs to the stream that freed it, which may reuse it at once,
  *          and becomes common once that stream is known to have got past the free.
- * view     Whole pages from several holes, mapped a second time side by side.
+ * mapping  A stitched mapping: whole pages from several holes, mapped again side by side.
  * slab     A heap block that is carved into small blocks.
  * segment  A plain driver allocation, which stands in for the heap where nothing can be mapped.
  *          If mapping fails in mid-run, the heap keeps the pages that it has and only shrinks.
- * tick     The device's count of frees. A stream has settled a tick when all that it was given
+ * epoch    The device's count of frees. A stream has settled an epoch when all that it was given
  *          before that free has finished.
  *
  * pw_device.lock guards all of it. Functions outside device.h and blocks.h expect it held, and
@@ -27,7 +27,7 @@
 
 typedef struct {
     pw_event *event;
-    uint64_t tick; /* settled once the event has passed */
+    uint64_t epoch; /* settled once the event has passed */
 } pw_fence;
 
 typedef enum {
@@ -42,9 +42,9 @@ typedef struct pw_stream {
     pw_stream_kind kind;
     uint64_t identity; /* of a transient stream, or the number of a thread; otherwise 0 */
     pw_holes holes, slab_holes;
-    uint64_t last_tick, settled;
+    uint64_t last_epoch, settled;
     pw_fence fences[2];
-    size_t references; /* from blocks and views */
+    size_t references; /* from blocks and mappings */
     struct pw_stream *next;
 } pw_stream;
 
@@ -55,29 +55,29 @@ typedef struct {
 #define PW_NO_PAGE UINT32_MAX
 enum { PW_REMEMBERED_MISSES = 256 };
 
-typedef struct pw_view {
+typedef struct pw_mapping {
     uintptr_t address;
-    size_t reserved_pages;
+    size_t address_pages;
     size_t usable_pages; /* the leading ones, which are mapped, accessible and all different */
     pw_run *runs;        /* of those */
     size_t run_count;
     bool busy, frozen;
-    pw_stream *stream; /* with tick: the last free */
-    uint64_t tick;
-    struct pw_view *newer, *older;
+    pw_stream *stream; /* with epoch: the last free */
+    uint64_t epoch;
+    struct pw_mapping *newer, *older;
     uint32_t pages[]; /* what is mapped at each position */
-} pw_view;
+} pw_mapping;
 
 typedef struct {
     pw_uses uses; /* first, so that a queued pw_uses leads back to its block */
     uintptr_t address;
     size_t requested, size;
     pw_stream *stream;
-    uint64_t tick;
+    uint64_t epoch;
     int64_t serial;
     uint64_t activation; /* its number among the device's activations, or 0 */
     pw_range *pieces;
-    pw_view *view;
+    pw_mapping *mapping;
     bool exported;
 } pw_block;
 
@@ -86,7 +86,7 @@ typedef struct {
     uint32_t exported_blocks;
     int descriptor; /* open only while it has any */
     bool created, mapped, has_descriptor;
-    bool marked; /* only during a trim, or while a view is planned */
+    bool marked; /* only during a trim, or while a mapping is planned */
 } pw_page;
 
 typedef struct pw_segment {
@@ -121,15 +121,15 @@ typedef struct {
 typedef enum { PW_SEGMENTS, PW_MAPPING, PW_STITCHING } pw_ability;
 
 typedef struct {
-    pthread_mutex_t lock;
+    pw_mutex lock;
     pw_context *context;
     const pw_options *options;
     pw_ability ability;
     bool exportable; /* whether pages can be handed to other processes */
     size_t granularity, page_size, total, limit, headroom;
     double fraction;
-    size_t held_elsewhere; /* by another allocator under the same limit */
-    uint64_t peers;        /* a bit for each other device with access */
+    size_t reserved_elsewhere; /* by another allocator under the same limit */
+    uint64_t peers;            /* a bit for each other device with access */
 
     pw_range *heap;
     pw_page *pages;
@@ -141,8 +141,8 @@ typedef struct {
     pw_free_run *free_runs; /* the last survey, by address; room for page_count */
     size_t free_run_count;
 
-    pw_view *newest_view, *oldest_view;
-    size_t view_pages; /* mapped in them */
+    pw_mapping *newest_mapping, *oldest_mapping;
+    size_t mapping_pages; /* mapped in them */
     uint64_t misses[PW_REMEMBERED_MISSES], miss_count;
     pw_churn churn;
 
@@ -151,9 +151,9 @@ typedef struct {
 
     pw_table live, imports;
     pw_pending pending;
-    pw_stock ranges, blocks;
+    pw_free_list ranges, blocks;
 
-    size_t ceiling; /* holding more than this eats into headroom */
+    size_t ceiling; /* reserving more than this eats into headroom */
     uint64_t next_trim, trim_interval;
 
     pw_growth growth;
@@ -162,7 +162,7 @@ typedef struct {
     pageweave_device_stats stats;
 } pw_device;
 
-static inline size_t pw_held(const pw_device *device) {
+static inline size_t pw_reserved(const pw_device *device) {
     return (size_t)device->stats.held_bytes[PAGEWEAVE_ALL].current;
 }
 
@@ -173,7 +173,7 @@ static inline void pw_set_fraction(pw_device *device, double fraction) {
 }
 
 static inline size_t pw_room_under_limit(const pw_device *device) {
-    return pw_excess(device->limit, pw_held(device) + device->held_elsewhere);
+    return pw_excess(device->limit, pw_reserved(device) + device->reserved_elsewhere);
 }
 
 static inline size_t pw_active(const pw_device *device) {

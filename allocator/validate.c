@@ -4,7 +4,7 @@ typedef struct {
     size_t blocks, bytes;     /* live and waiting */
     size_t heap_bytes;        /* that blocks and slabs claim */
     size_t slab_bytes, small; /* slabs, and the blocks in them */
-    size_t busy_views;
+    size_t busy_mappings;
 } tally;
 
 static bool has_piece_at(const pw_block *block, uintptr_t address) {
@@ -22,18 +22,18 @@ static pageweave_status count_heap_block(const pw_device *device, const pw_block
         bytes += piece->size;
     }
     sum->heap_bytes += bytes;
-    const pw_view *view = block->view;
-    if (!view) {
+    const pw_mapping *mapping = block->mapping;
+    if (!mapping) {
         PW_VERIFY(bytes == block->size && has_piece_at(block, block->address) &&
                   has_piece_at(block, block->address + block->size - 1));
         return PAGEWEAVE_OK;
     }
     size_t pages = pw_pages_for(device, block->size);
-    PW_VERIFY(view->busy && view->address == block->address);
-    PW_VERIFY(bytes == pages * device->page_size && pages <= view->usable_pages);
+    PW_VERIFY(mapping->busy && mapping->address == block->address);
+    PW_VERIFY(bytes == pages * device->page_size && pages <= mapping->usable_pages);
     for (size_t position = 0; position < pages; position++)
-        PW_VERIFY(has_piece_at(block, pw_page_address(device, view->pages[position])));
-    sum->busy_views++;
+        PW_VERIFY(has_piece_at(block, pw_page_address(device, mapping->pages[position])));
+    sum->busy_mappings++;
     return PAGEWEAVE_OK;
 }
 
@@ -95,20 +95,20 @@ static pageweave_status count_pages(const pw_device *device, size_t *created) {
     return PAGEWEAVE_OK;
 }
 
-static pageweave_status count_views(const pw_device *device, size_t busy) {
+static pageweave_status count_mappings(const pw_device *device, size_t busy) {
     size_t count = 0, pages = 0;
-    for (const pw_view *view = device->newest_view; view; view = view->older) {
-        PW_VERIFY((view->older ? view->older->newer : device->oldest_view) == view);
-        for (size_t position = 0; position < view->reserved_pages; position++) {
-            bool mapped = view->pages[position] != PW_NO_PAGE;
-            PW_VERIFY(mapped ? device->pages[view->pages[position]].mapped
-                             : position >= view->usable_pages);
+    for (const pw_mapping *mapping = device->newest_mapping; mapping; mapping = mapping->older) {
+        PW_VERIFY((mapping->older ? mapping->older->newer : device->oldest_mapping) == mapping);
+        for (size_t position = 0; position < mapping->address_pages; position++) {
+            bool mapped = mapping->pages[position] != PW_NO_PAGE;
+            PW_VERIFY(mapped ? device->pages[mapping->pages[position]].mapped
+                             : position >= mapping->usable_pages);
             pages += mapped;
         }
         count++;
-        busy -= view->busy;
+        busy -= mapping->busy;
     }
-    PW_VERIFY(busy == 0 && pages == device->view_pages);
+    PW_VERIFY(busy == 0 && pages == device->mapping_pages);
     PW_VERIFY(count == (size_t)device->stats.views.current);
     return PAGEWEAVE_OK;
 }
@@ -116,23 +116,23 @@ static pageweave_status count_views(const pw_device *device, size_t busy) {
 pageweave_status pw_device_validate(const pw_device *device) {
     tally sum = {0};
     PW_TRY(count_blocks(device, &sum));
-    PW_TRY(count_views(device, sum.busy_views));
+    PW_TRY(count_mappings(device, sum.busy_mappings));
 
     size_t taken = 0, handles = 0;
     if (device->heap) {
         PW_TRY(pw_span_validate(device->heap, device->page_count * device->page_size, &taken));
         PW_TRY(count_pages(device, &handles));
     }
-    size_t held = handles * device->page_size;
+    size_t reserved = handles * device->page_size;
     size_t backed = device->page_count * device->page_size - device->gaps.bytes;
     PW_VERIFY(!device->segments || device->ability == PW_SEGMENTS);
     for (const pw_segment *segment = device->segments; segment; segment = segment->next) {
         PW_TRY(pw_span_validate(segment->first, segment->size, &taken));
         backed += segment->size;
-        held += segment->size;
+        reserved += segment->size;
         handles++;
     }
-    PW_VERIFY(held == pw_held(device) && handles == (size_t)device->stats.handles.current);
+    PW_VERIFY(reserved == pw_reserved(device) && handles == (size_t)device->stats.handles.current);
     PW_VERIFY(taken == sum.heap_bytes);
 
     size_t in_holes = device->common.bytes, in_slab_holes = 0;

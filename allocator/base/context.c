@@ -4,7 +4,7 @@
 
 bool pw_forked;
 
-static pthread_mutex_t opening = PTHREAD_MUTEX_INITIALIZER;
+static pw_mutex opening = PW_MUTEX(PW_RANK_CONTEXT_START);
 static pw_context contexts[PW_MAX_DEVICES];
 static atomic_bool is_open[PW_MAX_DEVICES];
 
@@ -16,9 +16,9 @@ static pageweave_status count_devices(int *count) {
     static pthread_once_t watching = PTHREAD_ONCE_INIT;
     pthread_once(&watching, watch_forks);
 
-    pthread_mutex_lock(&opening);
+    pw_lock(&opening);
     pageweave_status status = pw_driver_open();
-    pthread_mutex_unlock(&opening);
+    pw_unlock(&opening);
     PW_TRY(status);
     PW_TRY(PW_CALL(device_count, count));
     if (*count > PW_MAX_DEVICES)
@@ -33,7 +33,7 @@ static pageweave_status open_context(int ordinal) {
     PW_TRY(PW_CALL(device_get, &context->device, ordinal));
     PW_TRY(PW_CALL(context_retain, &context->handle, context->device));
     context->ordinal = ordinal;
-    pthread_mutex_init(&context->events_lock, NULL);
+    context->events_lock = (pw_mutex)PW_MUTEX(PW_RANK_EVENTS);
     is_open[ordinal] = true;
     return PAGEWEAVE_OK;
 }
@@ -45,9 +45,9 @@ pageweave_status pw_context_get(int ordinal, pw_context **context) {
         if (ordinal < 0 || ordinal >= count)
             return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "there is no GPU %d: %d visible", ordinal,
                            count);
-        pthread_mutex_lock(&opening);
+        pw_lock(&opening);
         pageweave_status status = open_context(ordinal);
-        pthread_mutex_unlock(&opening);
+        pw_unlock(&opening);
         PW_TRY(status);
     }
     *context = &contexts[ordinal];
@@ -90,6 +90,7 @@ void pw_context_leave(void) {
 pageweave_status pw_context_synchronize(pw_context *context) {
     PW_TRY(pw_context_enter(context));
     uint64_t number = ++context->last_begun;
+    PW_ASSERT_UNLOCKED();
     CUresult result = pw_driver.context_synchronize();
     pw_context_leave();
     PW_TRY(pw_driver_check(result, PW_NAME_OF(context_synchronize)));
@@ -111,23 +112,34 @@ pageweave_status pw_contexts_synchronize_active(void) {
     return PAGEWEAVE_OK;
 }
 
+CUstreamCaptureMode pw_capture_relax(void) {
+    CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+    pw_driver.swap_capture_mode(&mode);
+    return mode;
+}
+
+void pw_capture_restore(CUstreamCaptureMode mode) { pw_driver.swap_capture_mode(&mode); }
+
+bool pw_stream_is_capturing(CUstream stream) {
+    /* A call that fails leaves this, as on the default stream while a blocking one captures. */
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_ACTIVE;
+    pw_driver.stream_capture_status(stream, &capture);
+    return capture != CU_STREAM_CAPTURE_STATUS_NONE;
+}
+
 uint64_t pw_stream_identity(CUstream stream) {
-    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
     unsigned long long id = 0;
-    /* A stream that is being captured can be neither asked nor given an event of ours. */
-    bool known = pw_driver.stream_id &&
-                 pw_driver.stream_capture_status(stream, &capture) == CUDA_SUCCESS &&
-                 capture == CU_STREAM_CAPTURE_STATUS_NONE &&
+    bool known = pw_driver.stream_id && !pw_stream_is_capturing(stream) &&
                  pw_driver.stream_id(stream, &id) == CUDA_SUCCESS;
     return known ? id + 1 : 0;
 }
 
 pageweave_status pw_event_take(pw_context *context, pw_event **event) {
-    pthread_mutex_lock(&context->events_lock);
+    pw_lock(&context->events_lock);
     pw_event *taken = context->spare_events;
     if (taken)
         context->spare_events = taken->next;
-    pthread_mutex_unlock(&context->events_lock);
+    pw_unlock(&context->events_lock);
 
     if (!taken) {
         taken = malloc(sizeof *taken);
@@ -144,8 +156,8 @@ pageweave_status pw_event_take(pw_context *context, pw_event **event) {
 }
 
 void pw_event_put(pw_context *context, pw_event *event) {
-    pthread_mutex_lock(&context->events_lock);
+    pw_lock(&context->events_lock);
     event->next = context->spare_events;
     context->spare_events = event;
-    pthread_mutex_unlock(&context->events_lock);
+    pw_unlock(&context->events_lock);
 }

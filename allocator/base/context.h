@@ -1,7 +1,5 @@
-/* Each device's primary context, and its stock of events. */
+/* Each device's primary context, and its free list of events. */
 #pragma once
-
-#include <pthread.h>
 
 #include "allocator/base/driver.h"
 
@@ -16,7 +14,7 @@ typedef struct {
     int ordinal;
     CUdevice device;
     CUcontext handle;
-    pthread_mutex_t events_lock; /* taken last, and never held across a driver call */
+    pw_mutex events_lock;
     pw_event *spare_events;
     /* Our synchronisations are numbered from 1 as they begin. */
     _Atomic uint64_t last_begun, last_finished;
@@ -31,6 +29,13 @@ pageweave_status pw_context_any(pw_context **context);
 /* Leave only what was entered. */
 pageweave_status pw_context_enter(const pw_context *context);
 void pw_context_leave(void);
+
+/* Between these, the thread may pin, query and wait without spoiling any stream capture. */
+CUstreamCaptureMode pw_capture_relax(void);
+void pw_capture_restore(CUstreamCaptureMode mode);
+
+/* Such a stream can be neither asked nor given an event of ours. Needs the context entered. */
+bool pw_stream_is_capturing(CUstream stream);
 
 /* These block: hold no lock. */
 pageweave_status pw_context_synchronize(pw_context *context);

@@ -10,9 +10,10 @@
 #include <sys/un.h>
 #include <unistd.h>
 
+#include "allocator/base/lock.h"
 #include "allocator/base/thread.h"
 
-static pthread_mutex_t starting = PTHREAD_MUTEX_INITIALIZER;
+static pw_mutex starting = PW_MUTEX(PW_RANK_DESCRIPTORS);
 static int listener = -1;
 static uint64_t own_name;
 static pw_answer *answerer;
@@ -113,10 +114,10 @@ static pageweave_status start(pw_answer *answer) {
 }
 
 pageweave_status pw_descriptors_serve(pw_answer *answer, uint64_t *server) {
-    pthread_mutex_lock(&starting);
+    pw_lock(&starting);
     pageweave_status status = listener < 0 ? start(answer) : PAGEWEAVE_OK;
     *server = own_name;
-    pthread_mutex_unlock(&starting);
+    pw_unlock(&starting);
     return status;
 }
 

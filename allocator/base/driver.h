@@ -4,6 +4,7 @@
 #include <cuda.h>
 #include <stdbool.h>
 
+#include "allocator/base/lock.h"
 #include "allocator/base/report.h"
 
 /* Symbols are spelled with their version, because cuda.h renames the plain names to whatever
@@ -33,6 +34,7 @@
     X(stream_query, cuStreamQuery)                                                                 \
     X(stream_synchronize, cuStreamSynchronize)                                                     \
     X(stream_capture_status, cuStreamIsCapturing)                                                  \
+    X(swap_capture_mode, cuThreadExchangeStreamCaptureMode)                                        \
     X(stream_wait, cuStreamWaitEvent)                                                              \
     X(event_create, cuEventCreate)                                                                 \
     X(event_record, cuEventRecord)                                                                 \
@@ -71,6 +73,8 @@ pageweave_status pw_driver_open(void);
 /* Turns the result of `call` into a status and, on failure, the last error. */
 pageweave_status pw_driver_check(CUresult result, const char *call);
 #define PW_CALL(member, ...) pw_driver_check(pw_driver.member(__VA_ARGS__), PW_NAME_OF(member))
+/* The same for a call that may wait for the GPU. */
+#define PW_WAIT(member, ...) (PW_ASSERT_UNLOCKED(), PW_CALL(member, __VA_ARGS__))
 #define PW_NAME_OF(member) (pw_driver_names.member)
 
 typedef struct {

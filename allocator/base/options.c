@@ -1,11 +1,11 @@
 #include "allocator/base/options.h"
 
 #include <locale.h>
-#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "allocator/base/lock.h"
 #include "allocator/base/parse.h"
 #include "allocator/base/units.h"
 
@@ -121,7 +121,7 @@ enum {
     TORCH_KEY_COUNT = sizeof torch_keys / sizeof *torch_keys,
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pw_mutex lock = PW_MUTEX(PW_RANK_OPTIONS);
 static bool configured;
 static atomic_bool fixed;
 static pw_options current = {.device_limit = PW_AUTO,
@@ -273,9 +273,9 @@ pageweave_status pageweave_configure(const char *options, char *torch_options, s
         torch_options = NULL;
     if (torch_options)
         torch_options[0] = '\0';
-    pthread_mutex_lock(&lock);
+    pw_lock(&lock);
     pageweave_status status = configure(options, torch_options, capacity);
-    pthread_mutex_unlock(&lock);
+    pw_unlock(&lock);
     return status;
 }
 
@@ -285,18 +285,18 @@ pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode) {
         *mode = (pageweave_offload_mode)current.offload;
         return PAGEWEAVE_OK;
     }
-    pthread_mutex_lock(&lock);
+    pw_lock(&lock);
     pageweave_status status = configured ? PAGEWEAVE_OK : configure("", NULL, 0);
     *mode = (pageweave_offload_mode)current.offload;
-    pthread_mutex_unlock(&lock);
+    pw_unlock(&lock);
     return status;
 }
 
 pageweave_status pw_options_fix(const pw_options **options) {
-    pthread_mutex_lock(&lock);
+    pw_lock(&lock);
     pageweave_status status = configured ? PAGEWEAVE_OK : configure("", NULL, 0);
     fixed = status == PAGEWEAVE_OK;
-    pthread_mutex_unlock(&lock);
+    pw_unlock(&lock);
     *options = &current;
     return status;
 }

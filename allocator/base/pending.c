@@ -28,10 +28,6 @@ static pageweave_status add(pw_uses *uses, pw_use wanted) {
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream) {
-    return add(uses, (pw_use){.context = context, .stream = stream});
-}
-
 /* A record that failed is tried again later, when it covers more work, never less. */
 static pageweave_status record(pw_use *use) {
     if (use->recorded)
@@ -52,17 +48,22 @@ bool pw_uses_are_unwatched(const pw_uses *uses) {
     return use;
 }
 
-pageweave_status pw_uses_add_transient(pw_uses *uses, pw_pending *pending, pw_context *context,
-                                       CUstream stream) {
-    if (!stream || stream == CU_STREAM_PER_THREAD)
-        return pw_uses_add(uses, context, stream);
-    PW_TRY(pw_context_enter(context));
-    uint64_t identity = pw_stream_identity(stream);
-    pw_context_leave();
-    for (pw_uses *queued = pending->first; identity && queued; queued = queued->next_pending)
+static void record_owed(const pw_pending *pending, CUstream stream, uint64_t identity) {
+    for (pw_uses *queued = pending->first; queued; queued = queued->next_pending)
         for (pw_use *use = queued->first; use; use = use->next)
             if (use->identity == identity && use->stream == stream)
                 record(use);
+}
+
+pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream, bool transient,
+                             pw_pending *queues, size_t queue_count) {
+    if (!transient || !stream || stream == CU_STREAM_PER_THREAD)
+        return add(uses, (pw_use){.context = context, .stream = stream});
+    PW_TRY(pw_context_enter(context));
+    uint64_t identity = pw_stream_identity(stream);
+    pw_context_leave();
+    for (size_t i = 0; identity && i < queue_count; i++)
+        record_owed(&queues[i], stream, identity);
     return add(
         uses,
         (pw_use){.context = context, .stream = stream, .transient = true, .identity = identity});
@@ -102,7 +103,7 @@ void pw_pending_add(pw_pending *pending, pw_uses *uses) {
     pending->last = uses;
 }
 
-void pw_pending_reap(pw_pending *pending, bool thorough, void (*retire)(void *pool, pw_uses *),
+void pw_pending_reap(pw_pending *pending, size_t patience, void (*retire)(void *pool, pw_uses *),
                      void *pool) {
     pw_uses *kept = NULL;
     for (pw_uses **link = &pending->first; *link;) {
@@ -112,7 +113,7 @@ void pw_pending_reap(pw_pending *pending, bool thorough, void (*retire)(void *po
             if (pending->last == uses)
                 pending->last = kept;
             retire(pool, uses);
-        } else if (thorough) {
+        } else if (patience--) {
             kept = uses;
             link = &uses->next_pending;
         } else {
@@ -121,12 +122,12 @@ void pw_pending_reap(pw_pending *pending, bool thorough, void (*retire)(void *po
     }
 }
 
-pageweave_status pw_uses_wait(pw_uses *uses, pthread_mutex_t *lock) {
+pageweave_status pw_uses_wait(pw_uses *uses, pw_mutex *lock) {
     if (is_unwatched(uses->first)) {
         pw_context *context = uses->first->context;
-        pthread_mutex_unlock(lock);
+        pw_unlock(lock);
         pageweave_status status = pw_context_synchronize(context);
-        pthread_mutex_lock(lock);
+        pw_lock(lock);
         return status;
     }
     PW_TRY(record(uses->first));
@@ -134,9 +135,9 @@ pageweave_status pw_uses_wait(pw_uses *uses, pthread_mutex_t *lock) {
      * so the worst that can follow is a longer wait. */
     CUevent event = uses->first->event->handle;
     PW_TRY(pw_context_enter(uses->first->context));
-    pthread_mutex_unlock(lock);
-    pageweave_status status = PW_CALL(event_synchronize, event);
-    pthread_mutex_lock(lock);
+    pw_unlock(lock);
+    pageweave_status status = PW_WAIT(event_synchronize, event);
+    pw_lock(lock);
     pw_context_leave();
     return status;
 }

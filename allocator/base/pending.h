@@ -28,12 +28,10 @@ typedef struct {
     pw_uses *first, *last;
 } pw_pending;
 
-/* For a stream that lives until the free. */
-pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream);
-
-/* Also records the events that queued blocks are owed on this stream. */
-pageweave_status pw_uses_add_transient(pw_uses *uses, pw_pending *pending, pw_context *context,
-                                       CUstream stream);
+/* A stream that is not transient lives until the free. For one that is, this also records the
+ * events that blocks in the pool's queues are owed on it. */
+pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream, bool transient,
+                             pw_pending *queues, size_t queue_count);
 
 /* Whether nothing but a synchronisation is sure to free this queued block. */
 bool pw_uses_are_unwatched(const pw_uses *uses);
@@ -41,13 +39,13 @@ bool pw_uses_are_unwatched(const pw_uses *uses);
 /* At the free: records an event on each stream that is not transient, and queues the block. */
 void pw_pending_add(pw_pending *pending, pw_uses *uses);
 
-/* Hands each block whose events have passed to `retire`. Unless `thorough`, stops at the first
- * that has not, so that the cost does not grow with the queue. */
-void pw_pending_reap(pw_pending *pending, bool thorough, void (*retire)(void *pool, pw_uses *),
+/* Hands each block whose events have passed to `retire`. It looks past at most `patience` blocks
+ * that have not, so that the cost need not grow with the queue. */
+void pw_pending_reap(pw_pending *pending, size_t patience, void (*retire)(void *pool, pw_uses *),
                      void *pool);
 
 /* Waits for one stream of a queued block, with `lock` released meanwhile. */
-pageweave_status pw_uses_wait(pw_uses *uses, pthread_mutex_t *lock);
+pageweave_status pw_uses_wait(pw_uses *uses, pw_mutex *lock);
 
 /* The two names of the legacy default stream are one stream. */
 static inline CUstream pw_stream_canonical(CUstream stream) {

@@ -1,13 +1,5 @@
 #include "allocator/base/ranges.h"
 
-static bool precedes(const pw_range *range, size_t size, uintptr_t start) {
-    return range->size != size ? range->size < size : range->start < start;
-}
-
-static pw_range **child_towards(pw_range *parent, const pw_range *range) {
-    return precedes(parent, range->size, range->start) ? &parent->larger : &parent->smaller;
-}
-
 static uint32_t bin_of(size_t size) {
     size_t units = size >> 9;
     if (units < 16)
@@ -17,97 +9,45 @@ static uint32_t bin_of(size_t size) {
     return bin < PW_BINS ? bin : PW_BINS - 1;
 }
 
-static uint32_t scramble(uint64_t value) {
-    value = (value ^ (value >> 29)) * 0x9E3779B97F4A7C15ULL;
-    return (uint32_t)(((value ^ (value >> 32)) * 0x9E3779B97F4A7C15ULL) >> 32);
-}
-
 static void insert(pw_holes *holes, pw_range *range) {
     range->holes = holes;
-    range->priority = scramble(range->start);
     range->bin = bin_of(range->size);
     holes->bytes += range->size;
     holes->filled[range->bin / 64] |= (uint64_t)1 << range->bin % 64;
-
-    pw_range **link = &holes->roots[range->bin];
-    while (*link && (*link)->priority > range->priority)
-        link = child_towards(*link, range);
-
-    pw_range **smaller = &range->smaller, **larger = &range->larger;
-    for (pw_range *rest = *link; rest;) {
-        if (precedes(rest, range->size, range->start)) {
-            *smaller = rest;
-            smaller = &rest->larger;
-            rest = rest->larger;
-        } else {
-            *larger = rest;
-            larger = &rest->smaller;
-            rest = rest->smaller;
-        }
-    }
-    *smaller = *larger = NULL;
-    *link = range;
+    pw_tree_insert(&holes->roots[range->bin], &range->node);
 }
 
 static void withdraw(pw_range *range) {
-    pw_range **link = &range->holes->roots[range->bin];
-    while (*link != range)
-        link = child_towards(*link, range);
-
-    pw_range *smaller = range->smaller, *larger = range->larger;
-    while (smaller && larger) {
-        if (smaller->priority > larger->priority) {
-            *link = smaller;
-            link = &smaller->larger;
-            smaller = smaller->larger;
-        } else {
-            *link = larger;
-            link = &larger->smaller;
-            larger = larger->smaller;
-        }
-    }
-    *link = smaller ? smaller : larger;
+    pw_tree_remove(&range->holes->roots[range->bin], &range->node);
     uint64_t emptied = !range->holes->roots[range->bin];
     range->holes->filled[range->bin / 64] &= ~(emptied << range->bin % 64);
     range->holes->bytes -= range->size;
     range->holes = NULL;
 }
 
-static pw_range *first_above(const pw_holes *holes, uint32_t bin) {
+static pw_node *first_above(const pw_holes *holes, uint32_t bin) {
     uint32_t word = bin / 64;
     uint64_t filled = holes->filled[word] & ~(uint64_t)1 << bin % 64;
     while (!filled && ++word < PW_BIN_WORDS)
         filled = holes->filled[word];
-    if (!filled)
-        return NULL;
-    pw_range *range = holes->roots[64 * word + (uint32_t)__builtin_ctzll(filled)];
-    while (range->smaller)
-        range = range->smaller;
-    return range;
+    return filled ? pw_tree_first(holes->roots[64 * word + (uint32_t)__builtin_ctzll(filled)])
+                  : NULL;
 }
 
 static pw_range *first_from(const pw_holes *holes, size_t size, uintptr_t start) {
     uint32_t bin = bin_of(size);
-    pw_range *found = NULL;
-    for (pw_range *range = holes->roots[bin]; range;) {
-        if (precedes(range, size, start)) {
-            range = range->larger;
-        } else {
-            found = range;
-            range = range->smaller;
-        }
-    }
-    return found ? found : first_above(holes, bin);
+    pw_node *found = pw_tree_from(holes->roots[bin], size, start);
+    return (pw_range *)(found ? found : first_above(holes, bin));
 }
 
 /* Leaves `size` bytes in a range that is in no tree, and returns the rest. */
-static pw_range *split(pw_stock *records, pw_range *range, size_t size) {
-    pw_range *rest = pw_stock_take(records);
+static pw_range *split(pw_free_list *records, pw_range *range, size_t size) {
+    pw_range *rest = pw_free_list_take(records);
     *rest = (pw_range){.start = range->start + size,
                        .size = range->size - size,
                        .before = range,
                        .after = range->after,
-                       .tick = range->tick,
+                       .epoch = range->epoch,
                        .span = range->span};
     if (rest->after)
         rest->after->before = rest;
@@ -116,28 +56,28 @@ static pw_range *split(pw_stock *records, pw_range *range, size_t size) {
     return rest;
 }
 
-static void absorb_next(pw_stock *records, pw_range *range) {
+static void absorb_next(pw_free_list *records, pw_range *range) {
     pw_range *next = range->after;
     range->size += next->size;
-    if (next->tick > range->tick)
-        range->tick = next->tick;
+    if (next->epoch > range->epoch)
+        range->epoch = next->epoch;
     range->after = next->after;
     if (range->after)
         range->after->before = range;
-    pw_stock_put(records, next);
+    pw_free_list_put(records, next);
 }
 
-pw_range *pw_span_open(pw_stock *records, pw_holes *holes, uintptr_t start, size_t size,
+pw_range *pw_span_open(pw_free_list *records, pw_holes *holes, uintptr_t start, size_t size,
                        void *span) {
-    pw_range *range = pw_stock_take(records);
+    pw_range *range = pw_free_list_take(records);
     *range = (pw_range){.start = start, .size = size, .span = span};
     insert(holes, range);
     return range;
 }
 
-void pw_span_close(pw_stock *records, pw_range *hole) {
+void pw_span_close(pw_free_list *records, pw_range *hole) {
     withdraw(hole);
-    pw_stock_put(records, hole);
+    pw_free_list_put(records, hole);
 }
 
 pw_range *pw_holes_fit(const pw_holes *holes, size_t size) { return first_from(holes, size, 0); }
@@ -150,13 +90,10 @@ pw_range *pw_holes_largest(const pw_holes *holes) {
     size_t bin = PW_BINS - 1;
     while (bin && !holes->roots[bin])
         bin--;
-    pw_range *range = holes->roots[bin];
-    while (range && range->larger)
-        range = range->larger;
-    return range;
+    return (pw_range *)pw_tree_up_to(holes->roots[bin], UINT64_MAX, UINT64_MAX);
 }
 
-pw_range *pw_holes_carve(pw_stock *records, pw_range *hole, uintptr_t start, size_t size) {
+pw_range *pw_holes_carve(pw_free_list *records, pw_range *hole, uintptr_t start, size_t size) {
     pw_holes *holes = hole->holes;
     pw_range *taken = hole;
     withdraw(hole);
@@ -170,10 +107,10 @@ pw_range *pw_holes_carve(pw_stock *records, pw_range *hole, uintptr_t start, siz
     return taken;
 }
 
-pw_range *pw_holes_give(pw_stock *records, pw_holes *holes, pw_range *range, uint64_t tick) {
+pw_range *pw_holes_give(pw_free_list *records, pw_holes *holes, pw_range *range, uint64_t epoch) {
     if (range->holes)
         withdraw(range);
-    range->tick = tick;
+    range->epoch = epoch;
     if (range->after && range->after->holes == holes) {
         withdraw(range->after);
         absorb_next(records, range);

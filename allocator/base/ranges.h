@@ -7,17 +7,22 @@
 
 #include <stdint.h>
 
+#include "allocator/base/free_list.h"
 #include "allocator/base/report.h"
-#include "allocator/base/stock.h"
+#include "allocator/base/tree.h"
 
 typedef struct pw_range {
-    uintptr_t start;
-    size_t size;
-    struct pw_range *smaller, *larger; /* a treap, while a hole */
-    uint32_t priority, bin;
+    union {
+        pw_node node; /* while a hole. Its key and its tie are the two below */
+        struct {
+            size_t size;
+            uintptr_t start;
+        };
+    };
+    uint32_t bin;
     struct pw_holes *holes;          /* NULL while taken */
     struct pw_range *before, *after; /* NULL at the span's ends */
-    uint64_t tick;                   /* the latest free that went into this hole */
+    uint64_t epoch;                  /* the latest free that went into this hole */
     void *span;                      /* whoever owns the span */
     struct pw_range *next_piece;     /* while taken: more of the same block */
 } pw_range;
@@ -27,7 +32,7 @@ enum { PW_BINS = 640, PW_BIN_WORDS = PW_BINS / 64 };
 
 typedef struct pw_holes {
     uint64_t filled[PW_BIN_WORDS];
-    pw_range *roots[PW_BINS];
+    pw_node *roots[PW_BINS];
     size_t bytes;
 } pw_holes;
 
@@ -38,15 +43,15 @@ static inline bool pw_range_fills_span(const pw_range *range) {
 }
 
 /* A new span takes one record, and a carve up to two. */
-static inline bool pw_ranges_reserve(pw_stock *records, size_t count) {
-    return pw_stock_reserve(records, count, sizeof(pw_range));
+static inline bool pw_ranges_reserve(pw_free_list *records, size_t count) {
+    return pw_free_list_reserve(records, count, sizeof(pw_range));
 }
 
 /* Starts a span as a single hole. */
-pw_range *pw_span_open(pw_stock *records, pw_holes *holes, uintptr_t start, size_t size,
+pw_range *pw_span_open(pw_free_list *records, pw_holes *holes, uintptr_t start, size_t size,
                        void *span);
 /* Ends a span that is a single hole. */
-void pw_span_close(pw_stock *records, pw_range *hole);
+void pw_span_close(pw_free_list *records, pw_range *hole);
 
 /* The smallest hole of at least `size`, the lowest among equals; or NULL. */
 pw_range *pw_holes_fit(const pw_holes *holes, size_t size);
@@ -54,10 +59,10 @@ pw_range *pw_holes_next(const pw_range *hole);
 pw_range *pw_holes_largest(const pw_holes *holes);
 
 /* Takes part of a hole. The hole's record stays at the hole's first address. */
-pw_range *pw_holes_carve(pw_stock *records, pw_range *hole, uintptr_t start, size_t size);
+pw_range *pw_holes_carve(pw_free_list *records, pw_range *hole, uintptr_t start, size_t size);
 
 /* Makes a taken range, or a hole from elsewhere, a hole here. Returns the merged hole. */
-pw_range *pw_holes_give(pw_stock *records, pw_holes *holes, pw_range *range, uint64_t tick);
+pw_range *pw_holes_give(pw_free_list *records, pw_holes *holes, pw_range *range, uint64_t epoch);
 
 /* Checks tiling and merging, and adds the bytes that are taken to `taken`. */
 pageweave_status pw_span_validate(const pw_range *first, size_t size, size_t *taken);

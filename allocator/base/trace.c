@@ -16,7 +16,7 @@
 enum { LONGEST_LINE = 128 };
 
 /* Not stdio: a forked child would write out its copy of the buffer a second time. */
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pw_mutex lock = PW_MUTEX(PW_RANK_TRACE);
 static int file = -1;
 static char buffer[1 << 16];
 static size_t buffered;
@@ -38,10 +38,10 @@ static void flush(void) {
 static void flush_at_exit(void) {
     if (pw_forked)
         return;
-    pthread_mutex_lock(&lock);
+    pw_lock(&lock);
     exiting = true;
     flush();
-    pthread_mutex_unlock(&lock);
+    pw_unlock(&lock);
 }
 
 pageweave_status pw_trace_open(const char *path) {
@@ -67,11 +67,11 @@ pageweave_status pw_trace_open(const char *path) {
 }
 
 void pw_trace(char operation, uintptr_t address, size_t bytes, int device, const void *stream) {
-    pthread_mutex_lock(&lock);
+    pw_lock(&lock);
     buffered +=
         (size_t)snprintf(buffer + buffered, LONGEST_LINE, "%c,%" PRIuPTR ",%zu,%" PRIuPTR ",%d\n",
                          operation, address, bytes, (uintptr_t)stream, device);
     if (exiting || buffered + LONGEST_LINE > sizeof buffer)
         flush();
-    pthread_mutex_unlock(&lock);
+    pw_unlock(&lock);
 }

@@ -6,7 +6,7 @@
 #include "allocator/base/table.h"
 #include "allocator/base/units.h"
 #include "bench/replay/replay.h"
-#include "offload/jemalloc.h"
+#include "offload/host/jemalloc.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 

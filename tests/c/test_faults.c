@@ -206,8 +206,8 @@ static const char *const mapping_calls[] = {"cuMemCreate", "cuMemMap", "cuMemSet
                                             "cuMemAddressReserve"};
 static const CUresult mapping_errors[] = {CUDA_ERROR_NOT_READY, CUDA_ERROR_OUT_OF_MEMORY};
 
-/* The large block needs a view, new pages, and the memory of the free ones. The last pair is left
- * out: running out of addresses has a cure of its own. */
+/* The large block needs a mapping, new pages, and the memory of the free ones. The last pair is
+ * left out: running out of addresses has a cure of its own. */
 TEST_LOOP(mapping_that_starts_to_fail_gives_way_to_plain_allocations,
           2 * COUNT(mapping_calls) - 1) {
     start("memory:256M,data:sparse", "");
@@ -261,7 +261,7 @@ TEST(vmm_off_maps_nothing_and_says_nothing) {
 }
 END_TEST
 
-/* Room for the heap and a view or two; for the heap alone; and for neither. */
+/* Room for the heap and a mapping or two; for the heap alone; and for neither. */
 static const char *const address_spaces[] = {"addresses:800M", "addresses:512M", "addresses:250M"};
 
 TEST_LOOP(maxwell_may_run_out_of_addresses, COUNT(address_spaces)) {

@@ -98,16 +98,16 @@ TEST_LOOP(everything_comes_back, COUNT(cards)) {
 }
 END_TEST
 
-TEST(empty_cache_keeps_live_blocks_and_views) {
+TEST(empty_cache_keeps_live_blocks_and_mappings) {
     void *kept[8];
     start("memory:256M", "");
     fragment(kept);
     OK(pageweave_release(allocate(128 * MIB, NULL)));
-    void *view = allocate(40 * MIB, NULL);
-    stamp(view, 40 * MIB, 99, NULL);
+    void *mapping = allocate(40 * MIB, NULL);
+    stamp(mapping, 40 * MIB, 99, NULL);
     OK(pageweave_empty_cache());
     ck_assert_int_eq(counter("held"), (128 + 40) * MIB);
-    check_stamp(view, 40 * MIB, 99, NULL);
+    check_stamp(mapping, 40 * MIB, 99, NULL);
 }
 END_TEST
 
@@ -199,8 +199,8 @@ TEST(the_plain_functions_need_no_set_up_and_keep_the_context) {
 }
 END_TEST
 
-/* Leaves an idle view of 48 pages, with free pages to spare, and returns its address. */
-static void *leave_a_view(void) {
+/* Leaves an idle mapping of 48 pages, with free pages to spare, and returns its address. */
+static void *leave_a_mapping(void) {
     void *freed[4];
     start("memory:128M", "headroom:0");
     for (int i = 0; i < COUNT(freed); i++) {
@@ -209,14 +209,14 @@ static void *leave_a_view(void) {
     }
     for (int i = 0; i < COUNT(freed); i++)
         OK(pageweave_release(freed[i]));
-    void *view = allocate(96 * MIB, NULL);
-    stamp(view, 96 * MIB, 1, NULL);
-    OK(pageweave_release(view));
-    return view;
+    void *mapping = allocate(96 * MIB, NULL);
+    stamp(mapping, 96 * MIB, 1, NULL);
+    OK(pageweave_release(mapping));
+    return mapping;
 }
 
-TEST_LOOP(a_view_is_refitted_only_once_its_work_has_finished, 2) {
-    void *view = leave_a_view();
+TEST_LOOP(a_mapping_is_refitted_only_once_its_work_has_finished, 2) {
+    void *mapping = leave_a_mapping();
     void *in_the_way = allocate(4 * MIB, NULL);
     stamp(in_the_way, 4 * MIB, 2, NULL);
     if (_i)
@@ -224,15 +224,15 @@ TEST_LOOP(a_view_is_refitted_only_once_its_work_has_finished, 2) {
     int64_t mapped = counter("cuMemMap");
     void *block = allocate(80 * MIB, NULL);
     stamp(block, 80 * MIB, 3, NULL);
-    ck_assert_int_eq(block == view, _i);
+    ck_assert_int_eq(block == mapping, _i);
     ck_assert_int_eq(counter("cuMemMap") - mapped, _i ? 2 : 40);
     check_stamp(in_the_way, 4 * MIB, 2, NULL);
     check_stamp(block, 80 * MIB, 3, NULL);
 }
 END_TEST
 
-TEST(a_refit_that_takes_pages_from_the_views_own_tail_gives_that_up) {
-    leave_a_view();
+TEST(a_refit_that_takes_pages_from_the_mappings_own_tail_gives_that_up) {
+    leave_a_mapping();
     void *in_the_way = allocate(10 * MIB, NULL);
     DRIVER(cuCtxSynchronize());
     OK(pageweave_release(allocate(70 * MIB, NULL)));
@@ -244,7 +244,7 @@ TEST(a_refit_that_takes_pages_from_the_views_own_tail_gives_that_up) {
 END_TEST
 
 TEST(two_layouts_in_turn_stop_refitting) {
-    leave_a_view();
+    leave_a_mapping();
     int64_t mapped = 0;
     for (size_t step = 0; step < 12; step++) {
         void *shifting = allocate(step % 2 ? 24 * MIB : 2 * MIB, NULL);
@@ -259,7 +259,7 @@ TEST(two_layouts_in_turn_stop_refitting) {
 }
 END_TEST
 
-TEST(idle_views_are_evicted_over_their_budget) {
+TEST(idle_mappings_are_evicted_over_their_budget) {
     void *kept[8];
     start("memory:256M,data:sparse", "headroom:0");
     fragment(kept);
@@ -273,5 +273,18 @@ TEST(idle_views_are_evicted_over_their_budget) {
     }
     ck_assert_int_gt(device_stats().views.removed, 0);
     ck_assert_int_le(counter("mappings_peak"), 11 * 128);
+}
+END_TEST
+
+TEST_LOOP(a_free_leaves_the_wait_for_headroom_to_the_next_request, 2) {
+    start("memory:256M,data:sparse", _i ? "headroom:32M,vmm:off" : "headroom:32M");
+    void *block = allocate(256 * MIB, NULL);
+    stamp(block, 256 * MIB, 0, NULL);
+    int64_t waits = counter("host_waits");
+    OK(pageweave_release(block));
+    ck_assert_int_eq(counter("host_waits") + counter("cuMemFree_v2"), waits);
+    ck_assert_int_eq(counter("held"), 256 * MIB);
+    stamp(allocate(100, NULL), 100, 0, NULL);
+    ck_assert(_i || counter("held") == 224 * MIB);
 }
 END_TEST

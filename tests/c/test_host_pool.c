@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "offload/machine.h"
+#include "offload/host/machine.h"
 #include "tests/c/support.h"
 
 static bool is_pinned(void *block) {
@@ -76,7 +76,7 @@ TEST_LOOP(beyond_a_cap_memory_is_pageable, COUNT(caps)) {
         }
     }
     ck_assert_int_le(counter("pinned_peak"), caps[_i].cap);
-    ck_assert_int_le(host_stats().refused_pins, 4);
+    ck_assert_int_le(host_stats().refused_pins, 8);
     ck_assert_int_le(host_stats().pinned_bytes.peak + host_stats().pageable_bytes.peak, 250 * MIB);
     CONTAINS(said(), "pageable memory");
     ck_assert_ptr_eq(strchr(said(), '\n'), strrchr(said(), '\n'));
@@ -96,6 +96,55 @@ TEST(empty_cache_gives_back_what_is_idle) {
 }
 END_TEST
 
+TEST_LOOP(a_refusal_that_passes_is_forgotten, 2) {
+    start("data:sparse", "");
+    said();
+    simgpu_fail("cuMemHostAlloc", 1, _i, CUDA_ERROR_OUT_OF_MEMORY);
+    ck_assert_int_eq(is_pinned(allocate_host(KIB)), !_i);
+    simgpu_fail(NULL, 0, false, 0);
+    for (int i = 0; i < 20 * _i; i++)
+        OK(pageweave_host_release(allocate_host(64 * MIB)));
+    ck_assert(is_pinned(allocate_host(64 * MIB)));
+}
+END_TEST
+
+TEST(a_lasting_cap_is_tried_rarely_and_again_on_request) {
+    start("pinned:0,data:sparse", "offload:off");
+    said();
+    for (int i = 0; i < 10000; i++)
+        OK(pageweave_host_release(allocate_host(4 * MIB)));
+    ck_assert_int_le(counter("cuMemHostAlloc"), 6);
+    simgpu_configure("pinned:1G");
+    OK(pageweave_host_empty_cache());
+    ck_assert(is_pinned(allocate_host(4 * MIB)));
+}
+END_TEST
+
+TEST(overflow_asks_the_driver_before_it_fails) {
+    start("memory:4M,pinned:0,data:sparse", "overflow:1G");
+    said();
+    for (int i = 0; i < 3; i++)
+        ck_assert_ptr_null(pageweave_malloc(8 * MIB, 0, NULL));
+    simgpu_configure("pinned:1G");
+    ck_assert(is_pinned(allocate(8 * MIB, NULL)));
+}
+END_TEST
+
+/* The large block is freed before or after the small one is made. */
+TEST_LOOP(a_small_block_does_not_keep_a_large_chunk, 6) {
+    size_t size = (size_t[]){MIB, 16 * MIB, 300 * MIB}[_i / 2];
+    start("data:sparse", "offload:off");
+    void *large = allocate_host(GIB);
+    if (_i % 2)
+        OK(pageweave_host_release(large));
+    allocate_host(size);
+    if (_i % 2 == 0)
+        OK(pageweave_host_release(large));
+    OK(pageweave_host_empty_cache());
+    ck_assert_int_le(counter("pinned"), 3 * size);
+}
+END_TEST
+
 TEST(impossible_sizes_and_foreign_pointers_are_refused) {
     void *block = &block;
     start("", "");
@@ -103,6 +152,7 @@ TEST(impossible_sizes_and_foreign_pointers_are_refused) {
     ck_assert_ptr_null(block);
     ck_assert_ptr_null(allocate_host(0));
     block = allocate_host(100);
+    ck_assert_int_eq(pageweave_host_release((char *)block + 8), PAGEWEAVE_INVALID_ARGUMENT);
     OK(pageweave_host_release(block));
     ck_assert_int_eq(pageweave_host_release(block), PAGEWEAVE_INVALID_ARGUMENT);
     ck_assert_int_eq(pageweave_host_record_stream(&block, 0, NULL), PAGEWEAVE_INVALID_ARGUMENT);

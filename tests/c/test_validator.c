@@ -29,10 +29,10 @@ TEST(the_validator_sees_one_wrong_bit) {
     pw_block *small = record_of(device, small_block);
     pw_block *plain = record_of(device, blocks[1]), *stitched = record_of(device, stitched_block);
     pw_block *slab = small->pieces->span;
-    pw_view *view = stitched->view;
+    pw_mapping *mapping = stitched->mapping;
     pw_stream *stream = plain->stream;
     pageweave_device_stats *stats = &device->stats;
-    ck_assert_ptr_nonnull(view);
+    ck_assert_ptr_nonnull(mapping);
 
     void *const fields[] = {
         &plain->address,
@@ -47,10 +47,10 @@ TEST(the_validator_sees_one_wrong_bit) {
         &slab->address,
         &slab->size,
         &stitched->pieces->size,
-        &view->address,
-        &view->busy,
-        &device->oldest_view,
-        &device->view_pages,
+        &mapping->address,
+        &mapping->busy,
+        &device->oldest_mapping,
+        &device->mapping_pages,
         &device->pages[0].mapped,
         &device->pages[0].created,
         &device->pages[0].marked,

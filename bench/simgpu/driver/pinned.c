@@ -1,29 +1,36 @@
 /* Pinned host memory, under a cap such as WSL's. */
 #include <sys/mman.h>
 
+#include "allocator/base/tree.h"
 #include "bench/simgpu/driver/state.h"
 
 #define PINNING_RATE 1.5e9
 
 enum { HOST_PAGE = 4096 };
 
-typedef struct pin {
+typedef struct {
+    pw_node by_address;
     uintptr_t address;
     size_t size;
     bool allocated; /* by the driver, rather than registered */
     bool mapped;    /* asked for with DEVICEMAP */
-    struct pin *next;
 } pin;
 
-static pin *pins;
+static pw_node *pins;
+
+/* The last pin that overlaps these bytes. */
+static pin *pin_in(uintptr_t address, size_t size) {
+    pin *found = (pin *)pw_tree_up_to(pins, address + size - 1, UINT64_MAX);
+    return found && address < found->address + found->size ? found : NULL;
+}
 
 sim_pinning sim_pinning_of(uintptr_t address, size_t size) {
-    for (const pin *each = pins; each; each = each->next)
-        if (address < each->address + each->size && each->address < address + size)
-            return each->address <= address && address + size <= each->address + each->size
-                       ? SIM_PINNED
-                       : SIM_STRADDLING;
-    return SIM_PAGEABLE;
+    const pin *found = pin_in(address, size);
+    if (!found)
+        return SIM_PAGEABLE;
+    return found->address <= address && address + size <= found->address + found->size
+               ? SIM_PINNED
+               : SIM_STRADDLING;
 }
 
 static bool has_room(size_t size) {
@@ -33,18 +40,16 @@ static bool has_room(size_t size) {
 
 static void add(const void *memory, size_t size, bool allocated, bool mapped) {
     pin *added = sim_zeroed(sizeof *added);
-    *added = (pin){(uintptr_t)memory, size, allocated, mapped, pins};
-    pins = added;
+    uintptr_t address = (uintptr_t)memory;
+    *added = (pin){{.key = address, .tie = address}, address, size, allocated, mapped};
+    pw_tree_insert(&pins, &added->by_address);
     sim_spend((double)size / PINNING_RATE);
     sim_level_add(&sim_count.pinned, (int64_t)pw_round_up(size, HOST_PAGE));
 }
 
 static CUresult unpin(void *memory, bool allocated) {
-    pin **link = &pins;
-    while (*link && (*link)->address != (uintptr_t)memory)
-        link = &(*link)->next;
-    pin *found = *link;
-    if (!found)
+    pin *found = pin_in((uintptr_t)memory, 1);
+    if (!found || found->address != (uintptr_t)memory)
         return allocated ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
     if (found->allocated != allocated)
         return CUDA_ERROR_INVALID_VALUE;
@@ -52,7 +57,7 @@ static CUresult unpin(void *memory, bool allocated) {
     if (allocated)
         munmap(memory, found->size);
     sim_level_add(&sim_count.pinned, -(int64_t)pw_round_up(found->size, HOST_PAGE));
-    *link = found->next;
+    pw_tree_remove(&pins, &found->by_address);
     free(found);
     return CUDA_SUCCESS;
 }
@@ -101,8 +106,6 @@ CUresult cuMemHostUnregister(void *p) {
 CUresult cuMemHostGetDevicePointer(CUdeviceptr *pdptr, void *p, unsigned Flags) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     *pdptr = (uintptr_t)p;
-    const pin *holder = pins;
-    while (holder && (uintptr_t)p - holder->address >= holder->size)
-        holder = holder->next;
+    const pin *holder = pin_in((uintptr_t)p, 1);
     return !Flags && holder && holder->mapped ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -33,7 +33,11 @@ _INTERFACES = (
 _OLDEST_MINOR, NEWEST_MINOR = 3, 16
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 # Spilling needs autograd's private headers, so a release that breaks it costs nothing else.
-UNITS = {"adapter": "*.cpp", "spill": "spill/*.cpp", "bench": "bench/*.cpp"}
+UNITS = {
+    "adapter": ("allocator/*.cpp", "compat/import_slots.cpp"),
+    "spill": ("offload/*.cpp",),
+    "bench": ("bench/*.cpp",),
+}
 
 
 class AdapterError(RuntimeError):
@@ -85,7 +89,7 @@ def this_torch() -> Target:
 
 def translation_unit(unit: str) -> str:
     """All its sources as one, because PyTorch's headers take nearly all of the time."""
-    sources = sorted(_SOURCES.glob(UNITS[unit]))
+    sources = sorted(source for pattern in UNITS[unit] for source in _SOURCES.glob(pattern))
     return "".join(f'#include "{source.relative_to(_SOURCES)}"\n' for source in sources)
 
 

@@ -1,6 +1,6 @@
 /* Whatever allocator PyTorch has, through the interface that tensors use, for the benchmark. */
 #include "adapter.h"
-#include "versions.h"
+#include "compat/versions.h"
 
 using c10::cuda::CUDAStream;
 

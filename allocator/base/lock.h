@@ -1,0 +1,57 @@
+/* Ranked locks. A thread takes them in the order of pw_rank, at most one of each rank, and holds
+ * none while it waits for the GPU or calls back into a binding. Debug builds check both. */
+#pragma once
+
+#include <pthread.h>
+
+#include "allocator/base/assertions.h"
+
+typedef enum {
+    PW_RANK_DEVICE_START, /* the one that is held across a wait, for a probe on a private stream */
+    PW_RANK_CHANNEL_START,
+    PW_RANK_RESIDENCY,
+    PW_RANK_STORE,
+    PW_RANK_OVERFLOW,
+    PW_RANK_HOST_POOL,
+    PW_RANK_DEVICE,
+    PW_RANK_STAGING,
+    PW_RANK_TRACE,
+    PW_RANK_DESCRIPTORS,
+    PW_RANK_CONTEXT_START,
+    PW_RANK_OPTIONS,
+    PW_RANK_EVENTS,
+} pw_rank;
+
+typedef struct {
+    pthread_mutex_t mutex;
+    pw_rank rank;
+} pw_mutex;
+
+#define PW_MUTEX(rank)                                                                             \
+    { PTHREAD_MUTEX_INITIALIZER, rank }
+
+/* A bit for each rank that this thread holds. Only debug builds keep it. */
+extern _Thread_local unsigned pw_ranks_held;
+
+#define PW_ASSERT_LOCKED(lock) PW_ASSERT(pw_ranks_held >> (lock)->rank & 1)
+#define PW_ASSERT_UNLOCKED() PW_ASSERT(!(pw_ranks_held & ~(1U << PW_RANK_DEVICE_START)))
+
+static inline void pw_lock(pw_mutex *lock) {
+    PW_ASSERT(!(pw_ranks_held >> lock->rank));
+    pthread_mutex_lock(&lock->mutex);
+    if (PW_DEBUG)
+        pw_ranks_held |= 1U << lock->rank;
+}
+
+static inline void pw_unlock(pw_mutex *lock) {
+    PW_ASSERT_LOCKED(lock);
+    if (PW_DEBUG)
+        pw_ranks_held &= ~(1U << lock->rank);
+    pthread_mutex_unlock(&lock->mutex);
+}
+
+/* Sleeps until `change` is signalled, with the thread's only lock released meanwhile. */
+static inline void pw_await(pthread_cond_t *change, pw_mutex *lock) {
+    PW_ASSERT(pw_ranks_held == 1U << lock->rank);
+    pthread_cond_wait(change, &lock->mutex);
+}

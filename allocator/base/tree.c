@@ -1,0 +1,85 @@
+#include "allocator/base/tree.h"
+
+#include <stdbool.h>
+
+static bool precedes(const pw_node *node, uint64_t key, uint64_t tie) {
+    return node->key != key ? node->key < key : node->tie < tie;
+}
+
+static pw_node **child_towards(pw_node *parent, const pw_node *node) {
+    return precedes(parent, node->key, node->tie) ? &parent->larger : &parent->smaller;
+}
+
+static uint32_t scramble(uint64_t value) {
+    value = (value ^ (value >> 29)) * 0x9E3779B97F4A7C15ULL;
+    return (uint32_t)(((value ^ (value >> 32)) * 0x9E3779B97F4A7C15ULL) >> 32);
+}
+
+void pw_tree_insert(pw_node **root, pw_node *node) {
+    node->priority = scramble(node->tie);
+    pw_node **link = root;
+    while (*link && (*link)->priority > node->priority)
+        link = child_towards(*link, node);
+
+    pw_node **smaller = &node->smaller, **larger = &node->larger;
+    for (pw_node *rest = *link; rest;) {
+        if (precedes(rest, node->key, node->tie)) {
+            *smaller = rest;
+            smaller = &rest->larger;
+            rest = rest->larger;
+        } else {
+            *larger = rest;
+            larger = &rest->smaller;
+            rest = rest->smaller;
+        }
+    }
+    *smaller = *larger = NULL;
+    *link = node;
+}
+
+void pw_tree_remove(pw_node **root, const pw_node *node) {
+    pw_node **link = root;
+    while (*link != node)
+        link = child_towards(*link, node);
+
+    pw_node *smaller = node->smaller, *larger = node->larger;
+    while (smaller && larger) {
+        if (smaller->priority > larger->priority) {
+            *link = smaller;
+            link = &smaller->larger;
+            smaller = smaller->larger;
+        } else {
+            *link = larger;
+            link = &larger->smaller;
+            larger = larger->smaller;
+        }
+    }
+    *link = smaller ? smaller : larger;
+}
+
+pw_node *pw_tree_from(pw_node *root, uint64_t key, uint64_t tie) {
+    pw_node *found = NULL;
+    for (pw_node *node = root; node;) {
+        if (precedes(node, key, tie)) {
+            node = node->larger;
+        } else {
+            found = node;
+            node = node->smaller;
+        }
+    }
+    return found;
+}
+
+pw_node *pw_tree_up_to(pw_node *root, uint64_t key, uint64_t tie) {
+    const pw_node place = {.key = key, .tie = tie};
+    pw_node *found = NULL;
+    for (pw_node *node = root; node;) {
+        if (precedes(&place, node->key, node->tie)) {
+            node = node->smaller;
+        } else {
+            found = node;
+            node = node->larger;
+        }
+    }
+    return found;
+}

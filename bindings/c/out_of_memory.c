@@ -1,0 +1,204 @@
+/* The out-of-memory error. A test follows each piece of advice to a finished run. */
+#include "bindings/c/out_of_memory.h"
+
+#include "allocator/device.h"
+#include "bindings/c/neighbours.h"
+#include "offload/residency/ledger.h"
+
+/* The newest activations are the failing operation's own inputs, which could not have moved. */
+enum { ACTIVATIONS_IN_USE = 8 };
+
+typedef struct {
+    int ordinal;
+    size_t size;
+    size_t total, driver_free, limit, held, allocated;
+    size_t pooled;  /* under the same limit, in PyTorch's own allocator */
+    size_t outside; /* held by anything but pageweave */
+    size_t ever_freed, idle_activations, replacements, grown_size;
+    const pw_options *options; /* NULL if the device could not be opened */
+} situation;
+
+static void look_inside(const pw_device *device, situation *now) {
+    now->options = device->options;
+    now->total = device->total;
+    now->limit = device->limit;
+    now->held = pw_reserved(device);
+    now->pooled = device->reserved_elsewhere;
+    now->allocated = pw_allocated(device);
+    now->ever_freed = (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].removed;
+    now->replacements = device->growth.replacements;
+    now->grown_size = device->growth.newest ? device->growth.newest->size : 0;
+    for (size_t at = 0; at < device->live.capacity; at++) {
+        const pw_block *block = device->live.slots[at].record;
+        if (block && block->activation &&
+            block->activation + ACTIVATIONS_IN_USE <= device->activations)
+            now->idle_activations += block->size;
+    }
+}
+
+static situation look_at(int ordinal, size_t size) {
+    situation now = {.ordinal = ordinal, .size = size};
+    pw_context *context = NULL;
+    if (pw_context_get(ordinal, &context) == PAGEWEAVE_OK &&
+        pw_context_enter(context) == PAGEWEAVE_OK) {
+        pw_driver.memory_info(&now.driver_free, &now.total);
+        pw_context_leave();
+    }
+    now.limit = now.total;
+    pw_device *device = pw_device_peek(ordinal);
+    if (device) {
+        pw_lock(&device->lock);
+        look_inside(device, &now);
+        pw_unlock(&device->lock);
+    }
+    now.outside = pw_excess(now.total, now.driver_free + now.held + now.pooled);
+    return now;
+}
+
+static size_t available(const situation *now) {
+    return pw_min(now->driver_free, pw_excess(now->limit, now->held + now->pooled));
+}
+
+static size_t shortfall(const situation *now) { return pw_excess(now->size, available(now)); }
+
+/* The name that CUDA_VISIBLE_DEVICES has for a card, which it may already have renumbered. */
+static void write_card_name(pw_writer *out, int ordinal) {
+    const char *name = getenv("CUDA_VISIBLE_DEVICES");
+    for (int skipped = 0; name && skipped < ordinal; skipped++)
+        name = strchr(name, ',') ? strchr(name, ',') + 1 : NULL;
+    if (name)
+        pw_write(out, "%.*s", (int)pw_min(strcspn(name, ","), 80), name);
+    else
+        pw_write(out, "%d", ordinal);
+}
+
+static void name_cards_with_room(const situation *now, pw_writer *out) {
+    int count = 0, best = -1;
+    size_t most = 0;
+    pw_driver.device_count(&count);
+    for (int ordinal = 0; ordinal < count; ordinal++) {
+        size_t room = ordinal == now->ordinal ? 0 : pw_free_on_card(ordinal);
+        if (room < now->allocated + now->size)
+            continue;
+        pw_write(out, "%sGPU %d has %s free", best < 0 ? "\n" : ", ", ordinal, PW_SIZE(room));
+        best = room > most ? ordinal : best;
+        most = pw_max(most, room);
+    }
+    if (best >= 0) {
+        pw_write(out, ". To use that card alone, set CUDA_VISIBLE_DEVICES=");
+        write_card_name(out, best);
+    }
+}
+
+/* Returns whether they hold so much that nothing else is worth saying. */
+static bool blame_others(const situation *now, pw_writer *out) {
+    char names[512] = "";
+    size_t named = pw_name_other_processes(now->ordinal, &(pw_writer){names, sizeof names, 0});
+    bool mostly_theirs = !now->total || now->outside > now->total / 2;
+    if (!mostly_theirs && named <= shortfall(now))
+        return false;
+    pw_write(out, "\nOther processes%s hold %s of this card%s%s.",
+             names[0] ? "" : ", or other libraries in this one,",
+             now->total ? PW_SIZE(named ? named : now->outside) : "nearly all",
+             names[0] ? ": " : "", names);
+    name_cards_with_room(now, out);
+    return mostly_theirs;
+}
+
+static void name_the_budget(const situation *now, pw_writer *out) {
+    if (now->size > now->total)
+        pw_write(out, "\nThis one tensor is larger than the whole card.");
+    else if (now->size > now->total / 4 * 3)
+        pw_write(out, "\nThis one tensor is nearly the whole card (%zu%%).",
+                 now->size / (now->total / 100));
+    else if (available(now) < now->driver_free)
+        pw_write(out,
+                 "\nThe limit of %s, from device_limit or the memory fraction, ran out before the "
+                 "card did. Raise it.",
+                 PW_SIZE(now->limit));
+    else if (!shortfall(now))
+        pw_write(out, "\nThe driver would not provide or map more pages.");
+    else
+        pw_write(out, "\nThe card ran out: the request is %s more than is free.",
+                 PW_SIZE(shortfall(now)));
+}
+
+static bool keeps_growing(const situation *now) {
+    return now->grown_size > now->limit / 10 &&
+           now->replacements >= (now->size > now->grown_size ? 2 : 4);
+}
+
+static void report_spilling(const situation *now, pw_writer *out) {
+    pageweave_offload_stats offload;
+    pageweave_get_offload_stats(&offload, sizeof offload);
+    pw_write(out, "\noffload:auto has moved %s to the host, ",
+             PW_SIZE(pw_spilled_bytes(now->ordinal)));
+    if (offload.refused_sends)
+        pw_write(out, "and host_limit (%s) ran out. Raise it, if the host has the RAM.",
+                 PW_SIZE(offload.host_limit));
+    else
+        pw_write(out, "and the rest is in use. Lower the batch size or the length.");
+}
+
+static void name_the_cure(const situation *now, const char *advice, pw_writer *out) {
+    bool spilling = now->options->offload == PAGEWEAVE_OFFLOAD_AUTO;
+    bool could_spill =
+        !spilling && now->idle_activations > pw_max(shortfall(now), now->allocated / 16);
+    if (advice)
+        pw_write(out, "\n%s", advice);
+    if (advice && !could_spill)
+        return;
+    if (keeps_growing(now))
+        pw_write(out,
+                 "\nThe requests are getting ever larger: one tensor has been replaced by a larger "
+                 "one %zu times, and is now %s. Trainer does this when it concatenates the logits "
+                 "of an evaluation on the card; set eval_accumulation_steps=1.",
+                 now->replacements, PW_SIZE(now->grown_size));
+    else if (now->size > now->total / 4 * 3)
+        pw_write(out, " Lower the batch size, or crop the longest input, to which all are padded.");
+    else if (spilling && pw_can_spill(now->ordinal))
+        report_spilling(now, out);
+    else if (could_spill)
+        pw_write(out,
+                 "\nAbout %s is activations that wait for backward. offload:auto would have freed "
+                 "that much, by moving them to the host.",
+                 PW_SIZE(now->idle_activations));
+    else if (now->ever_freed < now->allocated / 256)
+        pw_write(out, "\nNearly all that was ever allocated is still in use, as when a model is "
+                      "loaded that does not fit.");
+    else
+        pw_write(out, "\nLittle is waiting for backward, so offload would free little. Lower the "
+                      "batch size (in Trainer's evaluation, per_device_eval_batch_size).");
+}
+
+pageweave_status pw_explain(int ordinal, size_t size, const char *overflow_refusal,
+                            const char *advice) {
+    char text[2048];
+    pw_writer out = {text, sizeof text, 0};
+    situation now = look_at(ordinal, size);
+
+    /* PyTorch's words come first, because callers match on them. */
+    pw_write(&out, "CUDA out of memory. Tried to allocate %s. GPU %d ",
+             size < PW_LARGEST_REQUEST ? PW_SIZE(size) : "more than 1EB memory", ordinal);
+    if (now.total)
+        pw_write(&out,
+                 "has a total capacity of %s of which %s is free. pageweave holds %s, of which %s "
+                 "is allocated; %s is in use by CUDA itself, other libraries or other processes.",
+                 PW_SIZE(now.total), PW_SIZE(now.driver_free), PW_SIZE(now.held),
+                 PW_SIZE(now.allocated), PW_SIZE(now.outside));
+    else
+        pw_write(&out, "has no room even for a CUDA context.");
+    if (now.pooled)
+        pw_write(&out, " CUDA graphs and memory pools hold %s.", PW_SIZE(now.pooled));
+
+    if (!blame_others(&now, &out) && now.options) {
+        name_the_budget(&now, &out);
+        name_the_cure(&now, advice, &out);
+        if (!now.options->overflow)
+            pw_write(&out, "\nAs a slow last resort, overflow:SIZE puts what does not fit in "
+                           "pinned host memory.");
+    }
+    if (overflow_refusal)
+        pw_write(&out, "\n%s", overflow_refusal);
+    return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "%s", text);
+}

@@ -1,0 +1,143 @@
+/* A request for device memory, and what is tried when the card cannot serve it. */
+#include <stdio.h>
+
+#include "allocator/blocks.h"
+#include "allocator/device.h"
+#include "bindings/c/out_of_memory.h"
+#include "bindings/c/statistics.h"
+#include "offload/host/overflow.h"
+#include "offload/host/pool.h"
+#include "offload/residency/ledger.h"
+
+static pageweave_binding binding;
+
+void pageweave_set_binding(const pageweave_binding *given, size_t size) {
+    pw_copy_stats(&binding, sizeof binding, given, size);
+}
+
+typedef struct {
+    pw_device *device;
+    size_t size;
+    CUstream stream;
+    unsigned flags;
+    void **pointer;
+} request;
+
+static pageweave_status on_card(const request *asked, unsigned more_flags) {
+    return pw_block_allocate(asked->device, asked->size, asked->stream, asked->flags | more_flags,
+                             asked->pointer);
+}
+
+static bool free_cached(int ordinal) { return binding.free_cached && binding.free_cached(ordinal); }
+
+static pageweave_status on_card_after_freeing(const request *asked, int ordinal,
+                                              unsigned more_flags) {
+    pageweave_status status = on_card(asked, more_flags);
+    return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && free_cached(ordinal)
+               ? on_card(asked, more_flags)
+               : status;
+}
+
+static pageweave_status outside_headroom(const request *asked, int ordinal, bool spills) {
+    pageweave_status status = on_card_after_freeing(asked, ordinal, PAGEWEAVE_OPTIONAL);
+    while (spills && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
+           asked->size <= asked->device->total) {
+        size_t largest = 0;
+        PW_TRY(pageweave_largest_block(ordinal, &largest));
+        /* Only whole pages count, so freeing the exact shortfall would often fall short. */
+        if (!pw_spill(ordinal, pw_excess(asked->size, largest) + asked->device->page_size))
+            break;
+        status = on_card(asked, PAGEWEAVE_OPTIONAL);
+    }
+    return status;
+}
+
+/* Headroom goes last. A job that spills or overflows keeps the card full, and cuBLAS could
+ * otherwise never make a handle for a new thread. */
+static pageweave_status serve(const request *asked, int ordinal) {
+    bool spills = pw_can_spill(ordinal), overflows = asked->device->options->overflow;
+    bool spares_headroom = spills || overflows;
+    pageweave_status status =
+        spares_headroom ? outside_headroom(asked, ordinal, spills) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return status;
+
+    char refusal[256];
+    overflows = overflows && !(binding.is_trial && binding.is_trial());
+    if (overflows) {
+        status = pw_overflow_allocate(asked->device, asked->size, asked->stream,
+                                      !(asked->flags & PAGEWEAVE_PERMANENT_STREAM), asked->pointer);
+        if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+            return status;
+        snprintf(refusal, sizeof refusal, "%.255s", pageweave_last_error());
+    }
+    status = spares_headroom ? on_card(asked, 0) : on_card_after_freeing(asked, ordinal, 0);
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return status;
+    pw_lock(&asked->device->lock);
+    asked->device->stats.failures++;
+    pw_unlock(&asked->device->lock);
+    return pw_explain(ordinal, asked->size, overflows ? refusal : NULL,
+                      binding.advise ? binding.advise(asked->size) : NULL);
+}
+
+pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
+                                    pageweave_stream stream, unsigned flags) {
+    *pointer = NULL;
+    if (!size)
+        return PAGEWEAVE_OK;
+    request asked = {NULL, size, stream, flags, pointer};
+    pageweave_status status = pw_device_get(device, &asked.device);
+    if (status != PAGEWEAVE_OK)
+        return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY ? pw_explain(device, size, NULL, NULL)
+                                                        : status;
+    pw_summarize_at_exit(asked.device->options);
+    return flags & PAGEWEAVE_OPTIONAL ? on_card(&asked, 0) : serve(&asked, device);
+}
+
+static bool overflowed(pageweave_status on_card_status, const void *pointer,
+                       pageweave_block_info *info) {
+    return on_card_status == PAGEWEAVE_INVALID_ARGUMENT && pw_overflow_describe(pointer, info);
+}
+
+pageweave_status pageweave_release(void *pointer) {
+    if (!pointer || pw_forked)
+        return PAGEWEAVE_OK;
+    pageweave_block_info info;
+    pageweave_status status = pw_block_release(pointer);
+    return overflowed(status, pointer, &info) ? pw_overflow_release(pointer) : status;
+}
+
+static pageweave_status record_stream(void *pointer, int stream_device, CUstream stream,
+                                      bool transient) {
+    if (!pointer)
+        return PAGEWEAVE_OK;
+    PW_REFUSE_IN_CHILD();
+    pw_context *context = NULL;
+    pageweave_block_info info;
+    PW_TRY(pw_context_get(stream_device, &context));
+    pageweave_status status = pw_block_record_stream(pointer, context, stream, transient);
+    return overflowed(status, pointer, &info)
+               ? pw_host_record_stream(pointer, stream_device, stream, transient)
+               : status;
+}
+
+pageweave_status pageweave_record_stream(void *pointer, int stream_device,
+                                         pageweave_stream stream) {
+    return record_stream(pointer, stream_device, stream, false);
+}
+
+pageweave_status pageweave_record_transient_stream(void *pointer, int stream_device,
+                                                   pageweave_stream stream) {
+    return record_stream(pointer, stream_device, stream, true);
+}
+
+pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info, size_t size) {
+    PW_REFUSE_IN_CHILD();
+    pageweave_block_info found;
+    pageweave_status status = pw_block_describe(pointer, &found);
+    if (status != PAGEWEAVE_OK && !overflowed(status, pointer, &found))
+        return status;
+    pw_copy_stats(info, size, &found, sizeof found);
+    return PAGEWEAVE_OK;
+}

@@ -1,0 +1,146 @@
+/* Reports that cover the devices and the host pool together. */
+#include "bindings/c/statistics.h"
+
+#include <inttypes.h>
+
+#include "allocator/base/writer.h"
+#include "allocator/device.h"
+#include "allocator/validate.h"
+#include "offload/copy/store.h"
+#include "offload/host/pool.h"
+
+void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size) {
+    pageweave_host_stats copy = pw_forked ? (pageweave_host_stats){0} : pw_host_stats();
+    pw_copy_stats(stats, size, &copy, sizeof copy);
+}
+
+void pageweave_reset_host_stats(unsigned what) {
+    if (!pw_forked)
+        pw_host_reset_stats(what);
+}
+
+static void put_number(pw_writer *out, const char *name, int64_t value) {
+    pw_write(out, "\"%s\":%" PRId64 ",", name, value);
+}
+
+static void put_counter(pw_writer *out, const char *name, pageweave_counter counter) {
+    pw_write(out, "\"%s\":%" PRId64 ",\"peak_%s\":%" PRId64 ",", name, counter.current, name,
+             counter.peak);
+}
+
+static void put_device(pw_writer *out, int ordinal) {
+    pageweave_device_stats stats;
+    pageweave_get_device_stats(ordinal, &stats, sizeof stats);
+    pw_write(out, "\"%d\":{", ordinal);
+    put_counter(out, "blocks", stats.blocks[PAGEWEAVE_ALL]);
+    put_counter(out, "requested_bytes", stats.requested_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "allocated_bytes", stats.allocated_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "active_bytes", stats.active_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "held_bytes", stats.held_bytes[PAGEWEAVE_ALL]);
+    put_counter(out, "views", stats.views);
+    put_counter(out, "overflow_blocks", stats.overflow_blocks);
+    put_counter(out, "overflow_bytes", stats.overflow_bytes);
+    put_number(out, "total_blocks", stats.last_serial);
+    put_number(out, "stitched_blocks", stats.stitched_blocks);
+    put_number(out, "map_calls", stats.map_calls);
+    put_number(out, "unmap_calls", stats.unmap_calls);
+    put_number(out, "synchronizations", stats.synchronizations);
+    put_number(out, "failures", stats.failures);
+    put_number(out, "page_size", stats.page_size);
+    pw_write(out, "\"stitching\":%s}", stats.stitching ? "true" : "false");
+}
+
+static void put_offload(pw_writer *out) {
+    pageweave_offload_stats stats;
+    pageweave_get_offload_stats(&stats, sizeof stats);
+    pw_write(out, "\"offload\":{");
+    put_number(out, "bytes_to_host", stats.bytes_to_host);
+    put_number(out, "bytes_to_device", stats.bytes_to_device);
+    put_number(out, "staged_bytes", stats.staged_bytes);
+    put_counter(out, "stored_bytes", stats.stored_bytes);
+    put_counter(out, "pinned_bytes", stats.pinned_bytes);
+    put_counter(out, "pageable_bytes", stats.pageable_bytes);
+    put_number(out, "ring_bytes", stats.ring_bytes);
+    put_number(out, "host_limit", stats.host_limit);
+    put_number(out, "late_fetches", stats.late_fetches);
+    put_number(out, "refused_sends", stats.refused_sends);
+    /* Not %f, whose decimal point follows the locale. */
+    pw_write(out, "\"stalled_seconds\":%" PRId64 "e-9}", stats.stalled_nanoseconds);
+}
+
+size_t pageweave_stats_json(char *buffer, size_t capacity) {
+    pw_writer out = {.capacity = capacity};
+    out.buffer = buffer;
+    pw_write(&out, "{\"devices\":{");
+    for (int ordinal = 0, count = 0; pw_device_next(&ordinal); count++) {
+        pw_write(&out, "%s", count ? "," : "");
+        put_device(&out, ordinal - 1);
+    }
+    pageweave_host_stats host;
+    pageweave_get_host_stats(&host, sizeof host);
+    pw_write(&out, "},\"host\":{");
+    put_counter(&out, "blocks", host.blocks);
+    put_counter(&out, "live_bytes", host.live_bytes);
+    put_counter(&out, "pinned_bytes", host.pinned_bytes);
+    put_counter(&out, "pageable_bytes", host.pageable_bytes);
+    put_number(&out, "pin_calls", host.pinned_chunks.added);
+    put_number(&out, "refused_pins", host.refused_pins);
+    put_number(&out, "pageable_blocks", host.pageable_blocks);
+    put_number(&out, "waits", host.waits);
+    put_number(&out, "pinned_limit", host.pinned_limit);
+    pw_write(&out, "\"pool\":\"%s\"},", host.jemalloc ? "jemalloc" : "pageweave");
+    put_offload(&out);
+    pw_write(&out, "}");
+    return out.length;
+}
+
+static void summarize(void) {
+    if (pw_forked)
+        return;
+    for (int ordinal = 0; pw_device_next(&ordinal);) {
+        pageweave_device_stats stats;
+        pageweave_get_device_stats(ordinal - 1, &stats, sizeof stats);
+        pw_say("GPU %d: peak %s allocated, %s reserved; %" PRId64 " blocks stitched, %" PRId64
+               " pages mapped, %" PRId64 " unmapped, %" PRId64 " requests failed",
+               ordinal - 1, PW_SIZE(stats.allocated_bytes[PAGEWEAVE_ALL].peak),
+               PW_SIZE(stats.held_bytes[PAGEWEAVE_ALL].peak), stats.stitched_blocks,
+               stats.map_calls, stats.unmap_calls, stats.failures);
+        if (stats.overflow_blocks.added)
+            pw_say("GPU %d: %" PRId64 " blocks overflowed, at most %s at once", ordinal - 1,
+                   stats.overflow_blocks.added, PW_SIZE(stats.overflow_bytes.peak));
+    }
+    pageweave_host_stats host;
+    pageweave_get_host_stats(&host, sizeof host);
+    pw_say("host pool: peak %s live, %s pinned, %s pageable; %" PRId64 " pins, %" PRId64 " refused",
+           PW_SIZE(host.live_bytes.peak), PW_SIZE(host.pinned_bytes.peak),
+           PW_SIZE(host.pageable_bytes.peak), host.pinned_chunks.added, host.refused_pins);
+    pageweave_offload_stats offload;
+    pageweave_get_offload_stats(&offload, sizeof offload);
+    if (offload.bytes_to_host)
+        pw_say("offload: %s to the host and %s back, %s of it through pageable memory; peak %s "
+               "stored; stalled for %.2f s",
+               PW_SIZE(offload.bytes_to_host), PW_SIZE(offload.bytes_to_device),
+               PW_SIZE(offload.staged_bytes), PW_SIZE(offload.stored_bytes.peak),
+               (double)offload.stalled_nanoseconds / 1e9);
+}
+
+static void register_summary(void) { atexit(summarize); }
+
+void pw_summarize_at_exit(const pw_options *options) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (options->verbose)
+        pthread_once(&once, register_summary);
+}
+
+pageweave_status pageweave_validate(void) {
+    PW_REFUSE_IN_CHILD();
+    pw_device *device = NULL;
+    for (int ordinal = 0; (device = pw_device_next(&ordinal));) {
+        pw_lock(&device->lock);
+        pageweave_status status = pw_device_validate(device);
+        pw_unlock(&device->lock);
+        PW_TRY(status);
+    }
+    PW_TRY(pw_store_validate());
+    return pw_host_validate();
+}

@@ -1,0 +1,169 @@
+#include "allocator/blocks.h"
+
+#include <mutex>
+
+#include "adapter.h"
+#include "allocator/history.h"
+#include "allocator/pools.h"
+#include "allocator/uncached.h"
+#include "translate.h"
+
+namespace pageweave {
+namespace {
+
+using c10::DeviceIndex;
+
+std::mutex observers_lock;
+/* Never destroyed, since they hold Python objects. */
+auto &observers = *new std::vector<caching::OutOfMemoryObserver>; /* NOLINT(bugprone-unhandled-*) */
+
+bool is_watched() {
+    return history::enabled.load(std::memory_order_relaxed) || c10::memoryProfilingEnabled() ||
+           c10::impl::GPUTrace::get_trace();
+}
+
+void report_to_profiler(void *pointer, int64_t change, int device) {
+    auto stats = device_stats(static_cast<DeviceIndex>(device));
+    c10::reportMemoryUsageToProfiler(pointer, change, stats.allocated_bytes[PAGEWEAVE_ALL].current,
+                                     stats.held_bytes[PAGEWEAVE_ALL].current,
+                                     c10::Device(c10::kCUDA, static_cast<DeviceIndex>(device)));
+}
+
+std::optional<pageweave_block_info> describe_on_card(const void *pointer) {
+    auto block = describe(pointer);
+    return block && !block->overflowed ? block : std::nullopt;
+}
+
+void report_allocation(void *pointer) {
+    trace_memory(pointer, true);
+    auto block = describe_on_card(pointer);
+    if (block && history::enabled)
+        history::note_allocation(pointer, *block);
+    if (block)
+        report_to_profiler(pointer, static_cast<int64_t>(block->size), block->device);
+}
+
+void notify_observers(size_t size, DeviceIndex device, cudaStream_t stream) {
+    std::unique_lock<std::mutex> guard(observers_lock);
+    auto listeners = observers;
+    guard.unlock();
+    size_t free = 0, total = 0;
+    if (history::enabled || !listeners.empty())
+        C10_CUDA_CHECK(cudaMemGetInfo(&free, &total));
+    if (history::enabled)
+        history::note_failure(device, size, free, stream);
+    for (const auto &listener : listeners)
+        listener(device, size, total, free);
+}
+
+[[noreturn]] void run_out(size_t size, DeviceIndex device, cudaStream_t stream,
+                          const std::string &message) {
+    auto stats = device_stats(device);
+    c10::reportOutOfMemoryToProfiler(
+        static_cast<int64_t>(size), stats.allocated_bytes[PAGEWEAVE_ALL].current,
+        stats.held_bytes[PAGEWEAVE_ALL].current, c10::Device(c10::kCUDA, device));
+    notify_observers(size, device, stream);
+    C10_THROW_ERROR(OutOfMemoryError, message);
+}
+
+void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
+    for (bool emptied = false;; emptied = true) {
+        try {
+            return pools::allocate(size, device, stream);
+        } catch (const c10::OutOfMemoryError &) {
+            if (emptied || pools::capture()) {
+                notify_observers(size, device, stream);
+                throw;
+            }
+        }
+        check(pageweave_empty_cache());
+    }
+}
+
+void release_now(void *pointer) {
+    auto block = is_watched() ? describe(pointer) : std::nullopt;
+    /* First, since another thread may get the address next. */
+    if (block)
+        trace_memory(pointer, false);
+    if (block && block->overflowed)
+        block.reset();
+    if (block && history::enabled)
+        history::note_free(pointer, *block);
+    pageweave_status status = pageweave_release(pointer);
+    if (status == PAGEWEAVE_INVALID_ARGUMENT && uncached::owns(pointer))
+        return uncached::release(pointer);
+    if (status == PAGEWEAVE_INVALID_ARGUMENT && pools::native_used)
+        return pools::native->raw_delete(pointer);
+    check(status);
+    if (block)
+        report_to_profiler(pointer, -static_cast<int64_t>(block->size), block->device);
+}
+
+} // namespace
+
+std::optional<pageweave_block_info> describe(const void *pointer) {
+    pageweave_block_info block;
+    if (pageweave_describe(pointer, &block, sizeof block) != PAGEWEAVE_OK)
+        return std::nullopt;
+    return block;
+}
+
+pageweave_device_stats device_stats(DeviceIndex device) {
+    pageweave_device_stats stats;
+    pageweave_get_device_stats(device, &stats, sizeof stats);
+    return stats;
+}
+
+void make_context_current(DeviceIndex device) {
+    thread_local uint64_t done = 0;
+    size_t free = 0, total = 0;
+    /* Any call of the runtime's that needs a context would do. A capture allows this one. */
+    if (!(done >> device & 1) && cudaMemGetInfo(&free, &total) == cudaSuccess)
+        done |= uint64_t{1} << device;
+}
+
+void add_out_of_memory_observer(caching::OutOfMemoryObserver observer) {
+    std::lock_guard<std::mutex> guard(observers_lock);
+    observers.push_back(std::move(observer));
+}
+
+void *allocate_block(size_t size, DeviceIndex device, cudaStream_t stream, unsigned flags) {
+    if (pools::wants(device, stream))
+        return allocate_natively(size, device, stream);
+    void *pointer = nullptr;
+    pageweave_status status = pageweave_allocate(&pointer, size, device, stream, flags);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY) {
+        /* Copied, because an observer may call the allocator. */
+        std::string message = pageweave_last_error();
+        if (void *lent = pools::borrow(size, device, stream))
+            return lent;
+        run_out(size, device, stream, message);
+    }
+    check(status);
+    if (pointer)
+        make_context_current(device);
+    if (is_watched())
+        report_allocation(pointer);
+    return pointer;
+}
+
+void release_block(void *pointer) {
+    bool put_off = pools::open_count.load(std::memory_order_relaxed) && describe(pointer) &&
+                   pools::after_capture(release_now, pointer);
+    if (!put_off)
+        release_now(pointer);
+}
+
+/* For the spill unit's prefetches. NULL if the card has no room to spare. */
+ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device) {
+    auto stream = c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device));
+    void *pointer = nullptr;
+    if (!pools::capture() &&
+        pageweave_allocate(&pointer, size, device, stream,
+                           flags_for(stream) | PAGEWEAVE_OPTIONAL) == PAGEWEAVE_OK &&
+        is_watched())
+        report_allocation(pointer);
+    return pointer;
+}
+
+} // namespace pageweave

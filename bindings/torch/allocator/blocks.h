@@ -1,0 +1,37 @@
+/* Allocating and freeing for PyTorch: from the library, or from a pool of PyTorch's own. */
+#pragma once
+
+#include <optional>
+
+#include "compat/versions.h"
+#include "pageweave.h"
+
+namespace pageweave {
+
+void *allocate_block(size_t size, c10::DeviceIndex device, cudaStream_t stream, unsigned flags);
+
+/* The one deleter of both kinds, since CUDA graph trees compare deleters. */
+void release_block(void *pointer);
+
+/* Nothing for a block of PyTorch's own. */
+std::optional<pageweave_block_info> describe(const void *pointer);
+
+/* The library leaves the caller's context alone. But code on the driver's interface counts on a
+ * thread's first tensor to make one current, as PyTorch's own cudaMalloc does. */
+void make_context_current(c10::DeviceIndex device);
+
+pageweave_device_stats device_stats(c10::DeviceIndex device);
+void add_out_of_memory_observer(caching::OutOfMemoryObserver observer);
+
+/* PyTorch never destroys the streams of its own pools. An external stream's id is its address,
+ * and so even. */
+inline unsigned flags_for(c10::cuda::CUDAStream stream) {
+    return stream.id() % 2 ? PAGEWEAVE_PERMANENT_STREAM : 0;
+}
+
+inline pageweave_status record_stream(void *pointer, c10::cuda::CUDAStream stream) {
+    auto record = flags_for(stream) ? pageweave_record_stream : pageweave_record_transient_stream;
+    return record(pointer, stream.device_index(), stream);
+}
+
+} // namespace pageweave

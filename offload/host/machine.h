@@ -1,0 +1,17 @@
+#pragma once
+
+#include "allocator/base/options.h"
+
+/* The options of these names, or what the machine allows each of its ranks. */
+size_t pw_pinned_limit(const pw_options *options);
+size_t pw_host_limit(const pw_options *options);
+
+/* The staging ring counts against host_limit, and may take this much of it. */
+static inline size_t pw_ring_limit(size_t host_limit) { return host_limit / 8; }
+
+/* The RAM that this process may use: the machine's, or its cgroup's limit if that is lower. */
+size_t pw_usable_ram(void);
+
+/* The lowest memory limit on the way up from each cgroup listed in `membership`, a file like
+ * /proc/self/cgroup, with the cgroup file system at `root`. SIZE_MAX if there is none. */
+size_t pw_cgroup_limit(const char *membership, const char *root);

@@ -1,0 +1,124 @@
+#include "offload/host/overflow.h"
+
+#include "allocator/base/trace.h"
+#include "allocator/device.h"
+#include "offload/host/pool.h"
+
+static pw_mutex lock = PW_MUTEX(PW_RANK_OVERFLOW);
+static pw_table blocks; /* of pageweave_block_info */
+static size_t in_use;   /* by all devices together */
+
+static void count(const pageweave_block_info *info, const void *pointer, bool made) {
+    pw_device *device = pw_device_peek(info->device);
+    pw_lock(&device->lock);
+    (made ? pw_count_up : pw_count_down)(&device->stats.overflow_blocks, 1);
+    (made ? pw_count_up : pw_count_down)(&device->stats.overflow_bytes, info->size);
+    if (device->options->trace[0])
+        pw_trace(made ? 'a' : 'f', (uintptr_t)pointer, info->requested, info->device, info->stream);
+    pw_unlock(&device->lock);
+}
+
+static pageweave_status charge(size_t size, size_t budget) {
+    pw_lock(&lock);
+    size_t used = in_use;
+    bool fits = size <= budget - used;
+    in_use += fits ? size : 0;
+    pw_unlock(&lock);
+    return fits ? PAGEWEAVE_OK
+                : PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+                          "overflow (%s, with %s in use) ran out too. Raise it to at least %s.",
+                          PW_SIZE(budget), PW_SIZE(used), PW_SIZE(used + size));
+}
+
+static pageweave_status lease(size_t size, void **pointer) {
+    PW_TRY(pw_host_allocate(PW_MUST_PIN, size, pointer));
+    if (*pointer)
+        return PAGEWEAVE_OK;
+    pageweave_host_stats host = pw_host_stats();
+    if (host.refused_pins)
+        return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+                       "overflow needs pinned memory, and with %s pinned the driver refused more.",
+                       PW_SIZE(host.pinned_bytes.current));
+    return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+                   "overflow counts against pinned_limit (%s, with %s pinned), which ran out. "
+                   "Raise it, if the host has the RAM.",
+                   PW_SIZE(host.pinned_limit), PW_SIZE(host.pinned_bytes.current));
+}
+
+static pageweave_status adopt(const pw_device *device, void *pointer, pageweave_block_info info,
+                              bool transient) {
+    CUdeviceptr mapped = 0;
+    PW_TRY(pw_context_enter(device->context));
+    pageweave_status status = PW_CALL(host_device_pointer, &mapped, pointer, 0);
+    pw_context_leave();
+    PW_TRY(status);
+    if (mapped != (uintptr_t)pointer)
+        return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+                       "overflow cannot help: this card does not share the host's addresses.");
+    /* The block may be freed while its stream still uses it. */
+    PW_TRY(pw_host_record_stream(pointer, info.device, info.stream, transient));
+
+    pageweave_block_info *record = malloc(sizeof *record);
+    pw_lock(&lock);
+    bool stored = record && pw_table_reserve(&blocks);
+    if (stored) {
+        *record = info;
+        pw_table_add(&blocks, (uintptr_t)pointer, record);
+    }
+    pw_unlock(&lock);
+    if (!stored)
+        free(record);
+    return stored ? PAGEWEAVE_OK : PW_NO_METADATA();
+}
+
+static void refund(size_t size) {
+    pw_lock(&lock);
+    in_use -= size;
+    pw_unlock(&lock);
+}
+
+pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream stream,
+                                      bool transient, void **pointer) {
+    pageweave_block_info info = {.requested = size,
+                                 .size =
+                                     pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
+                                 .device = device->context->ordinal,
+                                 .stream = pw_stream_canonical(stream),
+                                 .overflowed = true};
+    PW_TRY(charge(info.size, device->options->overflow));
+    pageweave_status status = lease(info.size, pointer);
+    if (status == PAGEWEAVE_OK)
+        status = adopt(device, *pointer, info, transient);
+    if (status != PAGEWEAVE_OK) {
+        pw_host_release(*pointer);
+        *pointer = NULL;
+        refund(info.size);
+        return status;
+    }
+    count(&info, *pointer, true);
+    PW_SAY_ONCE("GPU %d is full, so a tensor of %s lies in host memory, as overflow allows; work "
+                "on such tensors is many times slower",
+                info.device, PW_SIZE(size));
+    return PAGEWEAVE_OK;
+}
+
+bool pw_overflow_describe(const void *pointer, pageweave_block_info *info) {
+    pw_lock(&lock);
+    const pageweave_block_info *found = pw_table_find(&blocks, (uintptr_t)pointer);
+    if (found)
+        *info = *found;
+    pw_unlock(&lock);
+    return found;
+}
+
+pageweave_status pw_overflow_release(void *pointer) {
+    pw_lock(&lock);
+    pageweave_block_info *info = pw_table_remove(&blocks, (uintptr_t)pointer);
+    pw_unlock(&lock);
+    if (!info)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "device pointer %p was freed twice", pointer);
+    count(info, pointer, false);
+    refund(info->size);
+    free(info);
+    return pw_host_release(pointer);
+}

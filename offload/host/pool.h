@@ -1,0 +1,40 @@
+/* Host blocks: pinned while the budget lasts, pageable beyond it, and never reused while a copy may
+ * still touch them. No call but the last three takes longer than the logarithm of their number. */
+#pragma once
+
+#include "offload/host/chunks.h"
+
+typedef enum {
+    PW_ANY_TIER,    /* with room to grow, for a tensor */
+    PW_MUST_PIN,    /* asks the driver even past a learned cap */
+    PW_PIN_IF_ROOM, /* asks it only within that */
+    PW_UNPINNED,
+} pw_host_request;
+
+/* Where a tier is named and has no room, this succeeds and gives NULL. */
+pageweave_status pw_host_allocate(pw_host_request request, size_t size, void **pointer);
+pageweave_status pw_host_release(void *pointer);
+pageweave_status pw_host_record_stream(void *pointer, int device, CUstream stream, bool transient);
+
+/* What could still be pinned if all idle chunks were traded in. Less than `wanted` is a miss. */
+size_t pw_host_pinned_room(size_t wanted);
+
+typedef struct {
+    char *memory;
+    size_t size;
+} pw_ring;
+
+/* Pins the staging ring if there is none yet, and keeps it for good. Its size may be 0. */
+pageweave_status pw_host_ring(size_t most, pw_ring *ring);
+
+pageweave_host_stats pw_host_stats(void);
+void pw_host_reset_stats(unsigned what);
+
+/* Unmaps the pageable chunks that are idle. */
+void pw_host_shed_pageable(void);
+
+/* Gives back all that is idle, and forgets what was learned about pinning. */
+pageweave_status pw_host_empty(void);
+
+/* Recounts the pool from scratch, and names the first mismatch. */
+pageweave_status pw_host_validate(void);
