@@ -131,3 +131,34 @@ pw_device *pw_device_next(int *ordinal) {
     }
     return NULL;
 }
+
+size_t pw_device_allocated(int ordinal) {
+    pageweave_device_stats stats;
+    pageweave_get_device_stats(ordinal, &stats, sizeof stats);
+    return (size_t)stats.allocated_bytes[PAGEWEAVE_ALL].current;
+}
+
+size_t pw_device_take_peak(int ordinal) {
+    pw_device *device = pw_device_peek(ordinal);
+    if (!device)
+        return 0;
+    pw_lock(&device->lock);
+    size_t peak = device->recent_peak;
+    device->recent_peak = 0;
+    pw_unlock(&device->lock);
+    return peak;
+}
+
+pageweave_status pw_device_budget(int ordinal, size_t *budget) {
+    pw_device *device = NULL;
+    size_t driver_free = 0, total = 0;
+    PW_TRY(pw_device_get(ordinal, &device));
+    PW_TRY(pw_context_enter(device->context));
+    pw_lock(&device->lock);
+    pageweave_status status = PW_CALL(memory_info, &driver_free, &total);
+    *budget = pw_min(pw_excess(pw_reserved(device) + driver_free, device->headroom),
+                     pw_excess(device->limit, device->reserved_elsewhere));
+    pw_unlock(&device->lock);
+    pw_context_leave();
+    return status;
+}

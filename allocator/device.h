@@ -11,3 +11,12 @@ pw_device *pw_device_peek(int ordinal);
 
 /* The first open device from *ordinal on, leaving *ordinal just past it; NULL at the end. */
 pw_device *pw_device_next(int *ordinal);
+
+/* For whoever decides what to evict. A device that is not open has allocated nothing. */
+size_t pw_device_allocated(int ordinal);
+
+/* The most that was allocated since the last call. */
+size_t pw_device_take_peak(int ordinal);
+
+/* The most that could be reserved now, within the limit and with headroom free. */
+pageweave_status pw_device_budget(int ordinal, size_t *budget);

@@ -158,7 +158,7 @@ typedef struct {
 
     pw_growth growth;
     uint64_t activations;
-    size_t recent_peak; /* of allocated bytes, since the spill forecast last read it */
+    size_t recent_peak; /* of allocated bytes, since it was last taken */
     pageweave_device_stats stats;
 } pw_device;
 

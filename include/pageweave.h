@@ -27,6 +27,11 @@ typedef enum {
 
 PAGEWEAVE_API const char *pageweave_version(void);
 
+/* Rises whenever something is added, and nothing is ever taken away. So a library serves a program
+ * if its number is at least that of the program's header. The first release lacks the function. */
+#define PAGEWEAVE_ABI_VERSION 2
+PAGEWEAVE_API int pageweave_abi_version(void);
+
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
 PAGEWEAVE_API const char *pageweave_last_error(void);
 
@@ -98,7 +103,7 @@ typedef struct {
     int small;                    /* in a slab */
 } pageweave_extent;
 
-/* Lists, in no order, extents whose sizes add up to the memory held. A stitched block is listed
+/* Lists, in no order, extents whose sizes add up to the memory reserved. A stitched block is listed
  * at its own address. Returns how many there are, which may be more than `capacity`. */
 PAGEWEAVE_API size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capacity);
 
@@ -115,6 +120,16 @@ typedef struct {
 
 /* Call before the first allocation. Pass sizeof the struct. */
 PAGEWEAVE_API void pageweave_set_binding(const pageweave_binding *binding, size_t size);
+
+typedef enum {
+    PAGEWEAVE_GROWING_TENSOR, /* one tensor keeps being replaced by a larger one */
+    PAGEWEAVE_LARGE_BATCH,    /* little waits for backward, so only a smaller batch would help */
+    PAGEWEAVE_CAUSES
+} pageweave_cause;
+
+/* A framework's own words for the cure, which the out-of-memory error adds when it finds that
+ * cause. The text must last as long as the process. */
+PAGEWEAVE_API pageweave_status pageweave_set_cure(pageweave_cause cause, const char *text);
 
 /* Waits for every device in use, then gives all wholly free pages back to the driver. */
 PAGEWEAVE_API pageweave_status pageweave_empty_cache(void);
@@ -183,17 +198,177 @@ PAGEWEAVE_API pageweave_status pageweave_host_record_stream(void *pointer, int d
 PAGEWEAVE_API pageweave_status pageweave_host_record_transient_stream(void *pointer, int device,
                                                                       pageweave_stream stream);
 
-/* Gives back the host memory that holds no live block, no parcel and no unfinished copy. */
+/* Gives back the host memory that holds no live block, no buffer and no unfinished copy. */
 PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);
 
 /* Offload
  *
- * A parcel is device data that may wait on the host. Its device memory can come from any
- * allocator, and stays its keeper's to free and to allocate again. A ledger orders one keeper's
- * parcels on one device, and decides what moves when: after each save, claim and flush, the
- * keeper runs errands until there are none.
+ * A buffer is device data that may wait on the host. It lies in a storage of its owner's, in memory
+ * from any allocator. A residency manager holds one owner's buffers on one device, decides what
+ * moves when, and has the owner swap the memory. Calls on one buffer may overlap, but for its
+ * close.
  *
- * Calls on one parcel must not overlap. A stream must outlive the parcels it was named for. */
+ * `flags` may have PAGEWEAVE_PERMANENT_STREAM. Without it, the stream is touched only by that call.
+ */
+
+typedef struct pageweave_manager pageweave_manager;
+typedef struct pageweave_buffer pageweave_buffer;
+
+/* A memory is the owner's handle on one allocation. No lock of the library's is held in any call.
+ */
+typedef struct {
+    /* These four have the buffer to themselves. They may neither block nor call a manager. */
+
+    /* Where the data lies, or NULL if it cannot move. Idle means that nothing else refers to it. */
+    void *(*locate)(void *storage, int only_if_idle);
+    /* Gives the storage this memory. Returns a memory to free, or NULL. */
+    void *(*attach)(void *storage, void *memory);
+    /* Takes the memory of an idle storage. From another it takes nothing and returns NULL, or with
+     * `let_go` takes the owner's reference alone: its users keep the data for as long as they like,
+     * and until then `locate` and `reclaim` find it. */
+    void *(*detach)(void *storage, int let_go);
+    /* As pageweave_record_stream, on the storage's memory. Returns 0 if that fails. */
+    int (*record_stream)(void *storage, pageweave_stream stream, unsigned flags);
+
+    /* These may run any code. The first two return NULL for none. */
+    void *(*allocate)(size_t size, int device, pageweave_stream stream, unsigned flags);
+    void *(*reclaim)(void *storage);
+    void (*free)(void *memory);
+
+    /* The memory is pageweave's, so a request that the card cannot serve may evict buffers. */
+    int answers_shortages;
+} pageweave_owner;
+
+/* A manager lasts as long as the process. The first pins the staging ring. Pass sizeof the struct.
+ */
+PAGEWEAVE_API pageweave_status pageweave_manager_open(pageweave_manager **manager, int device,
+                                                      const pageweave_owner *owner, size_t size);
+
+/* Has every write-back finish, in stream order, and evicts those buffers. */
+PAGEWEAVE_API pageweave_status pageweave_manager_flush(pageweave_manager *manager,
+                                                       pageweave_stream stream);
+
+/* Tells every manager that a thread leaves one permanent stream for another. Buffers then move only
+ * after the work of those, which covers uses that nobody announces. NULL is the default stream. */
+PAGEWEAVE_API pageweave_status pageweave_switch_stream(int device, pageweave_stream from,
+                                                       pageweave_stream to);
+
+PAGEWEAVE_API pageweave_status pageweave_buffer_open(pageweave_buffer **buffer,
+                                                     pageweave_manager *manager, size_t size,
+                                                     void *storage);
+
+/* Afterwards the storage's memory may be freed, unless this fails: a transfer may then still be
+ * using it. It waits for the card only if the driver fails. */
+PAGEWEAVE_API pageweave_status pageweave_buffer_close(pageweave_buffer *buffer);
+
+typedef enum {
+    PAGEWEAVE_MOVE_NOW,        /* written back at once, and evicted at the next flush */
+    PAGEWEAVE_MOVE_WHEN_IDLE,  /* as soon as nothing else refers to it */
+    PAGEWEAVE_MOVE_WHEN_NEEDED /* when idle, and only if the card is short of memory */
+} pageweave_urgency;
+
+typedef struct {
+    pageweave_urgency urgency;
+    /* Buffers are expected back in the reverse order of their last saves. Consecutive saves of
+     * equal rank are wanted together. */
+    uint64_t rank;
+    unsigned flags; /* of the two below */
+} pageweave_save;
+
+#define PAGEWEAVE_UNCHANGED 1U  /* saved before with the same contents, so a host copy holds */
+#define PAGEWEAVE_RECOMPUTED 2U /* saved during backward, which starts no new step */
+
+/* Notes that the data, which `stream` uses now, will be acquired later. Past host_limit it stays on
+ * the card. Each save, even one that fails, is ended by a call to the second. */
+PAGEWEAVE_API pageweave_status pageweave_buffer_save(pageweave_buffer *buffer, pageweave_save save,
+                                                     pageweave_stream stream, unsigned flags);
+PAGEWEAVE_API void pageweave_buffer_forget(pageweave_buffer *buffer);
+
+/* Makes the data ready for `stream`, and keeps it in the storage until the release. It may be
+ * written to only if each of its saves was PAGEWEAVE_MOVE_WHEN_NEEDED. */
+PAGEWEAVE_API pageweave_status pageweave_buffer_acquire(pageweave_buffer *buffer,
+                                                        pageweave_stream stream, unsigned flags);
+PAGEWEAVE_API pageweave_status pageweave_buffer_release(pageweave_buffer *buffer,
+                                                        pageweave_stream stream, unsigned flags);
+
+/* For a caller that can be no owner: a copy on the host, with no policy and no overlap. Each of the
+ * first two runs in the order of `stream`. Past host_limit the first fails with
+ * PAGEWEAVE_OUT_OF_HOST_MEMORY. Calls on one copy must not overlap. */
+typedef struct pageweave_host_copy pageweave_host_copy;
+
+PAGEWEAVE_API pageweave_status pageweave_write_back(pageweave_host_copy **copy, const void *source,
+                                                    size_t size, int device,
+                                                    pageweave_stream stream);
+PAGEWEAVE_API pageweave_status pageweave_restore(pageweave_host_copy *copy, void *target,
+                                                 pageweave_stream stream);
+PAGEWEAVE_API void pageweave_discard(pageweave_host_copy *copy);
+
+/* Statistics. Fields are only ever appended; pass sizeof the struct. */
+
+typedef struct {
+    int64_t current, peak, added, removed;
+} pageweave_counter;
+
+/* Blocks under 1 MiB are small. */
+enum { PAGEWEAVE_ALL, PAGEWEAVE_SMALL, PAGEWEAVE_LARGE, PAGEWEAVE_CLASSES };
+
+typedef struct {
+    pageweave_counter blocks[PAGEWEAVE_CLASSES];
+    pageweave_counter requested_bytes[PAGEWEAVE_CLASSES];
+    pageweave_counter allocated_bytes[PAGEWEAVE_CLASSES]; /* rounded up to 512 */
+    /* Active: allocated, or freed and waiting for a recorded stream. */
+    pageweave_counter active_blocks[PAGEWEAVE_CLASSES];
+    pageweave_counter active_bytes[PAGEWEAVE_CLASSES];
+    pageweave_counter held_bytes[PAGEWEAVE_CLASSES]; /* from the driver; small is in slabs */
+    pageweave_counter handles;                       /* pages, or segments without remapping */
+    pageweave_counter views;                         /* stitched mappings, in use or cached */
+    int64_t stitched_blocks, map_calls, unmap_calls;
+    int64_t synchronizations, retries, failures;
+    int64_t page_size, stitching;
+    pageweave_counter overflow_blocks, overflow_bytes; /* counted in none of the above */
+    int64_t last_serial;
+} pageweave_device_stats;
+
+typedef struct {
+    pageweave_counter blocks, live_bytes;
+    pageweave_counter pinned_chunks, pinned_bytes, pageable_bytes;
+    int64_t pageable_blocks, refused_pins, waits;
+    int64_t pinned_limit, jemalloc;
+} pageweave_host_stats;
+
+typedef struct {
+    pageweave_counter stored_bytes;                 /* of buffers, on the host */
+    pageweave_counter pinned_bytes, pageable_bytes; /* reserved for them, out of the host pool */
+    int64_t ring_bytes, host_limit;
+    int64_t bytes_to_host, bytes_to_device;
+    int64_t staged_bytes;        /* of both, the part that went to or from pageable memory */
+    int64_t late_fetches;        /* acquisitions that found nothing prefetched */
+    int64_t refused_sends;       /* write-backs for which the host had no room */
+    int64_t stalled_nanoseconds; /* that callers waited for the copying threads */
+} pageweave_offload_stats;
+
+#define PAGEWEAVE_RESET_PEAKS 1U
+#define PAGEWEAVE_RESET_TOTALS 2U
+
+/* A device that has not been used reads as zeros. */
+PAGEWEAVE_API void pageweave_get_device_stats(int device, pageweave_device_stats *stats,
+                                              size_t size);
+PAGEWEAVE_API void pageweave_reset_device_stats(int device, unsigned what);
+PAGEWEAVE_API void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size);
+PAGEWEAVE_API void pageweave_reset_host_stats(unsigned what);
+PAGEWEAVE_API void pageweave_get_offload_stats(pageweave_offload_stats *stats, size_t size);
+
+/* All statistics as JSON. Returns the full length, as snprintf does. */
+PAGEWEAVE_API size_t pageweave_stats_json(char *buffer, size_t capacity);
+
+/* Recounts every heap, manager and pool; the last error names the first mismatch. */
+PAGEWEAVE_API pageweave_status pageweave_validate(void);
+
+/* The first release's names
+ *
+ * A ledger is a manager whose owner, the keeper, asks for its actions: after each save, claim and
+ * flush it runs errands until there are none. A parcel is a buffer. Calls on one parcel must not
+ * overlap, and a stream must outlive the parcels it was named for. */
 
 typedef struct pageweave_ledger pageweave_ledger;
 typedef struct pageweave_parcel pageweave_parcel;
@@ -227,15 +402,6 @@ PAGEWEAVE_API pageweave_status pageweave_parcel_open(pageweave_parcel **parcel,
 /* Afterwards the device memory may be freed, as after a release. */
 PAGEWEAVE_API pageweave_status pageweave_parcel_close(pageweave_parcel *parcel);
 
-typedef enum {
-    PAGEWEAVE_MOVE_NOW,        /* copied at once, and released at the next flush */
-    PAGEWEAVE_MOVE_WHEN_IDLE,  /* as soon as nothing else refers to it */
-    PAGEWEAVE_MOVE_WHEN_NEEDED /* when idle, and only if the card is short of memory */
-} pageweave_urgency;
-
-#define PAGEWEAVE_UNCHANGED 1U  /* saved before with the same contents, so a host copy holds */
-#define PAGEWEAVE_RECOMPUTED 2U /* saved during backward, which starts no new step */
-
 /* Notes that the data, now on the device, will be claimed later. Parcels are expected back in the
  * reverse order of their last saves; consecutive saves of equal `rank` are wanted together. */
 PAGEWEAVE_API pageweave_status pageweave_parcel_save(pageweave_parcel *parcel,
@@ -260,67 +426,6 @@ PAGEWEAVE_API pageweave_status pageweave_parcel_fetch(pageweave_parcel *parcel, 
  * NULL because the keeper has the data after all. */
 PAGEWEAVE_API pageweave_status pageweave_parcel_claim(pageweave_parcel *parcel, void *target,
                                                       pageweave_stream stream);
-
-/* Statistics. Fields are only ever appended; pass sizeof the struct. */
-
-typedef struct {
-    int64_t current, peak, added, removed;
-} pageweave_counter;
-
-/* Blocks under 1 MiB are small. */
-enum { PAGEWEAVE_ALL, PAGEWEAVE_SMALL, PAGEWEAVE_LARGE, PAGEWEAVE_CLASSES };
-
-typedef struct {
-    pageweave_counter blocks[PAGEWEAVE_CLASSES];
-    pageweave_counter requested_bytes[PAGEWEAVE_CLASSES];
-    pageweave_counter allocated_bytes[PAGEWEAVE_CLASSES]; /* rounded up to 512 */
-    /* Active: allocated, or freed and waiting for a recorded stream. */
-    pageweave_counter active_blocks[PAGEWEAVE_CLASSES];
-    pageweave_counter active_bytes[PAGEWEAVE_CLASSES];
-    pageweave_counter held_bytes[PAGEWEAVE_CLASSES]; /* from the driver; small is in slabs */
-    pageweave_counter handles;                       /* pages, or segments without remapping */
-    pageweave_counter views;                         /* in use or cached */
-    int64_t stitched_blocks, map_calls, unmap_calls;
-    int64_t synchronizations, retries, failures;
-    int64_t page_size, stitching;
-    pageweave_counter overflow_blocks, overflow_bytes; /* counted in none of the above */
-    int64_t last_serial;
-} pageweave_device_stats;
-
-typedef struct {
-    pageweave_counter blocks, live_bytes;
-    pageweave_counter pinned_chunks, pinned_bytes, pageable_bytes;
-    int64_t pageable_blocks, refused_pins, waits;
-    int64_t pinned_limit, jemalloc;
-} pageweave_host_stats;
-
-typedef struct {
-    pageweave_counter stored_bytes;                 /* of parcels, on the host */
-    pageweave_counter pinned_bytes, pageable_bytes; /* held for them, out of the host pool */
-    int64_t ring_bytes, host_limit;
-    int64_t bytes_to_host, bytes_to_device;
-    int64_t staged_bytes; /* of both, the part that went to or from pageable memory */
-    int64_t late_fetches; /* claims that found nothing prefetched */
-    int64_t refused_sends;
-    int64_t stalled_nanoseconds; /* that callers waited for the copying thread */
-} pageweave_offload_stats;
-
-#define PAGEWEAVE_RESET_PEAKS 1U
-#define PAGEWEAVE_RESET_TOTALS 2U
-
-/* A device that has not been used reads as zeros. */
-PAGEWEAVE_API void pageweave_get_device_stats(int device, pageweave_device_stats *stats,
-                                              size_t size);
-PAGEWEAVE_API void pageweave_reset_device_stats(int device, unsigned what);
-PAGEWEAVE_API void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size);
-PAGEWEAVE_API void pageweave_reset_host_stats(unsigned what);
-PAGEWEAVE_API void pageweave_get_offload_stats(pageweave_offload_stats *stats, size_t size);
-
-/* All statistics as JSON. Returns the full length, as snprintf does. */
-PAGEWEAVE_API size_t pageweave_stats_json(char *buffer, size_t capacity);
-
-/* Recounts every heap and the host pool; the last error names the first mismatch. */
-PAGEWEAVE_API pageweave_status pageweave_validate(void);
 
 #ifdef __cplusplus
 }

@@ -161,3 +161,9 @@ void pw_event_put(pw_context *context, pw_event *event) {
     context->spare_events = event;
     pw_unlock(&context->events_lock);
 }
+
+void pw_event_drop(pw_context *context, pw_event **event) {
+    if (*event)
+        pw_event_put(context, *event);
+    *event = NULL;
+}

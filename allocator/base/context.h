@@ -49,6 +49,13 @@ uint64_t pw_stream_identity(CUstream stream);
 pageweave_status pw_event_take(pw_context *context, pw_event **event);
 void pw_event_put(pw_context *context, pw_event *event);
 
+/* The same for a place that holds an event or NULL. */
+static inline pageweave_status pw_event_need(pw_context *context, pw_event **event) {
+    return *event ? PAGEWEAVE_OK : pw_event_take(context, event);
+}
+
+void pw_event_drop(pw_context *context, pw_event **event);
+
 /* True in the child of a fork after the driver was opened. CUDA is unusable there and a lock
  * may be held by a thread that no longer exists, so every entry point asks first. */
 extern bool pw_forked;

@@ -103,7 +103,7 @@ static pageweave_status start(pw_answer *answer) {
                    listen(listener, SOMAXCONN)))
         error = errno;
     if (!error)
-        error = pw_thread_start("pageweave share", serve);
+        error = pw_thread_start("pageweave share", serve, NULL);
     if (error) {
         stop_listening();
         return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "cannot listen for other processes: %s",

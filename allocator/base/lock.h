@@ -8,8 +8,9 @@
 
 typedef enum {
     PW_RANK_DEVICE_START, /* the one that is held across a wait, for a probe on a private stream */
-    PW_RANK_CHANNEL_START,
+    PW_RANK_CHANNELS,
     PW_RANK_RESIDENCY,
+    PW_RANK_WATCHED_STREAMS,
     PW_RANK_STORE,
     PW_RANK_OVERFLOW,
     PW_RANK_HOST_POOL,

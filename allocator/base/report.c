@@ -12,6 +12,8 @@ static _Thread_local char last_error[MESSAGE_BYTES];
 
 const char *pageweave_version(void) { return PAGEWEAVE_VERSION; }
 
+int pageweave_abi_version(void) { return PAGEWEAVE_ABI_VERSION; }
+
 const char *pageweave_last_error(void) { return last_error; }
 
 void pw_set_error(const char *format, ...) {

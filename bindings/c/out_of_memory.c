@@ -1,9 +1,11 @@
-/* The out-of-memory error. A test follows each piece of advice to a finished run. */
+/* Every word of the out-of-memory error, but for a binding's own. A test follows each piece of
+ * advice to a finished run. */
 #include "bindings/c/out_of_memory.h"
 
 #include "allocator/device.h"
 #include "bindings/c/neighbours.h"
-#include "offload/residency/ledger.h"
+#include "offload/host/machine.h"
+#include "offload/residency/manager.h"
 
 /* The newest activations are the failing operation's own inputs, which could not have moved. */
 enum { ACTIVATIONS_IN_USE = 8 };
@@ -11,18 +13,33 @@ enum { ACTIVATIONS_IN_USE = 8 };
 typedef struct {
     int ordinal;
     size_t size;
-    size_t total, driver_free, limit, held, allocated;
+    size_t total, driver_free, limit, reserved, allocated;
     size_t pooled;  /* under the same limit, in PyTorch's own allocator */
-    size_t outside; /* held by anything but pageweave */
+    size_t outside; /* taken by anything but pageweave */
     size_t ever_freed, idle_activations, replacements, grown_size;
     const pw_options *options; /* NULL if the device could not be opened */
 } situation;
+
+static const char *_Atomic cures[PAGEWEAVE_CAUSES];
+
+pageweave_status pageweave_set_cure(pageweave_cause cause, const char *text) {
+    if ((unsigned)cause >= PAGEWEAVE_CAUSES)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "there is no cause %d", (int)cause);
+    cures[cause] = text;
+    return PAGEWEAVE_OK;
+}
+
+static void add_cure(pageweave_cause cause, pw_writer *out) {
+    const char *text = cures[cause];
+    if (text)
+        pw_write(out, " %s", text);
+}
 
 static void look_inside(const pw_device *device, situation *now) {
     now->options = device->options;
     now->total = device->total;
     now->limit = device->limit;
-    now->held = pw_reserved(device);
+    now->reserved = pw_reserved(device);
     now->pooled = device->reserved_elsewhere;
     now->allocated = pw_allocated(device);
     now->ever_freed = (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].removed;
@@ -51,12 +68,12 @@ static situation look_at(int ordinal, size_t size) {
         look_inside(device, &now);
         pw_unlock(&device->lock);
     }
-    now.outside = pw_excess(now.total, now.driver_free + now.held + now.pooled);
+    now.outside = pw_excess(now.total, now.driver_free + now.reserved + now.pooled);
     return now;
 }
 
 static size_t available(const situation *now) {
-    return pw_min(now->driver_free, pw_excess(now->limit, now->held + now->pooled));
+    return pw_min(now->driver_free, pw_excess(now->limit, now->reserved + now->pooled));
 }
 
 static size_t shortfall(const situation *now) { return pw_excess(now->size, available(now)); }
@@ -132,12 +149,26 @@ static void report_spilling(const situation *now, pw_writer *out) {
     pageweave_offload_stats offload;
     pageweave_get_offload_stats(&offload, sizeof offload);
     pw_write(out, "\noffload:auto has moved %s to the host, ",
-             PW_SIZE(pw_spilled_bytes(now->ordinal)));
+             PW_SIZE(pw_evicted_bytes(now->ordinal)));
     if (offload.refused_sends)
         pw_write(out, "and host_limit (%s) ran out. Raise it, if the host has the RAM.",
                  PW_SIZE(offload.host_limit));
     else
         pw_write(out, "and the rest is in use. Lower the batch size or the length.");
+}
+
+static void report_growth(const situation *now, pw_writer *out) {
+    pw_write(out,
+             "\nThe requests are getting ever larger: one tensor has been replaced by a larger one "
+             "%zu times, and is now %s.",
+             now->replacements, PW_SIZE(now->grown_size));
+    add_cure(PAGEWEAVE_GROWING_TENSOR, out);
+}
+
+static void report_large_batch(pw_writer *out) {
+    pw_write(out, "\nLittle is waiting for backward, so offload would free little. Lower the batch "
+                  "size.");
+    add_cure(PAGEWEAVE_LARGE_BATCH, out);
 }
 
 static void name_the_cure(const situation *now, const char *advice, pw_writer *out) {
@@ -149,14 +180,10 @@ static void name_the_cure(const situation *now, const char *advice, pw_writer *o
     if (advice && !could_spill)
         return;
     if (keeps_growing(now))
-        pw_write(out,
-                 "\nThe requests are getting ever larger: one tensor has been replaced by a larger "
-                 "one %zu times, and is now %s. Trainer does this when it concatenates the logits "
-                 "of an evaluation on the card; set eval_accumulation_steps=1.",
-                 now->replacements, PW_SIZE(now->grown_size));
+        report_growth(now, out);
     else if (now->size > now->total / 4 * 3)
         pw_write(out, " Lower the batch size, or crop the longest input, to which all are padded.");
-    else if (spilling && pw_can_spill(now->ordinal))
+    else if (spilling && pw_answers_shortages(now->ordinal))
         report_spilling(now, out);
     else if (could_spill)
         pw_write(out,
@@ -167,12 +194,30 @@ static void name_the_cure(const situation *now, const char *advice, pw_writer *o
         pw_write(out, "\nNearly all that was ever allocated is still in use, as when a model is "
                       "loaded that does not fit.");
     else
-        pw_write(out, "\nLittle is waiting for backward, so offload would free little. Lower the "
-                      "batch size (in Trainer's evaluation, per_device_eval_batch_size).");
+        report_large_batch(out);
 }
 
-pageweave_status pw_explain(int ordinal, size_t size, const char *overflow_refusal,
-                            const char *advice) {
+static void report_overflow(const situation *now, pw_overflow_refusal refusal, pw_writer *out) {
+    pageweave_host_stats host = pw_host_stats();
+    if (refusal.reason == PW_OVER_BUDGET)
+        pw_write(out, "\noverflow (%s, with %s in use) ran out too. Raise it to at least %s.",
+                 PW_SIZE(now->options->overflow), PW_SIZE(refusal.in_use),
+                 PW_SIZE(refusal.in_use +
+                         pw_round_up(pw_min(now->size, PW_LARGEST_REQUEST), PW_ALIGNMENT)));
+    else if (refusal.reason == PW_NOT_ADDRESSABLE)
+        pw_write(out, "\noverflow cannot help: this card does not share the host's addresses.");
+    else if ((size_t)host.pinned_limit < pw_pinned_limit(now->options))
+        pw_write(out, "\noverflow needs pinned memory, and with %s pinned the driver refused more.",
+                 PW_SIZE(host.pinned_bytes.current));
+    else
+        pw_write(out,
+                 "\noverflow counts against pinned_limit (%s, with %s pinned), which ran out. "
+                 "Raise it, if the host has the RAM.",
+                 PW_SIZE(host.pinned_limit), PW_SIZE(host.pinned_bytes.current));
+}
+
+pageweave_status pw_out_of_memory(int ordinal, size_t size, pw_overflow_refusal overflow,
+                                  const char *advice) {
     char text[2048];
     pw_writer out = {text, sizeof text, 0};
     situation now = look_at(ordinal, size);
@@ -184,7 +229,7 @@ pageweave_status pw_explain(int ordinal, size_t size, const char *overflow_refus
         pw_write(&out,
                  "has a total capacity of %s of which %s is free. pageweave holds %s, of which %s "
                  "is allocated; %s is in use by CUDA itself, other libraries or other processes.",
-                 PW_SIZE(now.total), PW_SIZE(now.driver_free), PW_SIZE(now.held),
+                 PW_SIZE(now.total), PW_SIZE(now.driver_free), PW_SIZE(now.reserved),
                  PW_SIZE(now.allocated), PW_SIZE(now.outside));
     else
         pw_write(&out, "has no room even for a CUDA context.");
@@ -198,7 +243,7 @@ pageweave_status pw_explain(int ordinal, size_t size, const char *overflow_refus
             pw_write(&out, "\nAs a slow last resort, overflow:SIZE puts what does not fit in "
                            "pinned host memory.");
     }
-    if (overflow_refusal)
-        pw_write(&out, "\n%s", overflow_refusal);
+    if (overflow.reason && now.options)
+        report_overflow(&now, overflow, &out);
     return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "%s", text);
 }

@@ -1,13 +1,11 @@
 /* A request for device memory, and what is tried when the card cannot serve it. */
-#include <stdio.h>
-
 #include "allocator/blocks.h"
 #include "allocator/device.h"
 #include "bindings/c/out_of_memory.h"
 #include "bindings/c/statistics.h"
 #include "offload/host/overflow.h"
 #include "offload/host/pool.h"
-#include "offload/residency/ledger.h"
+#include "offload/residency/manager.h"
 
 static pageweave_binding binding;
 
@@ -28,7 +26,10 @@ static pageweave_status on_card(const request *asked, unsigned more_flags) {
                              asked->pointer);
 }
 
-static bool free_cached(int ordinal) { return binding.free_cached && binding.free_cached(ordinal); }
+static bool free_cached(int ordinal) {
+    PW_ASSERT_UNLOCKED();
+    return binding.free_cached && binding.free_cached(ordinal);
+}
 
 static pageweave_status on_card_after_freeing(const request *asked, int ordinal,
                                               unsigned more_flags) {
@@ -42,10 +43,12 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
     pageweave_status status = on_card_after_freeing(asked, ordinal, PAGEWEAVE_OPTIONAL);
     while (spills && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
            asked->size <= asked->device->total) {
-        size_t largest = 0;
+        size_t largest = 0, freed = 0;
         PW_TRY(pageweave_largest_block(ordinal, &largest));
         /* Only whole pages count, so freeing the exact shortfall would often fall short. */
-        if (!pw_spill(ordinal, pw_excess(asked->size, largest) + asked->device->page_size))
+        size_t wanted = pw_excess(asked->size, largest) + asked->device->page_size;
+        PW_TRY(pw_relieve_shortage(ordinal, wanted, &freed));
+        if (!freed)
             break;
         status = on_card(asked, PAGEWEAVE_OPTIONAL);
     }
@@ -55,21 +58,20 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
 /* Headroom goes last. A job that spills or overflows keeps the card full, and cuBLAS could
  * otherwise never make a handle for a new thread. */
 static pageweave_status serve(const request *asked, int ordinal) {
-    bool spills = pw_can_spill(ordinal), overflows = asked->device->options->overflow;
+    bool spills = pw_answers_shortages(ordinal), overflows = asked->device->options->overflow;
     bool spares_headroom = spills || overflows;
     pageweave_status status =
         spares_headroom ? outside_headroom(asked, ordinal, spills) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return status;
 
-    char refusal[256];
-    overflows = overflows && !(binding.is_trial && binding.is_trial());
-    if (overflows) {
+    pw_overflow_refusal refusal = {PW_NOT_ASKED, 0};
+    if (overflows && !(binding.is_trial && binding.is_trial())) {
         status = pw_overflow_allocate(asked->device, asked->size, asked->stream,
-                                      !(asked->flags & PAGEWEAVE_PERMANENT_STREAM), asked->pointer);
+                                      !(asked->flags & PAGEWEAVE_PERMANENT_STREAM), asked->pointer,
+                                      &refusal);
         if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
             return status;
-        snprintf(refusal, sizeof refusal, "%.255s", pageweave_last_error());
     }
     status = spares_headroom ? on_card(asked, 0) : on_card_after_freeing(asked, ordinal, 0);
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
@@ -77,8 +79,8 @@ static pageweave_status serve(const request *asked, int ordinal) {
     pw_lock(&asked->device->lock);
     asked->device->stats.failures++;
     pw_unlock(&asked->device->lock);
-    return pw_explain(ordinal, asked->size, overflows ? refusal : NULL,
-                      binding.advise ? binding.advise(asked->size) : NULL);
+    return pw_out_of_memory(ordinal, asked->size, refusal,
+                            binding.advise ? binding.advise(asked->size) : NULL);
 }
 
 pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
@@ -89,8 +91,9 @@ pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
     request asked = {NULL, size, stream, flags, pointer};
     pageweave_status status = pw_device_get(device, &asked.device);
     if (status != PAGEWEAVE_OK)
-        return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY ? pw_explain(device, size, NULL, NULL)
-                                                        : status;
+        return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY
+                   ? pw_out_of_memory(device, size, (pw_overflow_refusal){0}, NULL)
+                   : status;
     pw_summarize_at_exit(asked.device->options);
     return flags & PAGEWEAVE_OPTIONAL ? on_card(&asked, 0) : serve(&asked, device);
 }

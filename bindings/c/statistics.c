@@ -1,4 +1,4 @@
-/* Reports that cover the devices and the host pool together. */
+/* Reports that cover the devices, the host pool and offload together. */
 #include "bindings/c/statistics.h"
 
 #include <inttypes.h>
@@ -6,8 +6,7 @@
 #include "allocator/base/writer.h"
 #include "allocator/device.h"
 #include "allocator/validate.h"
-#include "offload/copy/store.h"
-#include "offload/host/pool.h"
+#include "offload/residency/buffer.h"
 
 void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size) {
     pageweave_host_stats copy = pw_forked ? (pageweave_host_stats){0} : pw_host_stats();
@@ -17,6 +16,16 @@ void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size) {
 void pageweave_reset_host_stats(unsigned what) {
     if (!pw_forked)
         pw_host_reset_stats(what);
+}
+
+void pageweave_get_offload_stats(pageweave_offload_stats *stats, size_t size) {
+    pageweave_offload_stats copy = {0};
+    if (!pw_forked) {
+        copy = pw_store_stats();
+        pw_host_copy_stats(&copy);
+        copy.late_fetches = pw_late_fetches();
+    }
+    pw_copy_stats(stats, size, &copy, sizeof copy);
 }
 
 static void put_number(pw_writer *out, const char *name, int64_t value) {
@@ -141,6 +150,7 @@ pageweave_status pageweave_validate(void) {
         pw_unlock(&device->lock);
         PW_TRY(status);
     }
+    PW_TRY(pw_managers_validate());
     PW_TRY(pw_store_validate());
     return pw_host_validate();
 }

@@ -28,6 +28,12 @@ template <typename Action> const char *reason_for_failure(Action action) {
     return reason.c_str();
 }
 
+/* PyTorch never destroys the streams of its own pools. An external stream's id is its address,
+ * and so even. */
+inline unsigned flags_for(c10::cuda::CUDAStream stream) {
+    return stream.id() % 2 ? PAGEWEAVE_PERMANENT_STREAM : 0;
+}
+
 inline bool is_capturing(cudaStream_t stream) {
     cudaStreamCaptureStatus status{};
     cudaStreamIsCapturing(stream, &status);

@@ -4,194 +4,299 @@
 #include <time.h>
 
 #include "allocator/base/thread.h"
-#include "allocator/base/units.h"
 
-enum { EXIT_PATIENCE_SECONDS = 5, WAIT_ATTEMPTS = 3 };
+/* Smaller chunks cost more in driver calls than more workers gain. */
+#define GOOD_SLOT (512 * PW_KIB)
+#define CHUNK_WITHOUT_RING (16 * PW_MIB)
 
+enum { FEWEST_WORKERS = 2, EXIT_PATIENCE_SECONDS = 5, WAIT_ATTEMPTS = 3 };
+
+typedef struct pw_worker {
+    pw_stripe *first, *last;
+    pw_stripe
+        *current; /* taken away by a cancellation, so read only under the lock or `touching` */
+    bool started, working, touching;
+    pthread_cond_t work_added;
+    const pw_lane *undrained; /* the worker's own: where a copy may still use its slot */
+} pw_worker;
+
+/* What a worker keeps of its stripe, which may be gone whenever it is not touching it. */
 typedef struct {
-    char *memory;
-    const pw_route *route; /* while a copy uses the slot */
-    char *destination;     /* where the slot's data has yet to go, after a copy out */
-    size_t size;
-} slot;
+    pw_worker *worker;
+    const pw_channel *channel;
+    const pw_lane *lane;
+    char *slot;
+    size_t offset, chunk_size, stride, size;
+    const pw_range *piece; /* with piece_offset, at or before `offset` */
+    size_t piece_offset;
+} pw_task;
 
 static pw_mutex lock = PW_MUTEX(PW_RANK_STAGING);
-static pthread_cond_t work_added = PTHREAD_COND_INITIALIZER, progress = PTHREAD_COND_INITIALIZER;
-static pw_job *first_job, **job_end = &first_job;
-static uint64_t jobs_started, jobs_ended;
+static pthread_cond_t progress = PTHREAD_COND_INITIALIZER;
+static pw_worker workers[PW_DIRECTIONS][PW_WORKERS];
+static size_t working;
 static int64_t stalled;
-static bool running;
-static atomic_bool exiting;
+static bool exiting;
 
-/* These are the worker's own. */
-static slot slots[PW_RING_SLOTS];
-static size_t slot_size, next_slot;
-static bool lost_data;
-static const pw_route *unsettled; /* whose chunks may be in flight with no event behind them */
-
-pageweave_status pw_copy(bool outward, uintptr_t device_address, uintptr_t host, size_t size,
-                         CUstream stream) {
-    return outward ? PW_CALL(copy_to_host, (void *)host, device_address, size, stream)
-                   : PW_CALL(copy_to_device, device_address, (void *)host, size, stream);
-}
-
-/* The keeper may have freed the source by now, so a chunk that cannot be waited for is lost. */
-static void vacate(slot *used) {
-    if (!used->route)
-        return;
-    pageweave_status status = PAGEWEAVE_DRIVER_ERROR;
-    for (int attempt = 0; attempt < WAIT_ATTEMPTS && status != PAGEWEAVE_OK; attempt++)
-        status = PW_WAIT(event_synchronize, used->route->slot_events[used - slots]);
-    if (status != PAGEWEAVE_OK)
-        lost_data = true;
-    else if (used->destination)
-        memcpy(used->destination, used->memory, used->size);
-    used->route = NULL;
-}
-
-static pageweave_status move_chunk(const pw_job *job, size_t offset, char *host, size_t size) {
-    CUstream stream = job->route->staged;
-    if (!slot_size)
-        return pw_copy(job->outward, job->device_address + offset, (uintptr_t)host, size, stream);
-
-    size_t index = next_slot++ % PW_RING_SLOTS;
-    slot *used = &slots[index];
-    vacate(used);
-    if (lost_data)
-        return PAGEWEAVE_DRIVER_ERROR;
-    if (!job->outward)
-        memcpy(used->memory, host, size);
-    PW_TRY(
-        pw_copy(job->outward, job->device_address + offset, (uintptr_t)used->memory, size, stream));
-    PW_TRY(PW_CALL(event_record, job->route->slot_events[index], stream));
-    *used = (slot){used->memory, job->route, job->outward ? host : NULL, size};
-    return PAGEWEAVE_OK;
-}
-
-static pageweave_status settle(void) {
-    if (unsettled)
-        PW_TRY(PW_WAIT(stream_synchronize, unsettled->staged));
-    unsettled = NULL;
-    return PAGEWEAVE_OK;
-}
-
-static pageweave_status queue_chunks(const pw_job *job) {
-    PW_TRY(settle());
-    if (lost_data)
-        return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "an earlier copy to the host did not finish");
-    PW_TRY(PW_CALL(stream_wait, job->route->staged, job->ready, 0));
-    size_t offset = 0;
-    for (const pw_range *piece = job->pieces; piece; piece = piece->next_piece) {
-        size_t end = pw_min(job->size, offset + piece->size);
-        for (char *host = (char *)piece->start; offset < end;) {
-            if (exiting)
-                return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "the process is exiting");
-            size_t size = slot_size ? pw_min(slot_size, end - offset) : end - offset;
-            PW_TRY(move_chunk(job, offset, host, size));
-            offset += size;
-            host += size;
-        }
-    }
-    return PW_CALL(event_record, job->done, job->route->staged);
-}
-
-static void announce(pw_job *job, pageweave_status status) {
-    pw_lock(&lock);
-    job->status = status;
-    snprintf(job->error, sizeof job->error, "%.127s", pageweave_last_error());
-    job->queued = true;
+static void end_stripe(pw_worker *self) {
+    self->current->ended = true;
+    self->current = NULL;
     pthread_cond_broadcast(&progress);
+}
+
+static void fail_stripe(pw_worker *self, const char *reason) {
+    pw_job *job = self->current->job;
+    job->failed = true;
+    snprintf(job->error, sizeof job->error, "%.127s", reason);
+    end_stripe(self);
+}
+
+/* Gives NULL if the stripe is over. Otherwise it stays until stop_touching. */
+static pw_stripe *start_touching(pw_worker *self) {
+    pw_lock(&lock);
+    if (self->current && exiting)
+        fail_stripe(self, "the process is exiting");
+    if (self->current && self->current->job->cancelled)
+        end_stripe(self);
+    pw_stripe *stripe = self->current;
+    self->touching = stripe;
+    pw_unlock(&lock);
+    return stripe;
+}
+
+static void stop_touching(pw_worker *self, bool queued, bool ended) {
+    pw_lock(&lock);
+    self->touching = false;
+    self->current->begun = true;
+    self->current->queued |= queued;
+    if (ended)
+        end_stripe(self);
+    else if (queued || self->current->job->cancelled)
+        pthread_cond_broadcast(&progress);
     pw_unlock(&lock);
 }
 
-static void run(pw_job *job) {
-    const pw_route *route = job->route;
-    pageweave_status status = pw_context_enter(route->context);
-    if (status != PAGEWEAVE_OK) {
-        announce(job, status);
-        return;
+/* The source may have been freed by now, so a chunk that cannot be waited for is lost. */
+static pageweave_status drain(pw_worker *self) {
+    pageweave_status status = PAGEWEAVE_OK;
+    for (int attempt = 0; self->undrained && attempt < WAIT_ATTEMPTS; attempt++) {
+        const pw_lane *lane = self->undrained;
+        status = attempt ? PW_WAIT(stream_synchronize, lane->stream)
+                         : PW_CALL(event_record, lane->drained, lane->stream);
+        if (status == PAGEWEAVE_OK && !attempt)
+            status = PW_WAIT(event_synchronize, lane->drained);
+        if (status == PAGEWEAVE_OK)
+            self->undrained = NULL;
     }
-    status = queue_chunks(job);
-    /* The driver does not promise to be done with pageable memory when it returns. */
-    if (!unsettled && (status != PAGEWEAVE_OK || !slot_size))
-        unsettled = route;
-    if (status != PAGEWEAVE_OK)
-        settle();
-    announce(job, status);
-
-    for (size_t i = 0; i < PW_RING_SLOTS; i++)
-        vacate(&slots[(next_slot + i) % PW_RING_SLOTS]);
-    settle();
-    pw_context_leave();
+    return status;
 }
 
-static void *work(void *unused) {
+static size_t chunk_size(const pw_task *task) {
+    return pw_min(task->chunk_size, task->size - task->offset);
+}
+
+/* Between the pieces and the slot, or with no slot between the pieces and the device. */
+static pageweave_status move_pieces(pw_task *task, const pw_job *job) {
+    for (size_t done = 0, size = 0; done < chunk_size(task); done += size) {
+        size_t offset = task->offset + done;
+        for (; offset >= task->piece_offset + task->piece->size;
+             task->piece = task->piece->next_piece)
+            task->piece_offset += task->piece->size;
+        char *host = (char *)task->piece->start + (offset - task->piece_offset);
+        size = pw_min(chunk_size(task) - done, task->piece_offset + task->piece->size - offset);
+        if (!task->slot)
+            PW_TRY(pw_channel_copy(task->channel, job->device_address + offset, host, size,
+                                   task->lane->stream));
+        else if (task->channel->direction == PW_TO_HOST)
+            memcpy(host, task->slot + done, size);
+        else
+            memcpy(task->slot + done, host, size);
+    }
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status queue_chunk(pw_task *task, const pw_stripe *stripe, bool last) {
+    const pw_job *job = stripe->job;
+    task->worker->undrained = task->lane;
+    if (!task->slot) {
+        /* The driver does not promise to be done with pageable memory when it returns. */
+        pageweave_status status = move_pieces(task, job), drained = drain(task->worker);
+        PW_TRY(status);
+        PW_TRY(drained);
+    } else {
+        if (task->channel->direction == PW_TO_DEVICE)
+            move_pieces(task, job);
+        PW_TRY(pw_channel_copy(task->channel, job->device_address + task->offset, task->slot,
+                               chunk_size(task), task->lane->stream));
+    }
+    return last ? PW_CALL(event_record, stripe->done->handle, task->lane->stream) : PAGEWEAVE_OK;
+}
+
+static pageweave_status move_stripe(pw_task *task, CUevent ready) {
+    pw_worker *self = task->worker;
+    PW_TRY(drain(self));
+    /* A cancellation may have recycled the event, which makes the wait longer at worst. */
+    PW_TRY(PW_CALL(stream_wait, task->lane->stream, ready, 0));
+    if (!task->slot) {
+        /* The copy itself would wait for it, and keep a cancellation waiting too. */
+        self->undrained = task->lane;
+        PW_TRY(drain(self));
+    }
+    bool ends_in_slot = task->slot && task->channel->direction == PW_TO_HOST;
+    for (pw_stripe *stripe = NULL; (stripe = start_touching(self)); task->offset += task->stride) {
+        bool last = task->offset + task->stride >= task->size;
+        pageweave_status status = queue_chunk(task, stripe, last);
+        bool queued = last && status == PAGEWEAVE_OK;
+        stop_touching(self, queued, queued && !ends_in_slot);
+        PW_TRY(status);
+        PW_TRY(drain(self));
+        if (ends_in_slot && (stripe = start_touching(self))) {
+            move_pieces(task, stripe->job);
+            stop_touching(self, false, last);
+        }
+    }
+    return PAGEWEAVE_OK;
+}
+
+static size_t worker_count(pw_ring ring) {
+    size_t good = ring.size / PW_DIRECTIONS / GOOD_SLOT;
+    return ring.size ? pw_min(pw_max(good, FEWEST_WORKERS), PW_WORKERS) : 1;
+}
+
+static pw_task task_of(pw_stripe *stripe) {
+    const pw_job *job = stripe->job;
+    pw_direction direction = job->channel->direction;
+    size_t index = (size_t)(stripe->worker - workers[direction]);
+    size_t slot = direction * worker_count(job->ring) + index;
+    return (pw_task){.worker = stripe->worker,
+                     .channel = job->channel,
+                     .lane = &job->channel->lanes[index],
+                     .slot = job->ring.size ? job->ring.memory + slot * job->chunk_size : NULL,
+                     .offset = (size_t)(stripe - job->stripes) * job->chunk_size,
+                     .chunk_size = job->chunk_size,
+                     .stride = job->stripe_count * job->chunk_size,
+                     .size = job->size,
+                     .piece = job->pieces};
+}
+
+static bool has_ended(const pw_job *job) {
+    bool ended = true;
+    for (size_t i = 0; i < job->stripe_count; i++)
+        ended &= job->stripes[i].ended;
+    return ended;
+}
+
+/* Releases the lock meanwhile. */
+static void serve(pw_worker *self) {
+    const pw_job *source = self->current->job->source;
+    while (self->current && source && !has_ended(source))
+        pw_await(&progress, &lock);
+    if (self->current && (exiting || (source && source->failed)))
+        fail_stripe(self, "an earlier copy to the host did not finish");
+    if (!self->current)
+        return;
+    pw_task task = task_of(self->current);
+    CUevent ready = self->current->job->ready;
+    working++;
+    pw_unlock(&lock);
+    pageweave_status status = pw_context_enter(task.channel->context);
+    if (status == PAGEWEAVE_OK) {
+        status = move_stripe(&task, ready);
+        pw_context_leave();
+    }
+    pw_lock(&lock);
+    if (status != PAGEWEAVE_OK && self->current)
+        fail_stripe(self, pageweave_last_error());
+    working--;
+    pthread_cond_broadcast(&progress);
+}
+
+static void *work(void *worker) {
+    pw_worker *self = worker;
+    pw_capture_relax();
     pw_lock(&lock);
     for (;;) {
-        while (!first_job)
-            pw_await(&work_added, &lock);
-        pw_job *job = first_job;
-        first_job = job->next;
-        if (!first_job)
-            job_end = &first_job;
-        jobs_started++;
-        pw_unlock(&lock);
-        if (exiting)
-            announce(job, PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "the process is exiting"));
-        else
-            run(job);
-        pw_lock(&lock);
-        jobs_ended++;
-        pthread_cond_broadcast(&progress);
+        while (!self->first)
+            pw_await(&self->work_added, &lock);
+        self->current = self->first;
+        self->first = self->first->next;
+        serve(self);
     }
-    return unused;
+    return NULL;
 }
 
-/* Gets the worker out of the driver before that is torn down, unless the card is stuck. */
+/* Gets the workers out of the driver before that is torn down, unless the card is stuck. */
 static void stop_at_exit(void) {
     if (pw_forked)
         return;
     struct timespec deadline;
     clock_gettime(CLOCK_REALTIME, &deadline);
     deadline.tv_sec += EXIT_PATIENCE_SECONDS;
-    exiting = true;
     pw_lock(&lock);
-    while (jobs_ended < jobs_started && !pthread_cond_timedwait(&progress, &lock.mutex, &deadline))
+    exiting = true;
+    while (working && !pthread_cond_timedwait(&progress, &lock.mutex, &deadline))
         continue;
     pw_unlock(&lock);
 }
 
-static pageweave_status start(void) {
-    int error = pw_thread_start("pageweave copy", work);
-    if (error)
-        return PW_FAIL(PAGEWEAVE_OUT_OF_HOST_MEMORY, "the copying thread cannot start: %s",
-                       strerror(error));
-    atexit(stop_at_exit);
-    running = true;
+static void watch_for_exit(void) { atexit(stop_at_exit); }
+
+static pageweave_status start(pw_worker *worker) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    if (worker->started)
+        return PAGEWEAVE_OK;
+    pthread_once(&once, watch_for_exit);
+    pthread_cond_init(&worker->work_added, NULL);
+    int error = pw_thread_start("pageweave copy", work, worker);
+    worker->started = !error;
+    return error ? PW_FAIL(PAGEWEAVE_OUT_OF_HOST_MEMORY, "a copying thread cannot start: %s",
+                           strerror(error))
+                 : PAGEWEAVE_OK;
+}
+
+/* Each job begins where the last one ended, so that small ones spread over the workers too. */
+static pageweave_status deal(pw_job *job, size_t count) {
+    static size_t turns[PW_DIRECTIONS];
+    pw_direction direction = job->channel->direction;
+    size_t crew = worker_count(job->ring);
+    for (size_t i = 0; i < crew; i++)
+        PW_TRY(start(&workers[direction][i]));
+    job->stripe_count = count;
+    for (pw_stripe *stripe = job->stripes; stripe < job->stripes + count; stripe++) {
+        pw_worker *worker = &workers[direction][turns[direction]++ % crew];
+        *stripe = (pw_stripe){.job = job, .worker = worker, .done = stripe->done};
+        *(worker->first ? &worker->last->next : &worker->first) = stripe;
+        worker->last = stripe;
+        pthread_cond_signal(&worker->work_added);
+    }
     return PAGEWEAVE_OK;
 }
 
-void pw_worker_open(char *ring, size_t ring_bytes) {
-    slot_size = ring_bytes / PW_RING_SLOTS;
-    for (size_t i = 0; slot_size && i < PW_RING_SLOTS; i++)
-        slots[i].memory = ring + i * slot_size;
-}
-
-pageweave_status pw_worker_submit(pw_job *job) {
+pageweave_status pw_job_submit(pw_job *job) {
+    size_t crew = worker_count(job->ring);
+    job->stripe_count = 0;
+    job->failed = job->cancelled = false;
+    job->chunk_size = job->ring.size ? job->ring.size / PW_DIRECTIONS / crew : CHUNK_WITHOUT_RING;
+    size_t count = pw_min(crew, (job->size + job->chunk_size - 1) / job->chunk_size);
+    PW_TRY(pw_channel_add_lanes(job->channel, crew));
+    for (size_t i = 0; i < count; i++)
+        PW_TRY(pw_event_need(job->channel->context, &job->stripes[i].done));
     pw_lock(&lock);
-    pageweave_status status = running ? PAGEWEAVE_OK : start();
-    if (status == PAGEWEAVE_OK) {
-        *job_end = job;
-        job_end = &job->next;
-        pthread_cond_signal(&work_added);
-    }
+    pageweave_status status = deal(job, count);
     pw_unlock(&lock);
     return status;
 }
 
+static bool is_queued(const pw_job *job) {
+    bool queued = true;
+    for (size_t i = 0; i < job->stripe_count; i++)
+        queued &= job->stripes[i].queued;
+    return queued;
+}
+
 bool pw_job_is_queued(const pw_job *job) {
     pw_lock(&lock);
-    bool queued = job->queued;
+    bool queued = is_queued(job);
     pw_unlock(&lock);
     return queued;
 }
@@ -204,25 +309,48 @@ static int64_t nanoseconds(void) {
 
 pageweave_status pw_job_wait(pw_job *job) {
     pw_lock(&lock);
-    if (!job->queued) {
+    while (!is_queued(job) && !job->failed) {
         int64_t began = nanoseconds();
-        while (!job->queued)
-            pw_await(&progress, &lock);
+        pw_await(&progress, &lock);
         stalled += nanoseconds() - began;
     }
+    pageweave_status status =
+        job->failed ? PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "%s", job->error) : PAGEWEAVE_OK;
     pw_unlock(&lock);
-    return job->status == PAGEWEAVE_OK ? PAGEWEAVE_OK
-                                       : PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "%s", job->error);
+    return status;
 }
 
-void pw_worker_catch_up(void) {
-    pw_lock(&lock);
-    for (uint64_t started = jobs_started; jobs_ended < started;)
+static void withdraw(pw_stripe *stripe) {
+    pw_worker *worker = stripe->worker;
+    while (worker->current == stripe && worker->touching)
         pw_await(&progress, &lock);
+    if (worker->current == stripe)
+        end_stripe(worker);
+    if (stripe->ended)
+        return;
+    pw_stripe **link = &worker->first, *before = NULL;
+    for (; *link != stripe; link = &before->next)
+        before = *link;
+    *link = stripe->next;
+    if (worker->last == stripe)
+        worker->last = before;
+    stripe->ended = true;
+}
+
+void pw_job_cancel(pw_job *job) {
+    pw_lock(&lock);
+    job->cancelled = true;
+    for (size_t i = 0; i < job->stripe_count; i++)
+        withdraw(&job->stripes[i]);
     pw_unlock(&lock);
 }
 
-int64_t pw_worker_stalled_nanoseconds(void) {
+CUstream pw_stripe_stream(const pw_stripe *stripe) {
+    const pw_channel *channel = stripe->job->channel;
+    return channel->lanes[stripe->worker - workers[channel->direction]].stream;
+}
+
+int64_t pw_staging_stalled_nanoseconds(void) {
     pw_lock(&lock);
     int64_t total = stalled;
     pw_unlock(&lock);

@@ -1,39 +1,51 @@
-/* The thread that moves data between devices and pageable memory, in chunks through the pinned
- * ring, so that the training thread need not. It does one job at a time, in order. */
+/* The threads that move data between devices and pageable memory, so that the training thread need
+ * not. Each has a slot of the pinned ring, and serves one direction.
+ *
+ * A job is cut into chunks of a slot's size, which are dealt out in turn. One worker's share is a
+ * stripe. With no ring there is one worker each way, and the driver does the staging. */
 #pragma once
 
 #include "offload/copy/channel.h"
+#include "offload/host/pool.h"
+
+typedef struct pw_stripe {
+    struct pw_job *job;
+    struct pw_worker *worker;
+    struct pw_stripe *next; /* in the worker's queue */
+    pw_event *done;
+    bool begun; /* something of it may be on the worker's stream */
+    /* All of it is, with `done` behind it. Before, a wait for that event would be a no-op. */
+    bool queued;
+    bool ended; /* the worker will not look at the job again */
+} pw_stripe;
 
 typedef struct pw_job {
-    const pw_route *route;
-    bool outward;
+    pw_channel *channel;
     uintptr_t device_address;
     size_t size;
     const pw_range *pieces;
-    CUevent ready, done; /* the copy follows the first; the second follows the copy */
+    pw_ring ring;
+    CUevent ready;               /* that the copy follows */
+    const struct pw_job *source; /* that wrote the pieces, for a job that reads them */
 
-    /* Once `queued`, the worker no longer reads the job, and `done` may be waited on. Before,
-     * that wait would be a no-op. */
-    bool queued;
-    pageweave_status status;
+    pw_stripe stripes[PW_WORKERS];
+    size_t stripe_count, chunk_size;
+    bool failed, cancelled;
     char error[128];
-    struct pw_job *next;
 } pw_job;
 
-/* Before the first job. A ring of size 0 leaves the staging to the driver. */
-void pw_worker_open(char *ring, size_t ring_bytes);
+/* Needs the context entered. The stripes keep their events, for the caller to put back. */
+pageweave_status pw_job_submit(pw_job *job);
 
-pageweave_status pw_worker_submit(pw_job *job);
 bool pw_job_is_queued(const pw_job *job);
 
-/* Returns once the job's last chunk is queued on the card, or it has failed and stopped. */
+/* Returns once the job's last chunk is queued on the card, or it has failed. */
 pageweave_status pw_job_wait(pw_job *job);
 
-/* Returns once no job that is already queued touches pageable memory any more. */
-void pw_worker_catch_up(void);
+/* Afterwards no worker touches the job, its pieces or its stripes, and what has been queued is all
+ * that will be. It waits for a chunk's memcpy at most, never for the GPU's other work. */
+void pw_job_cancel(pw_job *job);
 
-int64_t pw_worker_stalled_nanoseconds(void);
+CUstream pw_stripe_stream(const pw_stripe *stripe);
 
-/* One copy between the device and memory at `host`. Expects the context entered. */
-pageweave_status pw_copy(bool outward, uintptr_t device_address, uintptr_t host, size_t size,
-                         CUstream stream);
+int64_t pw_staging_stalled_nanoseconds(void);

@@ -1,8 +1,6 @@
 #include "offload/copy/store.h"
 
-#include "offload/copy/staging.h"
 #include "offload/host/machine.h"
-#include "offload/host/pool.h"
 
 #define SMALLEST_SLAB PW_MIB
 #define LARGEST_SLAB (256 * PW_MIB)
@@ -10,36 +8,69 @@
 typedef struct slab {
     pw_range *first;
     size_t size;
-    pw_route *route; /* NULL if pageable */
+    const pw_channel *channels; /* NULL if pageable */
     struct slab *next;
 } slab;
 
 static pw_mutex lock = PW_MUTEX(PW_RANK_STORE);
+static const pw_options *options;
 static pw_free_list records;
 static slab *slabs;
-static pw_holes pageable;
+static pw_holes pinned[PW_MAX_DEVICES], pageable;
+static pw_ring ring;
 static size_t committed;      /* the ring, the slabs, and those being leased */
 static size_t left_to_others; /* of the pinned budget: for data loaders, and for overflow */
 static pageweave_offload_stats stats;
 
-void pw_store_open(const pw_options *options, size_t ring_bytes) {
-    size_t host_limit = pw_min(pw_host_limit(options), PW_LARGEST_REQUEST);
-    size_t for_loaders = pw_min(pw_pinned_limit(options) / 8, 64 * PW_MIB);
+static void lock_store(const pw_options *fixed) {
     pw_lock(&lock);
-    committed = ring_bytes;
+    if (options || !fixed)
+        return;
+    options = fixed;
+    size_t for_loaders = pw_min(pw_pinned_limit(options) / 8, 64 * PW_MIB);
     left_to_others = for_loaders + pw_min(options->overflow, PW_LARGEST_REQUEST);
-    stats.ring_bytes = (int64_t)ring_bytes;
-    stats.host_limit = (int64_t)host_limit;
-    pw_unlock(&lock);
-}
-
-static pw_holes *holes_of(pw_route *route) { return route ? &route->pinned : &pageable; }
-
-static pageweave_counter *held(const pw_route *route) {
-    return route ? &stats.pinned_bytes : &stats.pageable_bytes;
+    stats.host_limit = (int64_t)pw_min(pw_host_limit(options), PW_LARGEST_REQUEST);
 }
 
 static size_t room(void) { return pw_excess((size_t)stats.host_limit, committed); }
+
+/* Releases the lock meanwhile. */
+static pageweave_status pin_ring(void) {
+    size_t most = pw_min(room(), pw_ring_limit((size_t)stats.host_limit));
+    pw_ring found = {0};
+    pw_unlock(&lock);
+    pageweave_status status = pw_host_ring(most, &found);
+    pw_lock(&lock);
+    if (ring.size || !found.size || found.size > room())
+        return status;
+    ring = found;
+    committed += ring.size;
+    stats.ring_bytes = (int64_t)ring.size;
+    if (options->verbose)
+        pw_say("offload: a ring of %s", PW_SIZE(ring.size));
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_store_ring(pw_ring *current) {
+    const pw_options *fixed = NULL;
+    PW_TRY(pw_options_fix(&fixed));
+    lock_store(fixed);
+    pageweave_status status = ring.size ? PAGEWEAVE_OK : pin_ring();
+    *current = ring;
+    pw_unlock(&lock);
+    if (status == PAGEWEAVE_OK && !current->size && fixed->host_limit)
+        PW_SAY_ONCE("no memory could be pinned for offload, so its copies are slower; they still "
+                    "run beside the training thread");
+    return status;
+}
+
+static pw_holes *holes_of(const pw_channel *channels) {
+    return channels ? &pinned[channels->context->ordinal] : &pageable;
+}
+
+static pageweave_counter *reserved(const pw_channel *channels) {
+    return channels ? &stats.pinned_bytes : &stats.pageable_bytes;
+}
 
 /* A power of two, which neither pool rounds. It exceeds the shortfall by little of the whole. */
 static size_t slab_size(size_t shortfall, size_t most) {
@@ -50,58 +81,117 @@ static size_t slab_size(size_t shortfall, size_t most) {
 }
 
 static void enlist(slab *added) {
-    pw_holes_give(&records, holes_of(added->route), added->first, 0);
+    pw_holes_give(&records, holes_of(added->channels), added->first, 0);
     added->next = slabs;
     slabs = added;
 }
 
-/* Releases the lock meanwhile. */
-static bool add_slab(pw_route *route, size_t size) {
+static void forget(slab *gone) {
+    committed -= gone->size;
+    pw_free_list_put(&records, gone->first);
+    free(gone);
+}
+
+/* This and those that follow release the lock meanwhile. */
+static bool add_slab(const pw_channel *channels, size_t size) {
     slab *added = malloc(sizeof *added);
     if (!added || !pw_ranges_reserve(&records, 1)) {
         free(added);
         return false;
     }
-    *added = (slab){.first = pw_free_list_take(&records), .size = size, .route = route};
+    *added = (slab){.first = pw_free_list_take(&records), .size = size, .channels = channels};
     void *memory = NULL;
     committed += size;
     pw_unlock(&lock);
-    pw_host_allocate(route ? PW_PIN_IF_ROOM : PW_UNPINNED, size, &memory);
+    pw_host_allocate(channels ? PW_PIN_IF_ROOM : PW_UNPINNED, size, &memory);
     pw_lock(&lock);
-    if (!memory) {
-        committed -= size;
-        pw_free_list_put(&records, added->first);
-        free(added);
-        return false;
-    }
     *added->first = (pw_range){.start = (uintptr_t)memory, .size = size, .span = added};
-    enlist(added);
-    pw_count_up(held(route), size);
-    return true;
+    pw_count_up(reserved(channels), memory ? size : 0);
+    (memory ? enlist : forget)(added);
+    return memory;
 }
 
-static pageweave_status make_room(pw_route *route, size_t size) {
-    size_t largest_pin = SIZE_MAX, shortfall = 0;
-    while ((shortfall = pw_excess(size, route->pinned.bytes + pageable.bytes))) {
+/* Takes empty slabs out of use, until they hold `bytes`. */
+static slab *delist_empty(bool only_pageable, size_t bytes) {
+    slab *empty = NULL;
+    for (slab **link = &slabs; *link && bytes;) {
+        slab *each = *link;
+        if (!each->first->holes || !pw_range_fills_span(each->first) ||
+            (only_pageable && each->channels)) {
+            link = &each->next;
+            continue;
+        }
+        *link = each->next;
+        pw_holes_carve(&records, each->first, each->first->start, each->size);
+        bytes = pw_excess(bytes, each->size);
+        each->next = empty;
+        empty = each;
+    }
+    return empty;
+}
+
+static pageweave_status give_back(const slab *empty) {
+    for (pw_direction each = 0; empty->channels && each < PW_DIRECTIONS; each++) {
+        PW_TRY(pw_context_enter(empty->channels->context));
+        pageweave_status status = PW_WAIT(stream_synchronize, empty->channels[each].direct);
+        pw_context_leave();
+        PW_TRY(status);
+    }
+    return pw_host_release((void *)empty->first->start);
+}
+
+static pageweave_status give_back_all(slab *empty) {
+    pageweave_status status = PAGEWEAVE_OK;
+    for (slab *next = NULL; empty; empty = next) {
+        next = empty->next;
+        pw_unlock(&lock);
+        if (status == PAGEWEAVE_OK)
+            status = give_back(empty);
+        pw_lock(&lock);
+        pw_count_down(reserved(empty->channels), status == PAGEWEAVE_OK ? empty->size : 0);
+        (status == PAGEWEAVE_OK ? forget : enlist)(empty);
+    }
+    return status;
+}
+
+/* Pins as much of the shortfall as the budget allows. Pageable slabs date from a time when it
+ * allowed less, so each new slab replaces as much of those as is empty. */
+static void grow_pinned(const pw_channel *channels, size_t size) {
+    size_t largest = LARGEST_SLAB, shortfall = 0;
+    while ((shortfall = pw_excess(size, holes_of(channels)->bytes))) {
+        size_t allowed = pw_host_pinned_room(left_to_others + SMALLEST_SLAB);
+        size_t most = pw_min(largest, pw_excess(allowed, left_to_others));
+        if (most < SMALLEST_SLAB)
+            return;
+        size_t wanted = slab_size(shortfall, most);
+        slab *replaced = delist_empty(true, wanted);
+        if (replaced) {
+            give_back_all(replaced);
+            pw_unlock(&lock);
+            pw_host_shed_pageable();
+            pw_lock(&lock);
+        }
+        wanted = slab_size(shortfall, pw_min(most, room()));
+        if (wanted < PW_ALIGNMENT)
+            return;
+        if (!add_slab(channels, wanted))
+            largest = wanted / 2;
+    }
+}
+
+static pageweave_status make_room(const pw_channel *channels, size_t size) {
+    for (bool pinned_first = true;; pinned_first = false) {
+        size_t shortfall = pw_excess(size, holes_of(channels)->bytes + pageable.bytes);
         if (pw_round_up(shortfall, PW_ALIGNMENT) > room())
             return PW_FAIL(PAGEWEAVE_OUT_OF_HOST_MEMORY, "host_limit (%s) has been reached",
                            PW_SIZE(stats.host_limit));
-        pw_unlock(&lock);
-        size_t pinnable =
-            pw_min(largest_pin,
-                   pw_excess(pw_host_pinned_room(left_to_others + SMALLEST_SLAB), left_to_others));
-        pw_lock(&lock);
-
-        bool pinned = pinnable >= SMALLEST_SLAB;
-        size_t wanted = slab_size(shortfall, pinned ? pw_min(room(), pinnable) : room());
-        if (wanted < PW_ALIGNMENT || add_slab(pinned ? route : NULL, wanted))
-            continue;
-        if (!pinned)
+        if (pinned_first)
+            grow_pinned(channels, size);
+        else if (!shortfall) /* Only the last piece of each tier splits a hole. */
+            return pw_ranges_reserve(&records, PW_TIERS) ? PAGEWEAVE_OK : PW_NO_METADATA();
+        else if (!add_slab(NULL, slab_size(shortfall, room())))
             return PW_FAIL(PAGEWEAVE_OUT_OF_HOST_MEMORY, "the host has no more memory");
-        largest_pin = wanted / 2;
     }
-    /* Only the last piece of each tier splits a hole. */
-    return pw_ranges_reserve(&records, PW_TIERS) ? PAGEWEAVE_OK : PW_NO_METADATA();
 }
 
 static pw_range *take_pieces(pw_holes *holes, size_t size) {
@@ -115,89 +205,47 @@ static pw_range *take_pieces(pw_holes *holes, size_t size) {
     return first;
 }
 
-pageweave_status pw_store_take(pw_route *route, size_t size, pw_lodging *lodging) {
+pageweave_status pw_store_take(const pw_channel *channels, size_t size, pw_placement *placement) {
     size_t rounded = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT);
     pw_lock(&lock);
-    pageweave_status status = make_room(route, rounded);
+    PW_ASSERT(options);
+    pageweave_status status = make_room(channels, rounded);
     if (status == PAGEWEAVE_OK) {
-        size_t pinned = pw_min(rounded, route->pinned.bytes);
-        lodging->pieces[PW_PINNED] = take_pieces(&route->pinned, pinned);
-        lodging->pieces[PW_PAGEABLE] = take_pieces(&pageable, rounded - pinned);
-        lodging->bytes[PW_PINNED] = pw_min(pinned, size);
-        lodging->bytes[PW_PAGEABLE] = pw_excess(size, pinned);
+        size_t in_pinned = pw_min(rounded, holes_of(channels)->bytes);
+        placement->pieces[PW_PINNED] = take_pieces(holes_of(channels), in_pinned);
+        placement->pieces[PW_PAGEABLE] = take_pieces(&pageable, rounded - in_pinned);
+        placement->bytes[PW_PINNED] = pw_min(in_pinned, size);
+        placement->bytes[PW_PAGEABLE] = pw_excess(size, in_pinned);
         pw_count_up(&stats.stored_bytes, rounded);
     }
     pw_unlock(&lock);
     return status;
 }
 
-void pw_store_give(pw_lodging *lodging) {
+void pw_store_give(const pw_placement *placement) {
     pw_lock(&lock);
     for (pw_tier tier = PW_PINNED; tier < PW_TIERS; tier++) {
-        for (pw_range *piece = lodging->pieces[tier], *next = NULL; piece; piece = next) {
+        for (pw_range *piece = placement->pieces[tier], *next = NULL; piece; piece = next) {
             next = piece->next_piece;
             pw_count_down(&stats.stored_bytes, piece->size);
-            pw_holes_give(&records, holes_of(((slab *)piece->span)->route), piece, 0);
+            pw_holes_give(&records, holes_of(((slab *)piece->span)->channels), piece, 0);
         }
     }
     pw_unlock(&lock);
-    *lodging = (pw_lodging){0};
-}
-
-static slab *delist_empty(void) {
-    slab *empty = NULL;
-    for (slab **link = &slabs; *link;) {
-        slab *each = *link;
-        if (!each->first->holes || !pw_range_fills_span(each->first)) {
-            link = &each->next;
-            continue;
-        }
-        *link = each->next;
-        pw_holes_carve(&records, each->first, each->first->start, each->size);
-        each->next = empty;
-        empty = each;
-    }
-    return empty;
-}
-
-static pageweave_status give_back(const slab *empty) {
-    if (empty->route) {
-        PW_TRY(pw_context_enter(empty->route->context));
-        pageweave_status status = PW_WAIT(stream_synchronize, empty->route->direct);
-        pw_context_leave();
-        PW_TRY(status);
-    } else {
-        pw_worker_catch_up();
-    }
-    return pw_host_release((void *)empty->first->start);
 }
 
 pageweave_status pw_store_trim(void) {
-    pageweave_status status = PAGEWEAVE_OK;
     pw_lock(&lock);
-    for (slab *empty = delist_empty(), *next = NULL; empty; empty = next) {
-        next = empty->next;
-        pw_unlock(&lock);
-        if (status == PAGEWEAVE_OK)
-            status = give_back(empty);
-        pw_lock(&lock);
-        if (status != PAGEWEAVE_OK) {
-            enlist(empty);
-            continue;
-        }
-        committed -= empty->size;
-        pw_count_down(held(empty->route), empty->size);
-        pw_free_list_put(&records, empty->first);
-        free(empty);
-    }
+    pageweave_status status = give_back_all(delist_empty(false, SIZE_MAX));
     pw_unlock(&lock);
     return status;
 }
 
-void pw_store_stats(pageweave_offload_stats *copy) {
-    pw_lock(&lock);
-    *copy = stats;
+pageweave_offload_stats pw_store_stats(void) {
+    lock_store(pw_options_if_fixed());
+    pageweave_offload_stats copy = stats;
     pw_unlock(&lock);
+    return copy;
 }
 
 static pageweave_status validate(void) {

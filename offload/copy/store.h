@@ -1,30 +1,30 @@
-/* Where parcels lie on the host: slabs leased from the pool, pinned while its budget lasts.
+/* Where host copies lie: slabs leased from the pool, pinned while its budget lasts.
  *
- * A parcel may lie in many pieces, so the store does not fragment. It holds at most the most that
- * was ever stored at once, plus one slab. */
+ * A copy may lie in many pieces, so the store does not fragment. It reserves at most the most that
+ * was ever stored at once, plus one slab. A pinned slab serves one device, whose channels' streams
+ * order every reuse of it. */
 #pragma once
 
-#include "allocator/base/options.h"
 #include "offload/copy/channel.h"
-#include "offload/host/chunks.h"
+#include "offload/host/pool.h"
 
 /* The first bytes of the data lie in the pinned pieces, and the rest in the pageable ones. */
 typedef struct {
     pw_range *pieces[PW_TIERS];
     size_t bytes[PW_TIERS];
-} pw_lodging;
+} pw_placement;
 
-/* Before the first use. The ring counts against host_limit. */
-void pw_store_open(const pw_options *options, size_t ring_bytes);
+/* The staging ring, which counts against host_limit. While there is none, each call tries anew. */
+pageweave_status pw_store_ring(pw_ring *ring);
 
-pageweave_status pw_store_take(pw_route *route, size_t size, pw_lodging *lodging);
+pageweave_status pw_store_take(const pw_channel *channels, size_t size, pw_placement *placement);
 
-/* Copies that have been queued on the route, or given to the worker, may still be running. */
-void pw_store_give(pw_lodging *lodging);
+/* Transfers on the direct streams may still be running. No worker may touch the pieces. */
+void pw_store_give(const pw_placement *placement);
 
-/* Waits for such copies, then returns empty slabs to the pool. */
+/* Waits for such transfers, then returns empty slabs to the pool. */
 pageweave_status pw_store_trim(void);
 
-/* Fills in the figures about memory. */
-void pw_store_stats(pageweave_offload_stats *stats);
+/* Gives the figures about memory, and zeros for the rest. */
+pageweave_offload_stats pw_store_stats(void);
 pageweave_status pw_store_validate(void);

@@ -18,31 +18,22 @@ static void count(const pageweave_block_info *info, const void *pointer, bool ma
     pw_unlock(&device->lock);
 }
 
-static pageweave_status charge(size_t size, size_t budget) {
+static pageweave_status charge(size_t size, size_t budget, pw_overflow_refusal *refusal) {
     pw_lock(&lock);
-    size_t used = in_use;
-    bool fits = size <= budget - used;
+    *refusal = (pw_overflow_refusal){PW_OVER_BUDGET, in_use};
+    bool fits = size <= budget - in_use;
     in_use += fits ? size : 0;
     pw_unlock(&lock);
-    return fits ? PAGEWEAVE_OK
-                : PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
-                          "overflow (%s, with %s in use) ran out too. Raise it to at least %s.",
-                          PW_SIZE(budget), PW_SIZE(used), PW_SIZE(used + size));
+    return fits ? PAGEWEAVE_OK : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
 }
 
-static pageweave_status lease(size_t size, void **pointer) {
+static pageweave_status lease(size_t size, void **pointer, pw_overflow_refusal *refusal) {
+    refusal->reason = PW_NOT_PINNED;
     PW_TRY(pw_host_allocate(PW_MUST_PIN, size, pointer));
-    if (*pointer)
-        return PAGEWEAVE_OK;
-    pageweave_host_stats host = pw_host_stats();
-    if (host.refused_pins)
-        return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
-                       "overflow needs pinned memory, and with %s pinned the driver refused more.",
-                       PW_SIZE(host.pinned_bytes.current));
-    return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
-                   "overflow counts against pinned_limit (%s, with %s pinned), which ran out. "
-                   "Raise it, if the host has the RAM.",
-                   PW_SIZE(host.pinned_limit), PW_SIZE(host.pinned_bytes.current));
+    if (!*pointer)
+        return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+    refusal->reason = PW_NOT_ADDRESSABLE;
+    return PAGEWEAVE_OK;
 }
 
 static pageweave_status adopt(const pw_device *device, void *pointer, pageweave_block_info info,
@@ -53,8 +44,7 @@ static pageweave_status adopt(const pw_device *device, void *pointer, pageweave_
     pw_context_leave();
     PW_TRY(status);
     if (mapped != (uintptr_t)pointer)
-        return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
-                       "overflow cannot help: this card does not share the host's addresses.");
+        return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
     /* The block may be freed while its stream still uses it. */
     PW_TRY(pw_host_record_stream(pointer, info.device, info.stream, transient));
 
@@ -78,15 +68,16 @@ static void refund(size_t size) {
 }
 
 pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream stream,
-                                      bool transient, void **pointer) {
+                                      bool transient, void **pointer,
+                                      pw_overflow_refusal *refusal) {
     pageweave_block_info info = {.requested = size,
                                  .size =
                                      pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
                                  .device = device->context->ordinal,
                                  .stream = pw_stream_canonical(stream),
                                  .overflowed = true};
-    PW_TRY(charge(info.size, device->options->overflow));
-    pageweave_status status = lease(info.size, pointer);
+    PW_TRY(charge(info.size, device->options->overflow, refusal));
+    pageweave_status status = lease(info.size, pointer, refusal);
     if (status == PAGEWEAVE_OK)
         status = adopt(device, *pointer, info, transient);
     if (status != PAGEWEAVE_OK) {

@@ -4,9 +4,14 @@
 
 #include "allocator/types.h"
 
-/* A refusal gives PAGEWEAVE_OUT_OF_DEVICE_MEMORY, and a last error that names the budget. */
+typedef struct {
+    enum { PW_NOT_ASKED, PW_OVER_BUDGET, PW_NOT_PINNED, PW_NOT_ADDRESSABLE } reason;
+    size_t in_use;
+} pw_overflow_refusal;
+
+/* A refusal gives PAGEWEAVE_OUT_OF_DEVICE_MEMORY, and sets no last error. */
 pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream stream,
-                                      bool transient, void **pointer);
+                                      bool transient, void **pointer, pw_overflow_refusal *refusal);
 
 /* Returns false for any other pointer. */
 bool pw_overflow_describe(const void *pointer, pageweave_block_info *info);

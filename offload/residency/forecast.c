@@ -2,43 +2,35 @@
 
 #include "allocator/device.h"
 
-/* Kept free, so that a copy has some time to end before its block is needed. */
-static size_t margin(const pw_forecast *forecast) {
-    return pw_min(128 * PW_MIB, forecast->capacity / 64);
-}
-
-static size_t in_use(const pw_forecast *forecast) {
-    pageweave_device_stats stats;
-    pageweave_get_device_stats(forecast->device, &stats, sizeof stats);
-    return (size_t)stats.allocated_bytes[PAGEWEAVE_ALL].current;
-}
-
-static void measure_capacity(pw_forecast *forecast) {
-    size_t largest = 0;
-    if (pageweave_largest_block(forecast->device, &largest) == PAGEWEAVE_OK)
-        forecast->capacity = pw_max(1, in_use(forecast) + largest);
-}
+/* For jobs whose steps are long, or have no backward pass to tell them apart. */
+enum { ROUNDS_UNTIL_STALE = 256 };
 
 pw_forecast pw_forecast_for(int device) {
     return (pw_forecast){.device = device, .last_excess = SIZE_MAX, .in_backward = true};
 }
 
-void pw_forecast_observe(pw_forecast *forecast, size_t away) {
-    pw_device *device = pw_device_peek(forecast->device);
-    if (!device)
+/* Measuring anew would not do: only a full card shows how much partly used pages waste. */
+static void follow_budget(pw_forecast *forecast, uint64_t round) {
+    size_t budget = 0;
+    forecast->checked = round;
+    if (pw_device_budget(forecast->device, &budget) != PAGEWEAVE_OK)
         return;
-    pw_lock(&device->lock);
-    forecast->demand = pw_max(forecast->demand, device->recent_peak + away);
-    device->recent_peak = 0;
-    pw_unlock(&device->lock);
+    forecast->capacity = pw_max(1, pw_excess(forecast->capacity + budget, forecast->budget));
+    forecast->quota = pw_excess(forecast->quota, pw_excess(budget, forecast->budget));
+    forecast->budget = budget;
 }
 
-void pw_forecast_forward(pw_forecast *forecast, size_t away) {
+void pw_forecast_observe(pw_forecast *forecast, size_t evicted) {
+    forecast->demand = pw_max(forecast->demand, pw_device_take_peak(forecast->device) + evicted);
+}
+
+void pw_forecast_forward(pw_forecast *forecast, size_t evicted, uint64_t round) {
     if (!forecast->in_backward)
         return;
     forecast->in_backward = false;
-    pw_forecast_observe(forecast, away);
+    pw_forecast_observe(forecast, evicted);
     if (forecast->capacity) {
+        follow_budget(forecast, round);
         /* The lesser of two steps, so that one long batch does not make the next one copy. */
         size_t excess = pw_excess(forecast->demand, forecast->capacity);
         forecast->quota = pw_min(excess, forecast->last_excess);
@@ -52,14 +44,22 @@ void pw_forecast_backward(pw_forecast *forecast) {
     forecast->quota = 0;
 }
 
-void pw_forecast_shortage(pw_forecast *forecast) { measure_capacity(forecast); }
-
-bool pw_forecast_wants_more(const pw_forecast *forecast, size_t leaving, size_t away) {
-    return forecast->capacity &&
-           (leaving + away < forecast->quota ||
-            in_use(forecast) + margin(forecast) > forecast->capacity + leaving);
+void pw_forecast_shortage(pw_forecast *forecast, uint64_t round) {
+    size_t largest = 0, budget = 0;
+    if (pageweave_largest_block(forecast->device, &largest) != PAGEWEAVE_OK ||
+        pw_device_budget(forecast->device, &budget) != PAGEWEAVE_OK)
+        return;
+    forecast->capacity = pw_max(1, pw_device_allocated(forecast->device) + largest);
+    forecast->budget = budget;
+    forecast->checked = round;
 }
 
-bool pw_forecast_has_room(const pw_forecast *forecast, size_t size) {
-    return in_use(forecast) + size + 2 * margin(forecast) <= forecast->capacity;
+pw_room pw_forecast_room(pw_forecast *forecast, uint64_t round) {
+    if (!forecast->capacity)
+        return (pw_room){0};
+    if (round - forecast->checked >= ROUNDS_UNTIL_STALE)
+        follow_budget(forecast, round);
+    return (pw_room){.capacity = forecast->capacity,
+                     .allocated = pw_device_allocated(forecast->device),
+                     .quota = forecast->quota};
 }

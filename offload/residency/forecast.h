@@ -1,30 +1,33 @@
-/* How much a step will have to spill, learned from the last ones, so that the copies can start
+/* How much a step will have to evict, learned from the last ones, so that the write-backs can start
  * early and overlap with compute. Until the card has once been short, it wants nothing moved.
  *
- * The ledger's lock guards it. `away` is what the ledger has on the host alone. */
+ * The capacity is only a hint. It follows what other processes take and give back.
+ *
+ * The manager's lock guards it. `evicted` is what the manager has of lazy buffers on the host. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
+#include "offload/residency/policy.h"
 
 typedef struct {
     int device;
-    size_t capacity;    /* what can be allocated with headroom free; 0 until a shortage */
+    size_t capacity;    /* as in pw_room */
+    size_t budget;      /* what the allocator could have reserved, when that was last right */
+    uint64_t checked;   /* the round of that */
     size_t demand;      /* the most that this step would have had on a card with room */
     size_t last_excess; /* of the step before, over capacity */
-    size_t quota;       /* to send from the start of this step's forward */
+    size_t quota;
     bool in_backward;
 } pw_forecast;
 
 pw_forecast pw_forecast_for(int device);
 
-/* Call just before `away` changes. */
-void pw_forecast_observe(pw_forecast *forecast, size_t away);
+/* Call just before `evicted` changes. */
+void pw_forecast_observe(pw_forecast *forecast, size_t evicted);
 
 /* The first forward after a backward begins a step. */
-void pw_forecast_forward(pw_forecast *forecast, size_t away);
+void pw_forecast_forward(pw_forecast *forecast, size_t evicted, uint64_t round);
 void pw_forecast_backward(pw_forecast *forecast);
-void pw_forecast_shortage(pw_forecast *forecast);
+void pw_forecast_shortage(pw_forecast *forecast, uint64_t round);
 
-bool pw_forecast_wants_more(const pw_forecast *forecast, size_t leaving, size_t away);
-bool pw_forecast_has_room(const pw_forecast *forecast, size_t size);
+/* All but the shortage. */
+pw_room pw_forecast_room(pw_forecast *forecast, uint64_t round);

@@ -1,7 +1,7 @@
 /* Fails each driver call of a scenario in turn, once and from then on; and so each host call. */
 #include <sys/wait.h>
 
-#include "tests/c/keeper.h"
+#include "tests/c/storage.h"
 
 enum { KEPT = 4, TENSORS = 5, HOST_FAULT = 0, NO_FAULT_FIRED = 77 };
 
@@ -20,7 +20,7 @@ typedef struct {
 /* What a scenario leaves, whose contents must have survived. */
 static void *kept[KEPT];
 static tensor tensors[TENSORS];
-static pageweave_ledger *ledger;
+static pageweave_manager *manager;
 static CUstream other;
 
 static bool succeeds(pageweave_status status) {
@@ -82,25 +82,46 @@ static void pin_and_overflow(void) {
     succeeds(pageweave_record_stream(kept[KEPT - 1], 0, other));
 }
 
-static void save_and_claim(pageweave_urgency urgency, size_t size) {
-    if (!succeeds(pageweave_ledger_open(&ledger, 0)))
+/* The second stream saves each tensor too, and is the first to acquire it. */
+static void save_and_acquire(pageweave_urgency urgency, size_t size, CUstream second) {
+    if (!succeeds(pageweave_manager_open(&manager, 0, &storage_owner, sizeof storage_owner)))
         return;
-    if (urgency == PAGEWEAVE_MOVE_WHEN_NEEDED)
-        pageweave_ledger_answer_shortages(ledger, answer_shortage);
-    for (size_t i = 0; i < TENSORS; i++) {
-        succeeds(save(&tensors[i], ledger, size, urgency, NULL));
-        pageweave_ledger_flush(ledger);
-        succeeds(run_errands(ledger, NULL));
+    for (tensor *each = tensors; each < tensors + TENSORS; each++) {
+        each->transient = (each - tensors) % 2;
+        if (succeeds(make(each, manager, size, second)))
+            for (int again = 0; again <= !!second; again++)
+                succeeds(
+                    save_again(each, (pageweave_save){.urgency = urgency}, again ? NULL : second));
+        if (urgency != PAGEWEAVE_MOVE_WHEN_NEEDED)
+            succeeds(pageweave_manager_flush(manager, NULL));
+        drop(each);
     }
     for (size_t i = TENSORS; i-- > 2;)
-        if (tensors[i].parcel && succeeds(claim(&tensors[i], ledger, NULL)))
+        if (tensors[i].buffer && succeeds(acquire(&tensors[i], second)))
             discard(&tensors[i]);
     succeeds(pageweave_host_empty_cache());
 }
 
-static void offload_and_restore(void) { save_and_claim(PAGEWEAVE_MOVE_NOW, 640 * KIB); }
+static void offload_and_restore(void) { save_and_acquire(PAGEWEAVE_MOVE_NOW, 640 * KIB, NULL); }
 
-static void spill(void) { save_and_claim(PAGEWEAVE_MOVE_WHEN_NEEDED, MIB); }
+static void spill(void) { save_and_acquire(PAGEWEAVE_MOVE_WHEN_NEEDED, MIB, NULL); }
+
+static void spill_on_two_streams(void) {
+    succeeds(pageweave_switch_stream(0, NULL, other));
+    save_and_acquire(PAGEWEAVE_MOVE_WHEN_NEEDED, MIB, other);
+}
+
+static void copy_without_a_manager(void) {
+    pageweave_host_copy *copy = NULL;
+    void *block = try_block(2 * MIB, 1, NULL);
+    if (block && succeeds(pageweave_write_back(&copy, block, 2 * MIB, 0, NULL)) &&
+        succeeds(pageweave_restore(copy, block, NULL)))
+        check_stamp(block, 2 * MIB, 1, NULL);
+    pageweave_discard(copy);
+    simgpu_fail(NULL, 0, false, 0);
+    DRIVER(cuCtxSynchronize());
+    OK(pageweave_release(block));
+}
 
 static const scenario scenarios[] = {
     {"memory:40M,data:sparse", "", grow_stitch_borrow_wait_and_trim},
@@ -111,6 +132,8 @@ static const scenario scenarios[] = {
     {"memory:8M", "pinned_limit:2M", offload_and_restore},
     {"memory:8M,pinned:0", "", offload_and_restore},
     {"memory:4M", "pinned_limit:2M,headroom:0", spill},
+    {"memory:4M", "headroom:0", spill_on_two_streams},
+    {"memory:8M", "pinned_limit:2M", copy_without_a_manager},
 };
 
 static void check_and_free_everything(void) {
@@ -119,9 +142,10 @@ static void check_and_free_everything(void) {
             check_stamp(kept[i], 4 * MIB, i, NULL);
         OK(pageweave_release(kept[i]));
     }
+    DRIVER(cuCtxSynchronize());
     for (tensor *each = tensors + TENSORS; each-- > tensors;) {
         /* A driver that goes on failing can lose a chunk in flight. That has to be said. */
-        if (each->parcel && claim(each, ledger, NULL) != PAGEWEAVE_OK)
+        if (each->buffer && acquire(each, NULL) != PAGEWEAVE_OK)
             CONTAINS(pageweave_last_error(), "did not finish");
         discard(each);
     }
@@ -132,7 +156,7 @@ static void check_and_free_everything(void) {
     OK(pageweave_host_empty_cache());
     ck_assert_int_eq(counter("held") + counter("mappings") + device_stats().views.current, 0);
     ck_assert_int_eq(host_stats().live_bytes.current + host_stats().pageable_bytes.current, 0);
-    ck_assert_int_le(counter("pinned"), offload_stats().ring_bytes ? MIB : 0);
+    ck_assert_int_le(counter("pinned"), 3 * offload_stats().ring_bytes);
     ck_assert_str_eq(simgpu_hazard(), "");
 }
 

@@ -7,7 +7,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include "tests/c/keeper.h"
+#include "tests/c/storage.h"
 
 static void free_twice(void *block) {
     pageweave_free(block, 0, 0, NULL);
@@ -100,14 +100,17 @@ END_TEST
 
 static atomic_bool stopping;
 static tensor inherited;
-static pageweave_ledger *inherited_ledger;
+static void *inherited_block;
+static pageweave_manager *inherited_manager;
+
+static pageweave_host_copy *inherited_copy;
 
 static void *hold_the_locks(void *unused) {
     tensor own = {0};
-    pageweave_ledger *ledger = new_ledger();
+    pageweave_manager *manager = new_manager();
     while (!stopping) {
         OK(pageweave_host_release(allocate_host(100)));
-        OK(save(&own, ledger, 4 * KIB, PAGEWEAVE_MOVE_NOW, NULL));
+        OK(save(&own, manager, 4 * KIB, PAGEWEAVE_MOVE_NOW, NULL));
         discard(&own);
         OK(pageweave_configure("", NULL, 0));
     }
@@ -118,34 +121,42 @@ static void use_everything_in_the_child(void *host_block) {
     void *block = NULL;
     char text[4096];
     pageweave_offload_mode mode = 0;
+    pageweave_parcel *parcel = (pageweave_parcel *)inherited.buffer;
     alarm(20);
-    bool refused = pageweave_allocate(&block, 1, 0, NULL, 0) &&
-                   pageweave_host_allocate(&block, 1) &&
-                   pageweave_record_stream(inherited.block, 0, NULL) &&
-                   pageweave_host_record_stream(host_block, 0, NULL) &&
-                   pageweave_describe(inherited.block, &(pageweave_block_info){0}, 8) &&
-                   pageweave_ledger_open(&(pageweave_ledger *){NULL}, 0) &&
-                   pageweave_parcel_save(inherited.parcel, 0, 0, 0) &&
-                   pageweave_parcel_send(inherited.parcel, NULL, NULL) &&
-                   pageweave_parcel_release(inherited.parcel) &&
-                   pageweave_parcel_fetch(inherited.parcel, NULL, NULL) &&
-                   pageweave_parcel_claim(inherited.parcel, NULL, NULL) && pageweave_validate() &&
-                   strstr(pageweave_last_error(), "spawn");
-    pageweave_ledger_flush(inherited_ledger);
+    bool refused =
+        pageweave_allocate(&block, 1, 0, NULL, 0) && pageweave_host_allocate(&block, 1) &&
+        pageweave_record_stream(inherited_block, 0, NULL) &&
+        pageweave_host_record_stream(host_block, 0, NULL) &&
+        pageweave_describe(inherited_block, &(pageweave_block_info){0}, 8) &&
+        pageweave_ledger_open(&(pageweave_ledger *){NULL}, 0) &&
+        pageweave_buffer_open(&(pageweave_buffer *){NULL}, inherited_manager, 1, NULL) &&
+        pageweave_buffer_save(inherited.buffer, (pageweave_save){0}, NULL, 0) &&
+        pageweave_buffer_acquire(inherited.buffer, NULL, 0) &&
+        pageweave_buffer_release(inherited.buffer, NULL, 0) &&
+        pageweave_manager_flush(inherited_manager, NULL) &&
+        pageweave_switch_stream(0, NULL, NULL) && pageweave_restore(inherited_copy, NULL, NULL) &&
+        pageweave_parcel_save(parcel, 0, 0, 0) && pageweave_parcel_send(parcel, NULL, NULL) &&
+        pageweave_parcel_release(parcel) && pageweave_parcel_fetch(parcel, NULL, NULL) &&
+        pageweave_parcel_claim(parcel, NULL, NULL) && pageweave_validate() &&
+        strstr(pageweave_last_error(), "spawn");
+    pageweave_ledger_flush((pageweave_ledger *)inherited_manager);
+    pageweave_discard(inherited_copy);
     pageweave_reset_host_stats(PAGEWEAVE_RESET_PEAKS);
-    bool harmless = !pageweave_next_errand(inherited_ledger, &(uint64_t){0}) &&
-                    !pageweave_parcel_close(inherited.parcel) &&
-                    !pageweave_release(inherited.block) && !pageweave_host_release(host_block) &&
-                    !pageweave_empty_cache() && !pageweave_host_empty_cache() &&
-                    pageweave_stats_json(text, sizeof text) && !pageweave_get_offload_mode(&mode);
+    bool harmless = !pageweave_next_errand((pageweave_ledger *)inherited_manager, &(uint64_t){0}) &&
+                    !pageweave_parcel_close(parcel) && !pageweave_release(inherited_block) &&
+                    !pageweave_host_release(host_block) && !pageweave_empty_cache() &&
+                    !pageweave_host_empty_cache() && pageweave_stats_json(text, sizeof text) &&
+                    !pageweave_get_offload_mode(&mode);
     leave_child(!(refused && harmless));
 }
 
 TEST(a_fork_while_another_thread_holds_our_locks) {
     pthread_t thread;
     start("pinned:1M", "");
-    inherited_ledger = new_ledger();
-    OK(save(&inherited, inherited_ledger, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    inherited_manager = new_manager();
+    OK(save(&inherited, inherited_manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    inherited_block = allocate(MIB, NULL);
+    OK(pageweave_write_back(&inherited_copy, inherited_block, MIB, 0, NULL));
     said();
     void *host_block = allocate_host(100);
     ck_assert_int_eq(pthread_create(&thread, NULL, hold_the_locks, NULL), 0);
@@ -153,16 +164,18 @@ TEST(a_fork_while_another_thread_holds_our_locks) {
         ck_assert_int_eq(in_child(use_everything_in_the_child, host_block), 0);
     stopping = true;
     pthread_join(thread, NULL);
-    OK(claim(&inherited, inherited_ledger, NULL));
+    OK(acquire(&inherited, NULL));
 }
 END_TEST
 
 static void leave_with_copies_in_flight(void *interrupted) {
     static tensor saved[8];
     start("pinned:1M", "verbose,trace:trace.csv");
-    pageweave_ledger *ledger = new_ledger();
-    for (int i = 0; i < COUNT(saved); i++)
-        OK(save(&saved[i], ledger, 8 * MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    pageweave_manager *manager = new_manager();
+    for (int i = 0; i < COUNT(saved); i++) {
+        OK(make(&saved[i], manager, 8 * MIB, NULL));
+        OK(save_again(&saved[i], (pageweave_save){.urgency = PAGEWEAVE_MOVE_NOW}, NULL));
+    }
     if (interrupted) {
         signal(SIGINT, SIG_DFL);
         kill(getpid(), SIGINT);

@@ -2,7 +2,7 @@
 #include <malloc.h>
 #include <stdlib.h>
 
-#include "tests/c/keeper.h"
+#include "tests/c/storage.h"
 
 TEST(a_thousand_failures_leak_nothing) {
     start("memory:64M,data:sparse", "");
@@ -23,24 +23,24 @@ TEST(a_thousand_failures_leak_nothing) {
 }
 END_TEST
 
-static void train_step(pageweave_ledger *ledger, int layers, size_t size) {
+static void train_step(pageweave_manager *manager, int layers, size_t size) {
     static tensor saved[64];
     for (int i = 0; i < layers; i++)
-        OK(save(&saved[i], ledger, size, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+        OK(save(&saved[i], manager, size, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
     while (layers--) {
-        OK(claim(&saved[layers], ledger, NULL));
+        OK(acquire(&saved[layers], NULL));
         discard(&saved[layers]);
     }
 }
 
 TEST_LOOP(only_the_excess_is_spilled_and_comes_back_early, 2) {
     start(_i ? "memory:64M,schedule:eager" : "memory:64M,pinned:4M", "headroom:4M");
-    pageweave_ledger *ledger = new_spilling_ledger();
-    train_step(ledger, 28, 2 * MIB);
+    pageweave_manager *manager = new_manager();
+    train_step(manager, 28, 2 * MIB);
     ck_assert_int_eq(offload_stats().bytes_to_host, 0);
     for (int step = 0; step < 4; step++) {
         int64_t before = offload_stats().bytes_to_host;
-        train_step(ledger, 50, 2 * MIB);
+        train_step(manager, 50, 2 * MIB);
         ck_assert_int_le(offload_stats().bytes_to_host - before, 40 * MIB * 5 / 4);
     }
     ck_assert_int_le(counter("held_peak"), 60 * MIB);
@@ -48,14 +48,33 @@ TEST_LOOP(only_the_excess_is_spilled_and_comes_back_early, 2) {
 }
 END_TEST
 
+TEST_LOOP(room_that_comes_back_is_used, 2) {
+    static tensor saved[64];
+    start("memory:256M,others:192M", "headroom:4M");
+    pageweave_manager *manager = new_manager();
+    for (int step = 0; step < 2; step++)
+        train_step(manager, 50, 2 * MIB);
+    simgpu_configure("others:0");
+    /* With no backward pass, only the count of saves shows that time has passed. */
+    for (int i = 0; _i && i < 300; i++) {
+        OK(save(&saved[0], manager, 8, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+        discard(&saved[0]);
+    }
+    int64_t moved = offload_stats().bytes_to_host;
+    ck_assert_int_gt(moved, 0);
+    train_step(manager, 50, 2 * MIB);
+    ck_assert_int_eq(offload_stats().bytes_to_host, moved);
+}
+END_TEST
+
 TEST(a_prefetch_gives_way_to_a_request) {
     static tensor saved[12];
     start("memory:16M", "headroom:0");
-    pageweave_ledger *ledger = new_spilling_ledger();
+    pageweave_manager *manager = new_manager();
     for (int i = 0; i < COUNT(saved); i++)
-        OK(save(&saved[i], ledger, 2 * MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+        OK(save(&saved[i], manager, 2 * MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
     for (int i = COUNT(saved); i--;) {
-        OK(claim(&saved[i], ledger, NULL));
+        OK(acquire(&saved[i], NULL));
         discard(&saved[i]);
         if (i == 6)
             OK(pageweave_release(allocate(16 * MIB, NULL)));
@@ -129,9 +148,9 @@ static void ask_for_most(void) {
 
 static void spill_all(void) {
     static tensor saved[8];
-    pageweave_ledger *ledger = new_spilling_ledger();
+    pageweave_manager *manager = new_manager();
     for (int i = 0; i < COUNT(saved); i++)
-        OK(save(&saved[i], ledger, MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+        OK(save(&saved[i], manager, MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
     fill_with(0);
 }
 
@@ -143,7 +162,7 @@ static const struct {
     {"", "", grow_by_concatenation, "ever larger"},
     {"", "", load_weights, "as when a model is loaded"},
     {"", "", run_forward, "About 96.00 MiB is activations"},
-    {"", "", evaluate, "per_device_eval_batch_size"},
+    {"", "", evaluate, "Lower the batch size. Ours is --rows."},
     {"", "", ask_for_most, "nearly the whole card (93%)"},
     {"", "device_limit:64M", evaluate, "The limit of 64.00 MiB"},
     {"", "offload:auto", spill_all, "has moved 8.00 MiB to the host, and the rest is in use"},
@@ -161,6 +180,8 @@ TEST_LOOP(the_error_names_what_ran_out, COUNT(failures)) {
     simgpu_configure("memory:128M,data:sparse");
     start(failures[_i].card, failures[_i].options);
     said();
+    OK(pageweave_set_cure(PAGEWEAVE_LARGE_BATCH, "Ours is --rows."));
+    ck_assert_int_eq(pageweave_set_cure(PAGEWEAVE_CAUSES, ""), PAGEWEAVE_INVALID_ARGUMENT);
     failures[_i].run();
     CONTAINS(pageweave_last_error(), failures[_i].words);
 }
@@ -220,7 +241,7 @@ static int64_t host_memory_in_use(void) {
 enum { STEPS = 10000, LAYERS = 6 };
 
 /* A layer has a few temporaries and offloads its input, and the loss needs three large blocks. */
-static void step_of_length(pageweave_ledger *ledger, size_t tokens, void **loss) {
+static void step_of_length(pageweave_manager *manager, size_t tokens, void **loss) {
     tensor inputs[LAYERS] = {0};
     void *staged = allocate_host(8 * tokens);
     OK(pageweave_host_record_stream(staged, 0, NULL));
@@ -228,11 +249,9 @@ static void step_of_length(pageweave_ledger *ledger, size_t tokens, void **loss)
     for (int i = 0; i < 2 * LAYERS; i++) {
         void *first = allocate(tokens * 4 * KIB, NULL), *second = allocate(tokens * 10 * KIB, NULL);
         if (i < LAYERS) {
-            OK(save(&inputs[i], ledger, 8 * tokens, PAGEWEAVE_MOVE_NOW, NULL));
-            pageweave_ledger_flush(ledger);
-            OK(run_errands(ledger, NULL));
+            OK(save(&inputs[i], manager, 8 * tokens, PAGEWEAVE_MOVE_NOW, NULL));
         } else {
-            OK(claim(&inputs[2 * LAYERS - 1 - i], ledger, NULL));
+            OK(acquire(&inputs[2 * LAYERS - 1 - i], NULL));
             discard(&inputs[2 * LAYERS - 1 - i]);
         }
         OK(pageweave_release(first));
@@ -257,9 +276,9 @@ TEST(ten_thousand_steps_of_changing_lengths_stay_flat) {
     uint64_t seed = 3;
     void *loss = NULL;
     start("memory:1G,data:sparse", "");
-    pageweave_ledger *ledger = new_ledger();
+    pageweave_manager *manager = new_manager();
     for (int step = 1; step <= STEPS; step++) {
-        step_of_length(ledger, 256 + draw(&seed, 1793), &loss);
+        step_of_length(manager, 256 + draw(&seed, 1793), &loss);
         if (step % (STEPS / 4) == 0)
             times[step / (STEPS / 4) - 1] = counter("nanoseconds");
         for (int i = 0; step == STEPS / 4 && i < COUNT(watched); i++) {

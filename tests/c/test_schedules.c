@@ -4,7 +4,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "tests/c/keeper.h"
+#include "tests/c/storage.h"
 
 enum { SLOTS = 48, STREAMS = 3, TENSORS = 12, THREADS = 4 };
 
@@ -20,12 +20,12 @@ typedef struct {
     int device;
     size_t operations;
     bool alone;
-    pageweave_urgency urgency;
-    pageweave_ledger *ledger;
+    pageweave_manager *manager;
     CUstream streams[STREAMS];
     CUevent event;
     slot slots[SLOTS];
     tensor tensors[TENSORS];
+    CUstream last_users[TENSORS];
 } player;
 
 static int setting(const char *name, int otherwise) {
@@ -73,19 +73,56 @@ static void empty(player *self, slot *block) {
     block->pointer = NULL;
 }
 
-/* No larger than the copies whose data the simulator moves when memory is sparse. */
-static void use_tensor(player *self, tensor *chosen) {
-    CUstream stream = self->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? NULL : self->streams[2];
+static CUstream stream_after(player *self, CUstream earlier) {
+    CUstream stream = self->streams[draw(&self->seed, STREAMS)];
+    DRIVER(cuEventRecord(self->event, earlier));
+    DRIVER(cuStreamWaitEvent(stream, self->event, 0));
+    return stream;
+}
+
+/* No larger than the copies whose data the simulator moves when memory is sparse. Some are saved on
+ * a second stream too, or read on one that only a switch of streams announces. */
+static void make_tensor(player *self, tensor *made, CUstream *stream) {
+    *stream = self->streams[draw(&self->seed, STREAMS)];
+    pageweave_save how = {.urgency = (pageweave_urgency)draw(&self->seed, 3)};
+    if (!fits(make(made, self->manager, 8 + 8 * draw(&self->seed, 32 * KIB), *stream)))
+        return;
+    OK(save_again(made, how, *stream));
+    size_t choice = draw(&self->seed, 4);
+    if (choice < 2) {
+        CUstream second = stream_after(self, *stream);
+        OK(pageweave_switch_stream(self->device, *stream, second));
+        how.flags = PAGEWEAVE_UNCHANGED;
+        if (choice)
+            OK(save_again(made, how, second));
+        /* Another thread's flush may have let go of it, and PyTorch's owner then records this. */
+        if (how.urgency == PAGEWEAVE_MOVE_NOW)
+            record_user(made, second);
+        touch(made, false, second);
+        OK(pageweave_switch_stream(self->device, second, NULL));
+        *stream = second;
+    }
+    drop(made);
+}
+
+static void use_tensor(player *self, size_t index) {
+    tensor *chosen = &self->tensors[index];
+    CUstream *last = &self->last_users[index];
     size_t choice = draw(&self->seed, 8);
-    if (!chosen->parcel) {
-        fits(
-            save(chosen, self->ledger, 8 + 8 * draw(&self->seed, 32 * KIB), self->urgency, stream));
+    if (!chosen->buffer) {
+        make_tensor(self, chosen, last);
     } else if (choice < 2) {
-        pageweave_ledger_flush(self->ledger);
-        OK(run_errands(self->ledger, stream));
+        OK(pageweave_manager_flush(self->manager, *last));
+    } else if (choice < 6) {
+        *last = stream_after(self, *last);
+        fits(acquire(chosen, *last));
     } else {
-        if (choice > 2)
-            fits(claim(chosen, self->ledger, stream));
+        /* As a script must, it has the other streams finish before the tensor goes. */
+        for (size_t i = 0; i < STREAMS; i++)
+            for (size_t j = 0; j < STREAMS; j++) {
+                DRIVER(cuEventRecord(self->event, self->streams[i]));
+                DRIVER(cuStreamWaitEvent(self->streams[j], self->event, 0));
+            }
         discard(chosen);
     }
 }
@@ -95,8 +132,8 @@ static void compare_with_shadow(const player *self) {
     size_t live = 0;
     for (size_t i = 0; i < SLOTS; i++)
         live += self->slots[i].pointer ? pw_round_up(self->slots[i].size, 512) : 0;
-    for (size_t i = 0; i < TENSORS; i++)
-        live += self->tensors[i].block ? pw_round_up(self->tensors[i].size, 512) : 0;
+    for (size_t i = 0; self->alone && i < TENSORS; i++)
+        live += self->tensors[i].owners ? pw_round_up(self->tensors[i].size, 512) : 0;
     pageweave_device_stats stats = device_stats();
     REQUIRE(!self->alone || (int64_t)live == stats.allocated_bytes[PAGEWEAVE_ALL].current +
                                                  stats.overflow_bytes.current,
@@ -109,8 +146,6 @@ static void *play(void *argument) {
     DRIVER(cuEventCreate(&self->event, 0));
     for (size_t i = 1; i < STREAMS; i++)
         self->streams[i] = new_stream();
-    self->ledger =
-        self->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? new_spilling_ledger() : new_ledger();
     for (size_t i = 0; i < self->operations; i++) {
         bool stormy = is_stormy(self, i);
         slot *block = &self->slots[draw(&self->seed, SLOTS)];
@@ -122,7 +157,7 @@ static void *play(void *argument) {
         else if (chance < 8)
             DRIVER(cuStreamSynchronize(self->streams[draw(&self->seed, STREAMS)]));
         else if (chance < (stormy ? 80 : 20))
-            use_tensor(self, &self->tensors[draw(&self->seed, TENSORS)]);
+            use_tensor(self, draw(&self->seed, TENSORS));
         else if (block->pointer)
             empty(self, block);
         else
@@ -131,6 +166,7 @@ static void *play(void *argument) {
     for (slot *block = self->slots; block < self->slots + SLOTS; block++)
         if (block->pointer)
             empty(self, block);
+    DRIVER(cuCtxSynchronize());
     for (size_t i = 0; i < TENSORS; i++)
         discard(&self->tensors[i]);
     return NULL;
@@ -157,12 +193,12 @@ TEST_LOOP(seeded, setting("SCHEDULE_RUNS", 24)) {
     start(card, options[seed % COUNT(options)]);
     said();
     for (int i = 0; i < count; i++) {
-        /* This keeper cannot answer another thread's shortage. */
+        use_device(i % 2);
         players[i] = (player){.seed = (uint64_t)(THREADS * seed + i),
                               .device = i % 2,
                               .operations = (size_t)(setting("SCHEDULE_OPERATIONS", 3000) / count),
                               .alone = count == 1,
-                              .urgency = (pageweave_urgency)(count == 1 ? seed % 3 : i / 2)};
+                              .manager = i < 2 ? new_manager() : players[i - 2].manager};
         ck_assert_int_eq(pthread_create(&threads[i], NULL, play, &players[i]), 0);
     }
     for (int i = 0; i < count; i++)

@@ -13,6 +13,11 @@ from ._imports import after_import
 # one, and Unsloth fills in a missing one.
 _NO_CHANGE = "release_lock_on_cudamalloc:False"
 
+_SIGNATURES: _library.Signatures = {
+    "pageweave_adapter_install": (ctypes.c_char_p,),
+    "pageweave_adapter_set_adviser": (None, ctypes.c_void_p),
+}
+
 _installed: ctypes.CDLL | None = None
 _gave_up = False
 _rewriting = False
@@ -88,10 +93,9 @@ def _install_adapter() -> None:
             "before the first CUDA tensor is made; in a notebook, restart the kernel first"
         )
     try:
-        loaded = _adapter.load("adapter")
+        loaded = _adapter.load("adapter", _SIGNATURES)
     except (_adapter.AdapterError, OSError) as error:
         raise RuntimeError(f"it cannot be used with PyTorch {torch.__version__}: {error}") from None
-    loaded.pageweave_adapter_install.restype = ctypes.c_char_p
     refusal = loaded.pageweave_adapter_install()
     if refusal:
         raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
@@ -123,9 +127,9 @@ def _start_offload() -> None:
 
         _checkpoints.patch_pytorch()
     elif _library.offload_mode() == "auto" and _installed:
-        from . import _spill
+        from . import _saving
 
-        _spill.start()
+        _saving.offload_when_needed()
 
 
 def attach() -> None:

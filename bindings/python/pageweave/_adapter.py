@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ._library import say
+from ._library import Signatures, declare, library, say
 
 _PACKAGE = Path(__file__).resolve().parent
 _SOURCES, _HEADER = _PACKAGE / "adapter", _PACKAGE / "include" / "pageweave.h"
@@ -27,15 +27,16 @@ _INTERFACES = (
     "c10/core/impl/PyInterpreter.h",
     "c10/core/TensorImpl.h",
     "ATen/core/CachingHostAllocator.h",
+    "ATen/SavedTensorHooks.h",
     "torch/csrc/autograd/engine.h",
     "torch/csrc/autograd/function.h",
 )
 _OLDEST_MINOR, NEWEST_MINOR = 3, 16
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
-# Spilling needs autograd's private headers, so a release that breaks it costs nothing else.
+# Offload needs autograd's private headers, so a release that breaks it costs nothing else.
 UNITS = {
     "adapter": ("allocator/*.cpp", "compat/import_slots.cpp"),
-    "spill": ("offload/*.cpp",),
+    "offload": ("offload/*.cpp", "compat/*.cpp"),
     "bench": ("bench/*.cpp",),
 }
 
@@ -178,9 +179,10 @@ def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
                 with contextlib.suppress(OSError):
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 if rebuild or not adapter.exists():
-                    part = {"spill": "offload:auto"}.get(unit, f"the {unit}")
                     if target.minor <= NEWEST_MINOR:
-                        say(f"compiling {part} for PyTorch {target.version}; this happens once")
+                        say(
+                            f"compiling its {unit} part for PyTorch {target.version}; this happens once"
+                        )
                     build(target, unit, adapter)
             return adapter
         except OSError as error:
@@ -188,11 +190,13 @@ def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
     raise AdapterError(f"there is nowhere to keep the adapter ({problem}); set XDG_CACHE_HOME")
 
 
-def load(unit: str) -> ctypes.CDLL:
+def load(unit: str, signatures: Signatures | None = None) -> ctypes.CDLL:
     """Globally, because one unit calls the other."""
     target = this_torch()
+    library()
     try:
-        return ctypes.CDLL(str(obtain(target, unit)), os.RTLD_GLOBAL)
+        loaded = ctypes.CDLL(str(obtain(target, unit)), os.RTLD_GLOBAL)
     except OSError:
         # It is damaged, or was built on a machine with newer system libraries.
-        return ctypes.CDLL(str(obtain(target, unit, rebuild=True)), os.RTLD_GLOBAL)
+        loaded = ctypes.CDLL(str(obtain(target, unit, rebuild=True)), os.RTLD_GLOBAL)
+    return declare(loaded, signatures or {})

@@ -1,4 +1,6 @@
-"""Recognising attention matrices and logits in a failed request, from who is asking."""
+"""The words of an out-of-memory error that are about transformers. Attention matrices and logits
+are recognised from who is asking.
+"""
 
 import ctypes
 import sys
@@ -7,11 +9,19 @@ from types import FrameType
 
 import torch
 
+from ._library import check, library
+
 CURES = {
     "attention": "attention matrices, which grow with the square of the length. "
     "pageweave.lean(model) uses a kernel that never builds them.",
     "logits": "logits over the whole vocabulary. pageweave.lean(model) chunks the loss.",
 }
+# In the order of pageweave_cause.
+_TRAINER_CURES = (
+    b"Trainer does this when it concatenates the logits of an evaluation on the card; set "
+    b"eval_accumulation_steps=1.",
+    b"In Trainer's evaluation, that is per_device_eval_batch_size.",
+)
 _FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma")
 _FOLDERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")
 _FUNCTIONS = {
@@ -69,3 +79,5 @@ def _advise(size: int) -> int | None:
 
 def offer_to(adapter: ctypes.CDLL) -> None:
     adapter.pageweave_adapter_set_adviser(_advise)
+    for cause, text in enumerate(_TRAINER_CURES):
+        check(library().pageweave_set_cure(cause, text))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import torch.utils.checkpoint as stock
 
-from . import _saving
+from . import _identity, _owner, _saving
 from ._watchdog import expect_by_first_step
 
 _OPTIONS = {
@@ -16,11 +16,6 @@ _OPTIONS = {
     for name, parameter in inspect.signature(stock.checkpoint).parameters.items()
     if parameter.kind is parameter.KEYWORD_ONLY
 } | {"preserve_rng_state", "use_reentrant", "context_fn", "determinism_check", "debug"}
-# What the non-reentrant mode runs, in recent releases and in older ones.
-_GENERATORS = (
-    "_checkpoint_without_reentrant_generator_impl",
-    "_checkpoint_without_reentrant_generator",
-)
 
 
 def stock_function() -> Any:
@@ -94,13 +89,13 @@ def patch_pytorch() -> None:
     """For offload:checkpoints. Scripts bind `checkpoint` early, so what it calls is replaced."""
     function_class = stock_function()
     function_class.apply = classmethod(apply_offloaded)
-    name = next(each for each in _GENERATORS if hasattr(stock, each))
-    generator = getattr(stock, name)
+    _owner.load()
+    generator = getattr(stock, _identity.GENERATOR)
 
     @functools.wraps(generator)
     def offloading_generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
         with _saving.checkpoint_inputs():
             yield from generator(*args, **kwargs)
 
-    setattr(stock, name, offloading_generator)
+    setattr(stock, _identity.GENERATOR, offloading_generator)
     expect_checkpoints("offload:checkpoints needs gradient checkpointing to be turned on")

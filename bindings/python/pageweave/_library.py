@@ -4,6 +4,7 @@ import ctypes
 import json
 import os
 import sys
+from ctypes import c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from . import _backends, _setting
@@ -13,6 +14,35 @@ PACKAGED = os.path.join(os.path.dirname(os.path.abspath(__file__)), "libpageweav
 OUT_OF_HOST_MEMORY = 2
 _INVALID_ARGUMENT = 3
 _loaded: ctypes.CDLL | None = None
+
+# Each function's result, and then its arguments.
+Signatures = dict[str, tuple[Any, ...]]
+
+ABI_VERSION = 2
+SIGNATURES: Signatures = {
+    "pageweave_abi_version": (c_int,),
+    "pageweave_last_error": (c_char_p,),
+    "pageweave_configure": (c_int, c_char_p, c_char_p, c_size_t),
+    "pageweave_get_offload_mode": (c_int, c_void_p),
+    "pageweave_set_cure": (c_int, c_int, c_char_p),
+    "pageweave_allocate": (c_int, c_void_p, c_size_t, c_int, c_void_p, c_uint),
+    "pageweave_release": (c_int, c_void_p),
+    "pageweave_list_extents": (c_size_t, c_int, c_void_p, c_size_t),
+    "pageweave_host_allocate": (c_int, c_void_p, c_size_t),
+    "pageweave_host_release": (c_int, c_void_p),
+    "pageweave_host_empty_cache": (c_int,),
+    "pageweave_write_back": (c_int, c_void_p, c_void_p, c_size_t, c_int, c_void_p),
+    "pageweave_restore": (c_int, c_void_p, c_void_p, c_void_p),
+    "pageweave_discard": (None, c_void_p),
+    "pageweave_stats_json": (c_size_t, c_char_p, c_size_t),
+}
+
+
+def declare(loaded: ctypes.CDLL, signatures: Signatures) -> ctypes.CDLL:
+    for name, (result, *arguments) in signatures.items():
+        function = getattr(loaded, name)
+        function.restype, function.argtypes = result, arguments
+    return loaded
 
 
 def say(message: str) -> None:
@@ -32,16 +62,17 @@ def _open(path: str) -> ctypes.CDLL:
     if not os.path.isfile(path):
         raise ValueError(f"pageweave: there is no library at {path}; `pageweave path` prints one")
     try:
-        ours = hasattr(ctypes.CDLL(path), "pageweave_configure")
+        found = ctypes.CDLL(path)
     except OSError as error:
         raise ValueError(f"pageweave: {path} cannot be loaded as a library: {error}") from None
-    if not ours:
+    if not hasattr(found, "pageweave_configure"):
         raise ValueError(f"pageweave: {path} is not pageweave's library")
+    if not hasattr(found, "pageweave_abi_version") or found.pageweave_abi_version() < ABI_VERSION:
+        raise ValueError(
+            f"pageweave: {path} is older than this package; `pageweave path` prints the right one"
+        )
     # Global, so that the adapter binds to this copy and needs no other.
-    opened = ctypes.CDLL(path, mode=os.RTLD_GLOBAL)
-    opened.pageweave_last_error.restype = ctypes.c_char_p
-    opened.pageweave_stats_json.restype = ctypes.c_size_t
-    return opened
+    return declare(ctypes.CDLL(path, mode=os.RTLD_GLOBAL), SIGNATURES)
 
 
 def load(path: str) -> ctypes.CDLL:
@@ -67,12 +98,12 @@ def configure(options: str) -> str:
     """Applies our options, and returns those that are PyTorch's."""
     encoded = os.fsencode(options)
     theirs = ctypes.create_string_buffer(len(encoded) + 1)
-    check(library().pageweave_configure(encoded, theirs, ctypes.c_size_t(len(theirs))))
+    check(library().pageweave_configure(encoded, theirs, len(theirs)))
     return os.fsdecode(theirs.value)
 
 
 def offload_mode() -> str:
-    mode = ctypes.c_int()
+    mode = c_int()
     check(library().pageweave_get_offload_mode(ctypes.byref(mode)))
     return ("off", "asked", "checkpoints", "auto")[mode.value]
 
@@ -87,7 +118,7 @@ def stats() -> dict[str, Any]:
     length = 4095
     while True:
         text = ctypes.create_string_buffer(length + 1)
-        length = library().pageweave_stats_json(text, ctypes.c_size_t(len(text)))
+        length = library().pageweave_stats_json(text, len(text))
         if length < len(text):
             break
     result: dict[str, Any] = json.loads(text.value)

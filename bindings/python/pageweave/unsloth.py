@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from . import _activation, _checkpoints, _keeper, _library, _saving
+from . import _activation, _checkpoints, _library, _owner, _saving
 
 __all__ = ["patch"]
 
@@ -78,6 +78,10 @@ def patch_loaded() -> None:
 def patch() -> None:
     """Works on any allocator, before or after `import unsloth`, and on a model already loaded."""
     _activation.watch_for_unsloth()
-    if torch.cuda.is_initialized() and _library.offload_mode() != "off":
+    if (
+        torch.cuda.is_initialized()
+        and _library.offload_mode() != "off"
+        and (owner := _owner.load())
+    ):
         # Pins the ring now, before anything else can use up a cap.
-        _keeper.ledger(torch.cuda.current_device())
+        _owner.check(owner.pageweave_offload_open(torch.cuda.current_device()))

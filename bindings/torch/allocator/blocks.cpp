@@ -154,7 +154,7 @@ void release_block(void *pointer) {
         release_now(pointer);
 }
 
-/* For the spill unit's prefetches. NULL if the card has no room to spare. */
+/* For the offload unit's prefetches. NULL if the card has no room to spare. */
 ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device) {
     auto stream = c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device));
     void *pointer = nullptr;

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "compat/versions.h"
-#include "pageweave.h"
+#include "translate.h"
 
 namespace pageweave {
 
@@ -22,12 +22,6 @@ void make_context_current(c10::DeviceIndex device);
 
 pageweave_device_stats device_stats(c10::DeviceIndex device);
 void add_out_of_memory_observer(caching::OutOfMemoryObserver observer);
-
-/* PyTorch never destroys the streams of its own pools. An external stream's id is its address,
- * and so even. */
-inline unsigned flags_for(c10::cuda::CUDAStream stream) {
-    return stream.id() % 2 ? PAGEWEAVE_PERMANENT_STREAM : 0;
-}
 
 inline pageweave_status record_stream(void *pointer, c10::cuda::CUDAStream stream) {
     auto record = flags_for(stream) ? pageweave_record_stream : pageweave_record_transient_stream;

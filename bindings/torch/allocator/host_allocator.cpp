@@ -10,7 +10,7 @@
 #include "adapter.h"
 #include "allocator/blocks.h"
 #include "allocator/pools.h"
-#include "compat/import_slots.h"
+#include "compat/pinned_patches.h"
 #include "compat/versions.h"
 #include "translate.h"
 
@@ -127,27 +127,14 @@ void replace_pinned_allocator() { at::setHostAllocator(c10::kCUDA, new HostAlloc
 
 #else
 
-constexpr const char *RECORD_EVENT =
-    "_ZN2at4cuda32CachingHostAllocator_recordEventEPvS1_N3c104cuda10CUDAStreamE";
-constexpr const char *EMPTY_CACHE = "_ZN2at4cuda31CachingHostAllocator_emptyCacheEv";
-
 void replace_pinned_allocator() {
-    /* Copies are reported by a plain function. A build that calls it directly, and not through
-     * an import slot, leaves us deaf to them. */
-    if (!redirect_imports("libtorch_cuda", RECORD_EVENT, reinterpret_cast<void *>(record_copy))) {
+    if (!redirect_pinned_calls(record_copy, empty_host_cache)) {
         check(pageweave_configure("pinned_reuse:sync", nullptr, 0));
         std::fputs("pageweave: this build of PyTorch cannot report its copies, so pinned memory "
                    "is reused only after a synchronisation\n",
                    stderr);
     }
-    redirect_imports("libtorch_python", RECORD_EVENT, reinterpret_cast<void *>(record_copy));
-    redirect_imports("libtorch_", EMPTY_CACHE, reinterpret_cast<void *>(empty_host_cache));
-
-    /* PyTorch keeps using its own object, which from now on behaves as ours. It is static, so
-     * its destructor is still called directly. */
-    HostBlocks<c10::Allocator> ours;
-    std::memcpy(static_cast<void *>(at::cuda::getCachingHostAllocator()),
-                static_cast<void *>(&ours), sizeof(void *));
+    lend_virtual_table(HostBlocks<c10::Allocator>(), at::cuda::getCachingHostAllocator());
 }
 
 #endif

@@ -9,6 +9,6 @@ namespace pageweave {
 size_t redirect_imports(const char *library, const char *symbol, void *replacement);
 
 /* Stores into memory that the loader may have made read-only. */
-__attribute__((visibility("default"))) bool overwrite_pointer(void **slot, void *value);
+bool overwrite_pointer(void **slot, void *value);
 
 } // namespace pageweave

@@ -1,22 +1,29 @@
-/* offload:auto. Autograd asks its engine for hooks for each tensor that it saves. Answering there
- * covers every thread, and Python, torch.func and the script's own hooks see nothing of it. */
-#include <ATen/SavedTensorHooks.h>
-#include <torch/csrc/autograd/engine.h>
-#include <torch/csrc/autograd/saved_variable_hooks.h>
+/* What autograd saves, handed to the owner; and the entry points that Python calls. */
+#include <torch/csrc/autograd/function.h>
 
 #include <optional>
 
 #include "adapter.h"
-#include "compat/import_slots.h"
+#include "compat/engine_hooks.h"
+#include "compat/stream_switches.h"
 #include "compat/versions.h"
-#include "keeper.h"
+#include "offload/owner.h"
+#include "translate.h"
 
 namespace pageweave {
 namespace {
 
 namespace autograd = torch::autograd;
 
+/* Python marks a block by pushing one of these pack hooks, which are then never called. */
+const void *checkpoint_marker, *activations_marker;
+std::atomic<bool> offloads_when_needed{false};
 std::atomic<uint64_t> saves_seen{0};
+
+/* Not a mask or a slice, which other layers share, and whose copy would free nothing. */
+bool is_layer_input(const at::Tensor &tensor) {
+    return tensor.requires_grad() && 2 * tensor.nbytes() >= tensor.storage().nbytes();
+}
 
 /* The node that is saving was the last to be made. */
 bool is_output(const at::Tensor &tensor) {
@@ -26,6 +33,8 @@ bool is_output(const at::Tensor &tensor) {
 
 class Hooks final : public autograd::SavedVariableHooks {
   public:
+    explicit Hooks(pageweave_urgency urgency) : urgency_(urgency) {}
+
     void call_pack_hook(const at::Tensor &tensor) override {
         saves_seen.fetch_add(1, std::memory_order_relaxed);
         version_ = tensor._version();
@@ -36,10 +45,12 @@ class Hooks final : public autograd::SavedVariableHooks {
         }
         if (!is_output(tensor))
             input_.emplace(tensor.getIntrusivePtr());
-        if (Save::can_keep(tensor))
-            save_.emplace(tensor);
-        else
+        if (!Save::can_move(tensor, urgency_))
             held_ = leaf ? tensor : alias_of(tensor);
+        else if (urgency_ == PAGEWEAVE_MOVE_NOW && !is_layer_input(tensor))
+            save_.emplace(tensor, PAGEWEAVE_MOVE_WHEN_IDLE);
+        else
+            save_.emplace(tensor, urgency_);
     }
 
     at::Tensor call_unpack_hook() override {
@@ -54,10 +65,9 @@ class Hooks final : public autograd::SavedVariableHooks {
                     "compute its gradient, with torch.autograd.set_detect_anomaly(True).");
         /* Autograd keeps an input itself, and so sees it if its .data has been replaced. */
         auto input = input_ ? input_->lock() : nullptr;
-        if (input && input->has_storage() && saved.has_storage() &&
-            !input->unsafe_storage().is_alias_of(saved.unsafeGetTensorImpl()->unsafe_storage()))
+        if (input && input->has_storage() && !has_saved_storage(*input))
             return at::Tensor(std::move(input));
-        return save_ ? save_->claim() : held_;
+        return save_ ? save_->acquire() : held_;
     }
 
     SINCE_2_7(
@@ -65,41 +75,65 @@ class Hooks final : public autograd::SavedVariableHooks {
             const override { return std::nullopt; })
 
   private:
+    bool has_saved_storage(const c10::TensorImpl &tensor) const {
+        return save_ ? save_->is_storage_of(tensor)
+                     : !held_.has_storage() || tensor.unsafe_storage().is_alias_of(
+                                                   held_.unsafeGetTensorImpl()->unsafe_storage());
+    }
+
+    pageweave_urgency urgency_;
     std::optional<Save> save_;
     at::Tensor held_;
     std::optional<c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>> input_;
     int64_t version_ = 0;
 };
 
-/* A member function takes its object as the first argument. */
-using HooksGetter = std::unique_ptr<autograd::SavedVariableHooks> (*)(autograd::Engine *);
-HooksGetter original_getter;
-
-std::unique_ptr<autograd::SavedVariableHooks> get_hooks(autograd::Engine *engine) {
-    auto theirs = original_getter(engine);
-    if (theirs || !at::SavedTensorDefaultHooks::is_enabled()
-                      SINCE_2_5(|| at::SavedTensorDefaultHooks::get_tls_state().is_tracing))
-        return theirs;
-    return std::make_unique<Hooks>();
-}
-
-/* Where the Itanium ABI keeps a virtual function's place in its table. */
-size_t getter_slot() {
-    auto member = &autograd::Engine::get_default_saved_variable_hooks;
-    uintptr_t offset = 0;
-    std::memcpy(&offset, &member, sizeof offset);
-    return offset / sizeof(void *);
+std::unique_ptr<autograd::SavedVariableHooks> hooks_under(const void *pack) {
+    if (pack ? pack != checkpoint_marker && pack != activations_marker : !offloads_when_needed)
+        return nullptr;
+    return std::make_unique<Hooks>(!pack                       ? PAGEWEAVE_MOVE_WHEN_NEEDED
+                                   : pack == checkpoint_marker ? PAGEWEAVE_MOVE_NOW
+                                                               : PAGEWEAVE_MOVE_WHEN_IDLE);
 }
 
 } // namespace
 
-/* The class's table is changed, not the object: PyTorch makes the engine anew after a fork. */
-ADAPTER_EXPORT bool pageweave_spill_install() {
-    void **table = *reinterpret_cast<void ***>(&autograd::Engine::get_default_engine());
-    original_getter = reinterpret_cast<HooksGetter>(table[getter_slot()]);
-    return overwrite_pointer(&table[getter_slot()], reinterpret_cast<void *>(get_hooks));
+/* Those that return text return NULL, or what went wrong. */
+
+ADAPTER_EXPORT const char *pageweave_offload_install(const void *checkpoint,
+                                                     const void *activations) {
+    return reason_for_failure([&] {
+        checkpoint_marker = checkpoint;
+        activations_marker = activations;
+        TORCH_CHECK(provide_saved_tensor_hooks(hooks_under), "autograd's engine cannot be changed");
+        observe_stream_switches<note_stream_switch>();
+    });
 }
 
-ADAPTER_EXPORT uint64_t pageweave_spill_saves_seen() { return saves_seen; }
+ADAPTER_EXPORT void pageweave_offload_when_needed() { offloads_when_needed = true; }
+
+ADAPTER_EXPORT uint64_t pageweave_offload_saves_seen() { return saves_seen; }
+
+ADAPTER_EXPORT const char *pageweave_offload_open(int device) {
+    return reason_for_failure([&] { manager_of(static_cast<c10::DeviceIndex>(device)); });
+}
+
+/* Starts the write-back of a layer's input ahead of autograd's own save. */
+ADAPTER_EXPORT const char *pageweave_offload_start(c10::TensorImpl *input, Save **started) {
+    return reason_for_failure([&] {
+        at::Tensor tensor(
+            c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(input));
+        if (Save::can_move(tensor, PAGEWEAVE_MOVE_NOW) && is_layer_input(tensor))
+            *started = new Save(tensor, PAGEWEAVE_MOVE_NOW);
+    });
+}
+
+/* Ends a block, and the saves that were started for it. */
+ADAPTER_EXPORT const char *pageweave_offload_finish(Save **started, size_t count) {
+    return reason_for_failure([&] {
+        std::for_each(started, started + count, std::default_delete<Save>());
+        flush_saves();
+    });
+}
 
 } // namespace pageweave

@@ -1,0 +1,108 @@
+"""Under any saved-tensor hooks autograd hands back new Python objects. This gives a custom Function
+and a checkpoint's recompute the ones that they saved, or failing that their class and attributes.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint as stock
+from torch.autograd.function import BackwardCFunction, FunctionCtx
+from torch.utils.weak import TensorWeakRef
+
+# What the non-reentrant mode runs, in recent releases and in older ones.
+GENERATOR = next(
+    name
+    for name in (
+        "_checkpoint_without_reentrant_generator_impl",
+        "_checkpoint_without_reentrant_generator",
+    )
+    if hasattr(stock, name)
+)
+
+# Nothing is remembered unless something is offloading.
+reasons: list[object] = []
+
+
+class _Original:
+    """It does not keep the tensor alive, or nothing could be evicted."""
+
+    def __init__(self, tensor: torch.Tensor, is_input: bool) -> None:
+        self._kind = type(tensor)
+        # A weak reference would keep a module from swapping a parameter.
+        lasts = isinstance(tensor, torch.nn.Parameter)
+        self._tensor: Callable[[], Any] = (lambda: tensor) if lasts else TensorWeakRef(tensor)
+        # What is set later on an output may refer to its graph, which would then never be freed.
+        self._attributes = vars(tensor) if is_input or vars(tensor) else {}
+
+    def restore(self, unpacked: torch.Tensor) -> torch.Tensor:
+        tensor: torch.Tensor | None = self._tensor()
+        if tensor is unpacked or (tensor is not None and _share_storage(tensor, unpacked)):
+            return tensor
+        if type(unpacked) is torch.Tensor and not hasattr(self._kind, "__slots__"):
+            if self._kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
+                unpacked.__class__ = self._kind
+        unpacked.__dict__ = {**self._attributes, **vars(unpacked)}
+        return unpacked
+
+
+def _share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
+    stored = torch._C._has_storage(first) and torch._C._has_storage(second)
+    return stored and torch._C._is_alias_of(first, second)
+
+
+def _remember(values: Sequence[object], are_inputs: bool) -> dict[int, _Original]:
+    if not reasons or torch.compiler.is_compiling():
+        return {}
+    return {
+        index: _Original(each, are_inputs or each.requires_grad)
+        for index, each in enumerate(values)
+        if isinstance(each, torch.Tensor)
+    }
+
+
+def _restore(originals: dict[int, _Original], values: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(
+        originals[index].restore(each) if index in originals else each
+        for index, each in enumerate(values)
+    )
+
+
+def _preserve_for_functions() -> None:
+    save = FunctionCtx.save_for_backward
+    unpack = torch._C._FunctionBase.__dict__["saved_tensors"].__get__
+
+    @functools.wraps(save)
+    def save_for_backward(ctx: Any, *tensors: Any) -> None:
+        save(ctx, *tensors)
+        ctx._pageweave_originals = _remember(tensors, False)
+
+    def saved_tensors(ctx: Any) -> tuple[Any, ...]:
+        return _restore(getattr(ctx, "_pageweave_originals", {}), unpack(ctx))
+
+    FunctionCtx.save_for_backward = save_for_backward  # type: ignore[assignment, method-assign]
+    BackwardCFunction.saved_tensors = property(saved_tensors)  # type: ignore[assignment]
+
+
+def _preserve_for_checkpoints() -> None:
+    generator = getattr(stock, GENERATOR)
+    signature = inspect.signature(generator)
+
+    @functools.wraps(generator)
+    def preserving_generator(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        inputs = signature.bind(function, *args, **kwargs).arguments.get("args", ())
+        originals = _remember(inputs, True)
+
+        def recompute(*unpacked: Any, **keywords: Any) -> Any:
+            return function(*_restore(originals, unpacked), **keywords)
+
+        return generator(recompute if originals else function, *args, **kwargs)
+
+    setattr(stock, GENERATOR, preserving_generator)
+
+
+def preserve() -> None:
+    _preserve_for_functions()
+    _preserve_for_checkpoints()

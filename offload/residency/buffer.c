@@ -1,0 +1,211 @@
+#include "offload/residency/buffer.h"
+
+static atomic_int_fast64_t late_fetches;
+
+pageweave_status pw_buffer_open(pageweave_buffer **opened, pageweave_manager *manager, size_t size,
+                                void *storage) {
+    *opened = NULL;
+    PW_REFUSE_IN_CHILD();
+    if (!size)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "a buffer cannot be empty");
+    pageweave_buffer *buffer = malloc(sizeof *buffer);
+    if (!buffer)
+        return PW_NO_METADATA();
+    *buffer = (pageweave_buffer){.manager = manager, .storage = storage};
+    pw_lock(&manager->lock);
+    pw_queues_add(&manager->queues, &buffer->entry, size);
+    pw_unlock(&manager->lock);
+    *opened = buffer;
+    return PAGEWEAVE_OK;
+}
+
+static bool has_transfer(const pageweave_buffer *buffer) {
+    return buffer->copy && pw_host_copy_is_pending(buffer->copy);
+}
+
+/* The memory may belong to another stream than one that uses it or waits for its transfer. */
+static pageweave_status record_stream(const pageweave_buffer *buffer, CUstream stream,
+                                      unsigned flags) {
+    const pageweave_owner *owner = &buffer->manager->owner;
+    PW_ASSERT_UNLOCKED();
+    if (!owner->record_stream || pw_stream_is_capturing(stream) ||
+        owner->record_stream(buffer->storage, stream, flags & PAGEWEAVE_PERMANENT_STREAM))
+        return PAGEWEAVE_OK;
+    return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "a stream could not be recorded on a buffer's memory");
+}
+
+/* Where the memory cannot be made to wait for the stream, the host waits in its place. */
+static void protect(const pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+    if (record_stream(buffer, stream, flags) != PAGEWEAVE_OK)
+        pw_channels_lose_order(buffer->manager->channels);
+}
+
+static void stop_transfer(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+    if (!has_transfer(buffer))
+        return;
+    pw_host_copy_stop(buffer->copy, stream);
+    protect(buffer, stream, flags);
+}
+
+static void make_dirty(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+    if (!buffer->copy)
+        return;
+    stop_transfer(buffer, stream, flags);
+    pw_host_copy_free(buffer->copy);
+    buffer->copy = NULL;
+    pw_move(buffer, PW_DIRTY);
+}
+
+/* Leaves the buffer clean. If the transfer failed, the data is where it was before that. */
+static pageweave_status join_transfer(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+    pw_state state = buffer->entry.state;
+    pageweave_status status = PAGEWEAVE_OK;
+    if (has_transfer(buffer)) {
+        status = pw_host_copy_join(buffer->copy, stream);
+        protect(buffer, stream, flags);
+    }
+    if (status != PAGEWEAVE_OK && state == PW_FETCHING)
+        pw_move(buffer, PW_EVICTED);
+    else if (status != PAGEWEAVE_OK)
+        make_dirty(buffer, stream, flags);
+    else if (state != PW_CLEAN)
+        pw_move(buffer, PW_CLEAN);
+    return status;
+}
+
+pageweave_status pw_buffer_close(pageweave_buffer *buffer) {
+    if (!buffer || pw_forked)
+        return PAGEWEAVE_OK;
+    pageweave_manager *manager = buffer->manager;
+    /* The storage is about to go, so this goes on even without the context: a stream that is not
+     * the default one needs none. */
+    pw_scope scope;
+    pw_scope_open(manager->channels, &scope);
+    pw_lease(buffer);
+    stop_transfer(buffer, buffer->users.anchor, PAGEWEAVE_PERMANENT_STREAM);
+    if (buffer->copy)
+        pw_host_copy_free(buffer->copy);
+    pw_users_clear(&buffer->users, manager->context);
+    pw_event_drop(manager->context, &buffer->settled);
+    pw_scope_close(scope);
+
+    pw_lock(&manager->lock);
+    if (buffer->entry.state == PW_EVICTED)
+        pw_forecast_observe(&manager->forecast, pw_lazily_evicted(&manager->queues));
+    pw_queues_remove(&manager->queues, &buffer->entry);
+    pthread_cond_broadcast(&manager->returned);
+    pw_unlock(&manager->lock);
+    free(buffer);
+    return pw_channels_settle(manager->channels);
+}
+
+pageweave_status pw_buffer_use(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+    if (pw_stream_is_capturing(stream)) {
+        pw_wire(buffer);
+        return PAGEWEAVE_OK;
+    }
+    bool transient = !(flags & PAGEWEAVE_PERMANENT_STREAM);
+    PW_TRY(pw_users_add(&buffer->users, buffer->manager->context, stream, transient));
+    /* Its event does not cover the work that follows, and it cannot be asked later. */
+    return transient && stream ? record_stream(buffer, stream, flags) : PAGEWEAVE_OK;
+}
+
+pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save) {
+    pageweave_manager *manager = buffer->manager;
+    CUstream anchor = buffer->users.anchor;
+    if (buffer->entry.state == PW_EVICTED)
+        pw_move(buffer, PW_FETCHING);
+    if (buffer->entry.state == PW_FETCHING)
+        PW_TRY(join_transfer(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM));
+    if (!(save.flags & PAGEWEAVE_UNCHANGED))
+        make_dirty(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM);
+
+    pw_lock(&manager->lock);
+    pw_queues *queues = &manager->queues;
+    if (!(save.flags & PAGEWEAVE_RECOMPUTED))
+        pw_forecast_forward(&manager->forecast, pw_lazily_evicted(queues), queues->round);
+    pw_queues_save(queues, &buffer->entry, save.urgency, save.rank);
+    pw_unlock(&manager->lock);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source) {
+    PW_TRY(pw_host_copy_make(&buffer->copy, buffer->manager->channels, source, buffer->entry.size,
+                             buffer->users.anchor));
+    pw_move(buffer, PW_WRITING);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_buffer_quiesce(pageweave_buffer *buffer) {
+    CUstream anchor = buffer->users.anchor;
+    if (buffer->entry.state == PW_FETCHING) {
+        stop_transfer(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM);
+        pw_move(buffer, PW_EVICTED);
+    } else {
+        PW_TRY(join_transfer(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM));
+    }
+    protect(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM);
+    return pw_channels_settle(buffer->manager->channels);
+}
+
+pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUstream stream,
+                                    unsigned flags) {
+    PW_TRY(pw_buffer_use(buffer, stream, flags));
+    if (target)
+        PW_TRY(pw_host_copy_restore(buffer->copy, target, stream));
+    pw_move(buffer, PW_FETCHING);
+    return PAGEWEAVE_OK;
+}
+
+/* Only one stream joins a transfer. Each later user waits for that one. */
+static pageweave_status settle(pageweave_buffer *buffer, bool joined, CUstream stream,
+                               unsigned flags) {
+    if (joined && !pw_stream_is_capturing(stream)) {
+        if (pw_event_need(buffer->manager->context, &buffer->settled) != PAGEWEAVE_OK ||
+            PW_CALL(event_record, buffer->settled->handle, stream) != PAGEWEAVE_OK)
+            pw_channels_lose_order(buffer->manager->channels);
+        return pw_channels_settle(buffer->manager->channels);
+    }
+    if (!buffer->settled)
+        return PAGEWEAVE_OK;
+    PW_TRY(pw_stream_follow(stream, buffer->settled->handle));
+    return record_stream(buffer, stream, flags);
+}
+
+pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
+                                   unsigned flags) {
+    pageweave_manager *manager = buffer->manager;
+    bool joins = has_transfer(buffer);
+    /* A prefetch that failed is simply made again. */
+    if (buffer->entry.state == PW_FETCHING)
+        join_transfer(buffer, stream, flags);
+    bool missed = buffer->entry.state == PW_EVICTED && target;
+    if (buffer->entry.state == PW_EVICTED) {
+        late_fetches += missed;
+        PW_TRY(pw_buffer_prefetch(buffer, target, stream, flags));
+        PW_TRY(join_transfer(buffer, stream, flags));
+    }
+    /* Whoever acquires a lazy buffer may write to it. An eager one is only read. */
+    if (pw_kind_of(&buffer->entry) == PW_LAZY)
+        make_dirty(buffer, stream, flags);
+    else if (buffer->copy)
+        join_transfer(buffer, stream, flags);
+    PW_TRY(settle(buffer, joins || missed, stream, flags));
+    PW_TRY(pw_buffer_use(buffer, stream, flags));
+
+    pw_lock(&manager->lock);
+    pw_forecast_backward(&manager->forecast);
+    pw_queues_acquire(&manager->queues, &buffer->entry, missed);
+    pw_unlock(&manager->lock);
+    return PAGEWEAVE_OK;
+}
+
+void pw_buffer_count(pageweave_buffer *buffer, int users, int saves) {
+    if (pw_forked)
+        return;
+    pw_lock(&buffer->manager->lock);
+    pw_queues_count(&buffer->manager->queues, &buffer->entry, users, saves);
+    pw_unlock(&buffer->manager->lock);
+}
+
+int64_t pw_late_fetches(void) { return late_fetches; }

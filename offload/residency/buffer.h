@@ -1,0 +1,42 @@
+/* The steps of a buffer's life. Each keeps its state, its host copy and the order of its streams
+ * in agreement, and leaves the device memory to the caller.
+ *
+ * All but the first two need the buffer leased and a scope open. `flags` are the public ones. */
+#pragma once
+
+#include "offload/residency/manager.h"
+
+pageweave_status pw_buffer_open(pageweave_buffer **buffer, pageweave_manager *manager, size_t size,
+                                void *storage);
+
+/* If it succeeds, the device memory may be freed. */
+pageweave_status pw_buffer_close(pageweave_buffer *buffer);
+
+/* `stream` uses the data from now on. If it is being captured, the buffer is wired. */
+pageweave_status pw_buffer_use(pageweave_buffer *buffer, CUstream stream, unsigned flags);
+
+/* The data is on the device, whatever the state was. */
+pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save);
+
+/* Of a dirty buffer, after all that its anchor has been given. */
+pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source);
+
+/* Readies any other for eviction: the device memory may then be freed in the anchor's order. That
+ * leaves it clean; evicted, if a prefetch had to be stopped; or dirty, if its write-back failed. */
+pageweave_status pw_buffer_quiesce(pageweave_buffer *buffer);
+
+/* Of an evicted buffer, into memory that was allocated on `stream`. With no target, the data was
+ * on the device after all. */
+pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUstream stream,
+                                    unsigned flags);
+
+/* Makes the data ready for `stream`. It is fetched into `target` first if need be. After a failure
+ * the buffer may be evicted. */
+pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
+                                   unsigned flags);
+
+/* Adds to the number of those who hold it acquired, and of its saves. Neither needs a lease. */
+void pw_buffer_count(pageweave_buffer *buffer, int users, int saves);
+
+/* Acquisitions that found nothing prefetched. */
+int64_t pw_late_fetches(void);

@@ -1,0 +1,216 @@
+#include "offload/residency/manager.h"
+
+static pageweave_manager *_Atomic newest[PW_MAX_DEVICES];
+
+/* The shortage that this thread is trying to relieve. */
+static _Thread_local struct {
+    const pageweave_manager *manager;
+    size_t freed_before, goal;
+    uint64_t reach; /* how many rounds early deferred buffers are offered again; 0 at the end */
+} shortage;
+
+pageweave_status pw_manager_open(pageweave_manager **opened, int device,
+                                 const pageweave_owner *owner) {
+    pw_channel *channels = NULL;
+    *opened = NULL;
+    PW_TRY(pw_channels_open(device, &channels));
+    PW_TRY(pw_store_ring(&(pw_ring){0}));
+    pageweave_manager *manager = malloc(sizeof *manager);
+    if (!manager)
+        return PW_NO_METADATA();
+    *manager = (pageweave_manager){.lock = PW_MUTEX(PW_RANK_RESIDENCY),
+                                   .returned = PTHREAD_COND_INITIALIZER,
+                                   .queues = {.pass = 1},
+                                   .forecast = pw_forecast_for(device),
+                                   .channels = channels,
+                                   .context = channels->context,
+                                   .owner = *owner,
+                                   .opened_before = newest[device]};
+    while (!atomic_compare_exchange_weak(&newest[device], &manager->opened_before, manager))
+        continue;
+    *opened = manager;
+    return PAGEWEAVE_OK;
+}
+
+void pw_manager_flush(pageweave_manager *manager) {
+    pw_lock(&manager->lock);
+    pw_queues_flush(&manager->queues);
+    pw_unlock(&manager->lock);
+}
+
+static pageweave_status validate(const pageweave_manager *manager) {
+    const pw_queues *queues = &manager->queues;
+    PW_TRY(pw_queues_validate(queues));
+    for (pw_node *node = pw_tree_first(queues->known); node;
+         node = pw_tree_next(queues->known, node)) {
+        const pageweave_buffer *buffer = PW_RECORD_OF(node, pageweave_buffer, entry.known);
+        if (buffer->entry.leased)
+            continue;
+        pw_state state = buffer->entry.state;
+        PW_VERIFY(!buffer->copy == (state == PW_DIRTY));
+        if (state == PW_WRITING || state == PW_EVICTED)
+            PW_VERIFY(pw_host_copy_is_pending(buffer->copy) == (state == PW_WRITING));
+    }
+    return PAGEWEAVE_OK;
+}
+
+void pw_lease(pageweave_buffer *buffer) {
+    pageweave_manager *manager = buffer->manager;
+    pw_lock(&manager->lock);
+    while (buffer->entry.leased)
+        pw_await(&manager->returned, &manager->lock);
+    pw_queues_lease(&buffer->entry);
+    pw_unlock(&manager->lock);
+}
+
+pageweave_buffer *pw_lease_by_serial(pageweave_manager *manager, uint64_t serial) {
+    pw_entry *entry = NULL;
+    pw_lock(&manager->lock);
+    while ((entry = pw_queues_find(&manager->queues, serial)) && entry->leased)
+        pw_await(&manager->returned, &manager->lock);
+    if (entry)
+        pw_queues_lease(entry);
+    pw_unlock(&manager->lock);
+    return (pageweave_buffer *)entry;
+}
+
+void pw_return(pageweave_buffer *buffer) {
+    pageweave_manager *manager = buffer->manager;
+    pw_lock(&manager->lock);
+    pw_queues_return(&manager->queues, &buffer->entry);
+    PW_AUDIT(validate(manager));
+    pthread_cond_broadcast(&manager->returned);
+    pw_unlock(&manager->lock);
+}
+
+void pw_move(pageweave_buffer *buffer, pw_state state) {
+    pageweave_manager *manager = buffer->manager;
+    pw_lock(&manager->lock);
+    if (state == PW_EVICTED || buffer->entry.state == PW_EVICTED)
+        pw_forecast_observe(&manager->forecast, pw_lazily_evicted(&manager->queues));
+    pw_queues_move(&manager->queues, &buffer->entry, state);
+    pw_unlock(&manager->lock);
+}
+
+void pw_postpone(pageweave_buffer *buffer) {
+    pw_lock(&buffer->manager->lock);
+    pw_queues_defer(&buffer->manager->queues, &buffer->entry);
+    buffer->manager->queues.prefetch_paused = 0;
+    pw_unlock(&buffer->manager->lock);
+}
+
+void pw_wire(pageweave_buffer *buffer) {
+    pw_lock(&buffer->manager->lock);
+    buffer->entry.wired = true;
+    pw_unlock(&buffer->manager->lock);
+}
+
+/* Write-backs end in the order in which they began, nearly always, so only the oldest is asked. */
+static void notice_ended_write_backs(pw_queues *queues) {
+    for (pw_kind kind = 0; kind < PW_KINDS; kind++) {
+        pageweave_buffer *oldest =
+            (pageweave_buffer *)pw_tree_first(queues->ready[kind][PW_WRITING]);
+        if (oldest && pw_host_copy_has_ended(oldest->copy)) {
+            pw_queues_lease(&oldest->entry);
+            pw_queues_move(queues, &oldest->entry, PW_CLEAN);
+            pw_queues_return(queues, &oldest->entry);
+        }
+    }
+}
+
+/* Buffers that have long been in use are asked about again only if nothing else would go. */
+static pw_action next_in_shortage(pw_queues *queues) {
+    size_t freed = queues->freed_bytes - shortage.freed_before;
+    if (freed >= shortage.goal)
+        return (pw_action){0};
+    pw_room room = {.shortage = shortage.goal - freed};
+    pw_action action = pw_policy(queues, room);
+    while (!action.kind && !freed && shortage.reach) {
+        const pw_node *last = pw_tree_up_to(queues->deferred, UINT64_MAX, UINT64_MAX);
+        uint64_t round = queues->round + shortage.reach;
+        shortage.reach = last && last->key > round ? 4 * shortage.reach : 0;
+        pw_queues_wake(queues, round);
+        action = pw_policy(queues, room);
+    }
+    return action;
+}
+
+pw_action pw_manager_next_action(pageweave_manager *manager) {
+    pw_queues *queues = &manager->queues;
+    pw_lock(&manager->lock);
+    pw_queues_wake(queues, queues->round);
+    if (queues->phase == PW_SAVING)
+        notice_ended_write_backs(queues);
+    pw_action action = shortage.manager == manager
+                           ? next_in_shortage(queues)
+                           : pw_policy(queues, pw_forecast_room(&manager->forecast, queues->round));
+    if (action.kind) {
+        pw_queues_lease(action.entry);
+        if (action.kind == PW_PREFETCH)
+            queues->prefetch_paused = queues->round;
+        else
+            pw_queues_defer(queues, action.entry);
+    }
+    pw_unlock(&manager->lock);
+    return action;
+}
+
+bool pw_answers_shortages(int device) {
+    const pageweave_manager *manager = newest[device];
+    while (manager && !manager->relieve)
+        manager = manager->opened_before;
+    return manager;
+}
+
+bool pw_in_shortage(void) { return shortage.manager; }
+
+static pageweave_status relieve(pageweave_manager *manager, size_t bytes, size_t *freed) {
+    pw_lock(&manager->lock);
+    pw_forecast_shortage(&manager->forecast, ++manager->queues.round);
+    shortage.manager = manager;
+    shortage.freed_before = manager->queues.freed_bytes;
+    shortage.goal = bytes;
+    shortage.reach = 4;
+    pw_unlock(&manager->lock);
+
+    PW_ASSERT_UNLOCKED();
+    pageweave_status status = manager->relieve(manager);
+    shortage.manager = NULL;
+
+    pw_lock(&manager->lock);
+    *freed += manager->queues.freed_bytes - shortage.freed_before;
+    pw_unlock(&manager->lock);
+    return status;
+}
+
+pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed) {
+    *freed = 0;
+    for (pageweave_manager *manager = newest[device];
+         manager && *freed < bytes && !pw_in_shortage(); manager = manager->opened_before)
+        if (manager->relieve)
+            PW_TRY(relieve(manager, bytes - *freed, freed));
+    return PAGEWEAVE_OK;
+}
+
+size_t pw_evicted_bytes(int device) {
+    size_t bytes = 0;
+    for (pageweave_manager *manager = newest[device]; manager; manager = manager->opened_before) {
+        pw_lock(&manager->lock);
+        bytes += pw_lazily_evicted(&manager->queues);
+        pw_unlock(&manager->lock);
+    }
+    return bytes;
+}
+
+pageweave_status pw_managers_validate(void) {
+    for (int device = 0; device < PW_MAX_DEVICES; device++) {
+        for (pageweave_manager *manager = newest[device]; manager;
+             manager = manager->opened_before) {
+            pw_lock(&manager->lock);
+            pageweave_status status = validate(manager);
+            pw_unlock(&manager->lock);
+            PW_TRY(status);
+        }
+    }
+    return PAGEWEAVE_OK;
+}

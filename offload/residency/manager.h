@@ -1,0 +1,70 @@
+/* A residency manager: one owner's buffers on one device.
+ *
+ * The manager's lock guards its queues and its forecast. A thread that works on a buffer leases it
+ * instead, as a kernel marks a page busy, and may then wait for a transfer and call the owner. It
+ * never holds two leases, and calls nothing that could want one. The leaseholder may read the
+ * buffer's entry without the lock. */
+#pragma once
+
+#include "offload/copy/host_copy.h"
+#include "offload/residency/forecast.h"
+#include "offload/residency/streams.h"
+
+struct pageweave_buffer {
+    pw_entry entry; /* first, so that the policy's answer leads back to its buffer */
+    pageweave_manager *manager;
+    void *storage; /* the owner's */
+
+    /* The leaseholder's, or the lock holder's while the buffer is not leased. */
+    pw_host_copy *copy; /* unless it is dirty */
+    pw_users users;
+    pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
+    bool let_go;       /* it was evicted while in use, so the data may still be on the device */
+};
+
+struct pageweave_manager {
+    pw_mutex lock;
+    pthread_cond_t returned;
+    pw_queues queues;
+    pw_forecast forecast;
+    pw_channel *channels;
+    pw_context *context;
+    pageweave_owner owner; /* all NULL where the caller carries out the actions itself */
+
+    /* Carries out actions until there are none. NULL unless the manager answers shortages. */
+    pageweave_status (*_Atomic relieve)(pageweave_manager *manager);
+    void (*run_errands)(pageweave_ledger *ledger); /* the first release's way, for `relieve` */
+    pageweave_manager *opened_before;
+};
+
+/* Managers are never closed. Opening the first pins the staging ring. */
+pageweave_status pw_manager_open(pageweave_manager **manager, int device,
+                                 const pageweave_owner *owner);
+void pw_manager_flush(pageweave_manager *manager);
+
+/* The policy's next action, with its buffer leased. An action that is not carried out is not
+ * offered again in this round. Needs a scope open. */
+pw_action pw_manager_next_action(pageweave_manager *manager);
+
+void pw_lease(pageweave_buffer *buffer);
+void pw_return(pageweave_buffer *buffer);
+
+/* NULL if that buffer has been closed. */
+pageweave_buffer *pw_lease_by_serial(pageweave_manager *manager, uint64_t serial);
+
+/* These need the buffer leased. Postponing it lets the policy go on to the next. */
+void pw_move(pageweave_buffer *buffer, pw_state state);
+void pw_postpone(pageweave_buffer *buffer);
+void pw_wire(pageweave_buffer *buffer);
+
+/* Whether some manager on the device answers shortages, and whether this thread is in one. */
+bool pw_answers_shortages(int device);
+bool pw_in_shortage(void);
+
+/* Has those managers free about `bytes`, and sets `freed` to what they did. Hold no lock. */
+pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed);
+
+/* What they have of lazy buffers on the host alone. */
+size_t pw_evicted_bytes(int device);
+
+pageweave_status pw_managers_validate(void);

@@ -1,0 +1,89 @@
+/* What a residency manager knows: each buffer's state, and when it is expected to be used next.
+ * Nothing here calls the driver or takes a lock. queues.c has the table of states.
+ *
+ * A buffer is eager if it leaves as soon as it can, and lazy if it leaves only for lack of room.
+ * Each save, acquisition, flush and shortage begins a round. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "allocator/base/report.h"
+#include "allocator/base/tree.h"
+
+typedef enum { PW_DIRTY, PW_WRITING, PW_CLEAN, PW_EVICTED, PW_FETCHING, PW_STATES } pw_state;
+typedef enum { PW_EAGER, PW_LAZY, PW_KINDS } pw_kind;
+
+/* A buffer, as the policy sees it. */
+typedef struct {
+    pw_node queued; /* first, so that a queue's node leads back to its entry */
+    pw_node known;  /* by serial number, which is also the tie in each queue */
+    pw_node **queue;
+    size_t size;
+    pageweave_urgency urgency;
+    pw_state state;
+    uint64_t order;         /* its place among the saves: the highest is needed first. 0 if none */
+    uint64_t entered;       /* the round in which it got its state */
+    uint64_t retry;         /* having been passed over, it is offered no action before this round */
+    uint64_t acquired_pass; /* the last backward pass that acquired it */
+    int saves, acquisitions; /* the second are of those saves, in this pass */
+    int users;               /* who hold it acquired */
+    bool leased;             /* some thread is working on it */
+    bool awaits_flush;       /* it was saved to move now, and is in use until then */
+    bool wired; /* it never moves again: a graph has its address, or a stream went unnoted */
+} pw_entry;
+
+typedef struct {
+    size_t count, bytes;
+} pw_total;
+
+typedef struct {
+    /* A buffer that may be acted on is in one of these, by order. */
+    pw_node *ready[PW_KINDS][PW_STATES], *until_flush;
+    pw_node *deferred; /* by retry */
+    pw_node *known;
+    pw_total totals[PW_KINDS][PW_STATES];
+
+    enum { PW_SAVING, PW_FLUSHING, PW_ACQUIRING } phase;
+    uint64_t round, last_flush, serial;
+    uint64_t order, last_rank;
+    uint64_t cursor; /* the order of the last acquisition: what lies below it is wanted next */
+    uint64_t pass;
+    uint64_t last_miss;       /* the round of the last acquisition, if that was not prefetched */
+    uint64_t stale_before;    /* prefetches from earlier rounds guessed wrong */
+    uint64_t prefetch_paused; /* the round in which a prefetch was offered and is not yet made */
+    size_t freed_bytes;       /* by evictions, ever */
+} pw_queues;
+
+static inline pw_kind pw_kind_of(const pw_entry *entry) {
+    return entry->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? PW_LAZY : PW_EAGER;
+}
+
+static inline size_t pw_lazily_evicted(const pw_queues *queues) {
+    return queues->totals[PW_LAZY][PW_EVICTED].bytes;
+}
+
+void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size);
+pw_entry *pw_queues_find(const pw_queues *queues, uint64_t serial);
+
+/* A leased buffer is in no queue. */
+void pw_queues_lease(pw_entry *entry);
+void pw_queues_return(pw_queues *queues, pw_entry *entry);
+
+/* These need the buffer leased. */
+void pw_queues_remove(pw_queues *queues, pw_entry *entry);
+void pw_queues_move(pw_queues *queues, pw_entry *entry, pw_state state);
+void pw_queues_save(pw_queues *queues, pw_entry *entry, pageweave_urgency urgency, uint64_t rank);
+void pw_queues_acquire(pw_queues *queues, pw_entry *entry, bool missed);
+
+/* Data that stays in use, such as a weight, is asked about less and less often. */
+void pw_queues_defer(const pw_queues *queues, pw_entry *entry);
+
+void pw_queues_count(pw_queues *queues, pw_entry *entry, int users, int saves);
+
+/* Offers again what has been deferred to a round up to `round`. */
+void pw_queues_wake(pw_queues *queues, uint64_t round);
+
+void pw_queues_flush(pw_queues *queues);
+
+/* Recounts them from scratch, and names the first mismatch. */
+pageweave_status pw_queues_validate(const pw_queues *queues);

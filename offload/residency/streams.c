@@ -1,0 +1,145 @@
+#include "offload/residency/streams.h"
+
+#include <stdlib.h>
+
+#include "allocator/base/pending.h"
+
+/* PyTorch's pools have 128 for each device. */
+enum { MOST_WATCHED = 256 };
+
+typedef struct {
+    CUstream stream;
+    size_t threads; /* that have it current */
+} watched_stream;
+
+/* The default stream is always watched, and is not listed. */
+typedef struct {
+    watched_stream streams[MOST_WATCHED];
+    size_t count;
+} watch_list;
+
+static pw_mutex lock = PW_MUTEX(PW_RANK_WATCHED_STREAMS);
+static watch_list watched[PW_MAX_DEVICES];
+
+static pageweave_status add_other(pw_users *users, pw_user wanted, pw_user **found) {
+    for (*found = users->others; *found; *found = (*found)->next)
+        if ((*found)->stream == wanted.stream && (*found)->identity == wanted.identity)
+            return PAGEWEAVE_OK;
+    if (!(*found = malloc(sizeof **found)))
+        return PW_NO_METADATA();
+    **found = wanted;
+    (*found)->next = users->others;
+    users->others = *found;
+    return PAGEWEAVE_OK;
+}
+
+/* Where the driver cannot tell streams with one handle apart, each use counts as another's. */
+static pageweave_status add_transient(pw_users *users, pw_context *context, CUstream stream) {
+    static atomic_uint_fast64_t anonymous;
+    uint64_t identity = pw_stream_identity(stream);
+    pw_user wanted = {.stream = stream, .identity = identity ? identity : ~anonymous++};
+    pw_user *user = NULL;
+    PW_TRY(add_other(users, wanted, &user));
+    PW_TRY(pw_event_need(context, &user->event));
+    return PW_CALL(event_record, user->event->handle, stream);
+}
+
+pageweave_status pw_users_add(pw_users *users, pw_context *context, CUstream stream,
+                              bool transient) {
+    stream = pw_stream_canonical(stream);
+    if (transient && stream)
+        return add_transient(users, context, stream);
+    if (users->anchored && users->anchor != stream)
+        PW_TRY(add_other(users, (pw_user){.stream = users->anchor}, &(pw_user *){NULL}));
+    users->anchor = stream;
+    users->anchored = true;
+    return PAGEWEAVE_OK;
+}
+
+void pw_users_clear(pw_users *users, pw_context *context) {
+    for (pw_user *user = users->others, *next = NULL; user; user = next) {
+        next = user->next;
+        pw_event_drop(context, &user->event);
+        free(user);
+    }
+}
+
+/* Sets `busy` unless the stream has nothing left to do. */
+static pageweave_status wait_for(CUstream anchor, CUstream stream, pw_context *context,
+                                 pw_company *company, bool *busy) {
+    *busy = true;
+    if (stream == anchor)
+        return PAGEWEAVE_OK;
+    company->capturing |= pw_stream_is_capturing(stream);
+    if (company->capturing)
+        return PAGEWEAVE_OK;
+    *busy = pw_driver.stream_query(stream) != CUDA_SUCCESS;
+    if (!*busy)
+        return PAGEWEAVE_OK;
+    company->shared = true;
+    pw_event *event = NULL;
+    PW_TRY(pw_event_take(context, &event));
+    pageweave_status status = PW_CALL(event_record, event->handle, stream);
+    if (status == PAGEWEAVE_OK)
+        status = PW_CALL(stream_wait, anchor, event->handle, 0);
+    pw_event_put(context, event);
+    return status;
+}
+
+pageweave_status pw_users_gather(const pw_users *users, pw_context *context, pw_company *company) {
+    company->capturing |= pw_stream_is_capturing(users->anchor);
+    for (const pw_user *user = users->others; user && !company->capturing; user = user->next) {
+        if (user->event)
+            PW_TRY(PW_CALL(stream_wait, users->anchor, user->event->handle, 0));
+        else if (!user->identity)
+            PW_TRY(wait_for(users->anchor, user->stream, context, company, &(bool){false}));
+    }
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status gather_watched(CUstream anchor, pw_context *context, pw_company *company) {
+    watch_list *list = &watched[context->ordinal];
+    bool busy = false;
+    PW_TRY(wait_for(anchor, NULL, context, company, &busy));
+    for (watched_stream *each = list->streams + list->count; each-- > list->streams;) {
+        PW_TRY(wait_for(anchor, each->stream, context, company, &busy));
+        company->shared |= each->threads && each->stream != anchor;
+        if (!busy && !each->threads)
+            *each = list->streams[--list->count];
+    }
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_streams_gather(CUstream anchor, pw_context *context, pw_company *company) {
+    pw_lock(&lock);
+    pageweave_status status = gather_watched(anchor, context, company);
+    pw_unlock(&lock);
+    return status;
+}
+
+static pageweave_status note(watch_list *list, CUstream stream, bool entered) {
+    watched_stream *found = list->streams;
+    while (found < list->streams + list->count && found->stream != stream)
+        found++;
+    if (found == list->streams + MOST_WATCHED)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "more than %d streams are in use at once",
+                       MOST_WATCHED);
+    if (found == list->streams + list->count)
+        list->streams[list->count++] = (watched_stream){.stream = stream};
+    /* A thread may have entered it before anyone watched. */
+    found->threads = entered ? found->threads + 1 : found->threads - (found->threads > 0);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_streams_switch(int device, CUstream from, CUstream to) {
+    PW_REFUSE_IN_CHILD();
+    if (device < 0 || device >= PW_MAX_DEVICES)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "there is no GPU %d", device);
+    pw_lock(&lock);
+    pageweave_status status =
+        pw_stream_canonical(from) ? note(&watched[device], from, false) : PAGEWEAVE_OK;
+    if (status == PAGEWEAVE_OK && pw_stream_canonical(to))
+        status = note(&watched[device], to, true);
+    pw_unlock(&lock);
+    return status;
+}

@@ -1,0 +1,41 @@
+/* The streams that use a buffer, and those that may do so unannounced.
+ *
+ * Of a buffer's streams, the last permanent one is its anchor: transfers follow it, and it waits
+ * for them. A transient stream may be destroyed at any time, so an event stands in for it.
+ *
+ * All but pw_streams_switch need a scope open. */
+#pragma once
+
+#include "allocator/base/context.h"
+
+typedef struct pw_user {
+    CUstream stream;
+    pw_event *event; /* for a transient stream */
+    uint64_t identity;
+    struct pw_user *next;
+} pw_user;
+
+typedef struct {
+    CUstream anchor; /* the default stream, until another is known */
+    bool anchored;
+    pw_user *others;
+} pw_users;
+
+pageweave_status pw_users_add(pw_users *users, pw_context *context, CUstream stream,
+                              bool transient);
+void pw_users_clear(pw_users *users, pw_context *context);
+
+typedef struct {
+    bool
+        capturing; /* one of the streams is being captured, so the anchor may not follow them all */
+    bool shared;   /* some other stream is, or may be, at work */
+} pw_company;
+
+/* Makes the anchor wait for all that the buffer's other streams have been given. */
+pageweave_status pw_users_gather(const pw_users *users, pw_context *context, pw_company *company);
+
+/* The same for every stream that a thread has made current, and that has not been idle since. */
+pageweave_status pw_streams_gather(CUstream anchor, pw_context *context, pw_company *company);
+
+/* A thread leaves one permanent stream for another. */
+pageweave_status pw_streams_switch(int device, CUstream from, CUstream to);

@@ -1,0 +1,340 @@
+/* The manager's states and policy, and the order of a buffer's streams. */
+#include <signal.h>
+#include <stdlib.h>
+#include <sys/wait.h>
+
+#include "offload/residency/manager.h"
+#include "tests/c/storage.h"
+
+static const pageweave_save now = {.urgency = PAGEWEAVE_MOVE_NOW},
+                            when_idle = {.urgency = PAGEWEAVE_MOVE_WHEN_IDLE},
+                            when_needed = {.urgency = PAGEWEAVE_MOVE_WHEN_NEEDED};
+static const char *const caps[] = {"", "pinned:3M", "pinned:0"};
+
+static pageweave_manager *start_small(const char *card) {
+    simgpu_configure("memory:16M");
+    start(card, "headroom:0");
+    said();
+    return new_manager();
+}
+
+/* Evicts all that is idle, and writes over the memory. */
+static void squeeze(CUstream stream) {
+    void *all = allocate(16 * MIB, stream);
+    stamp(all, 16 * MIB, 0, stream);
+    OK(pageweave_release(all));
+}
+
+static void order(CUstream earlier, CUstream later) {
+    CUevent event = NULL;
+    DRIVER(cuEventCreate(&event, 0));
+    DRIVER(cuEventRecord(event, earlier));
+    DRIVER(cuStreamWaitEvent(later, event, 0));
+    DRIVER(cuEventDestroy(event));
+}
+
+/* The side stream saves it first, or says nothing but that it was current. It reads or writes. */
+TEST_LOOP(eviction_follows_every_stream_and_every_user_waits, 4 * COUNT(caps)) {
+    bool announced = _i & 1, writes = _i & 2;
+    tensor shared = {0};
+    pageweave_manager *manager = start_small(caps[_i / 4]);
+    CUstream side = new_stream();
+    OK(make(&shared, manager, 4 * MIB, NULL));
+    order(NULL, side);
+    OK(announced ? save_again(&shared, when_needed, side) : pageweave_switch_stream(0, NULL, side));
+    touch(&shared, writes, side);
+    if (!announced)
+        OK(pageweave_switch_stream(0, side, NULL));
+    OK(save_again(&shared, when_needed, NULL));
+    drop(&shared);
+    squeeze(NULL);
+    OK(acquire(&shared, NULL));
+    OK(acquire(&shared, side));
+    squeeze(NULL);
+    OK(acquire(&shared, side));
+    ck_assert_int_eq(offload_stats().bytes_to_device, 8 * MIB);
+}
+END_TEST
+
+TEST(data_in_use_is_let_go_of_only_while_one_stream_is_at_work) {
+    tensor input = {0};
+    pageweave_manager *manager = start_small("");
+    CUstream side = new_stream();
+    OK(make(&input, manager, 4 * MIB, NULL));
+    OK(save_again(&input, now, NULL));
+    OK(pageweave_switch_stream(0, NULL, side));
+    OK(pageweave_manager_flush(manager, NULL));
+    order(NULL, side);
+    touch(&input, false, side);
+    OK(pageweave_switch_stream(0, side, NULL));
+    drop(&input);
+    ck_assert_ptr_nonnull(input.owners);
+    OK(pageweave_manager_flush(manager, NULL));
+    ck_assert_ptr_null(input.owners);
+    squeeze(NULL);
+
+    DRIVER(cuCtxSynchronize());
+    discard(&input);
+    OK(make(&input, manager, 4 * MIB, NULL));
+    OK(save_again(&input, now, NULL));
+    OK(pageweave_manager_flush(manager, NULL));
+    ck_assert_ptr_null(input.owners);
+}
+END_TEST
+
+TEST_LOOP(a_stream_may_be_destroyed_before_its_buffers, 2) {
+    tensor saved = {.transient = true};
+    pageweave_manager *manager = start_small(_i ? "driver:11080" : "");
+    CUstream foreign = new_stream();
+    OK(make(&saved, manager, 4 * MIB, foreign));
+    OK(save_again(&saved, when_needed, foreign));
+    OK(save_again(&saved, when_needed, foreign));
+    touch(&saved, false, foreign);
+    drop(&saved);
+    DRIVER(cuStreamDestroy(foreign));
+    squeeze(NULL);
+    foreign = new_stream();
+    OK(acquire(&saved, foreign));
+    DRIVER(cuStreamDestroy(foreign));
+    discard(&saved);
+    squeeze(NULL);
+}
+END_TEST
+
+TEST(a_clean_buffer_leaves_with_no_copy_and_a_changed_one_with_another) {
+    tensor saved = {0};
+    pageweave_manager *manager = start_small("");
+    OK(make(&saved, manager, MIB, NULL));
+    for (unsigned flags = 0, round = 0; round < 4; round++, flags ^= PAGEWEAVE_UNCHANGED) {
+        touch(&saved, !flags, NULL);
+        OK(save_again(&saved, (pageweave_save){PAGEWEAVE_MOVE_NOW, 0, flags}, NULL));
+        OK(pageweave_manager_flush(manager, NULL));
+    }
+    drop(&saved);
+    for (int use = 1; use <= 8; use++) {
+        OK(acquire(&saved, NULL));
+        ck_assert_int_eq(!saved.owners, use % 4 == 0);
+    }
+    ck_assert_int_eq(offload_stats().bytes_to_host, 2 * MIB);
+    ck_assert_int_eq(offload_stats().bytes_to_device, 2 * MIB);
+}
+END_TEST
+
+TEST(what_the_script_kept_is_not_fetched_and_holds_no_prefetch_up) {
+    tensor saved[4] = {0};
+    pageweave_manager *manager = start_small("");
+    for (int i = 0; i < COUNT(saved); i++) {
+        OK(make(&saved[i], manager, MIB, NULL));
+        OK(save_again(&saved[i], now, NULL));
+        OK(pageweave_manager_flush(manager, NULL));
+        if (i != 2)
+            drop(&saved[i]);
+    }
+    touch(&saved[2], true, NULL);
+    for (int i = COUNT(saved); i--;)
+        OK(acquire(&saved[i], NULL));
+    ck_assert_int_eq(offload_stats().bytes_to_device, 3 * MIB);
+    ck_assert_int_eq(offload_stats().late_fetches, 1);
+}
+END_TEST
+
+TEST(a_retained_graph_is_prefetched_in_every_pass) {
+    tensor saved[8] = {0};
+    pageweave_manager *manager = start_small("");
+    for (int i = 0; i < COUNT(saved); i++)
+        OK(save(&saved[i], manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    for (int i = 3 * COUNT(saved); i--;)
+        OK(acquire(&saved[i % COUNT(saved)], NULL));
+    ck_assert_int_eq(offload_stats().late_fetches, 3);
+    ck_assert_int_eq(device_stats().blocks[PAGEWEAVE_ALL].peak, 2);
+}
+END_TEST
+
+TEST_LOOP(a_close_does_not_wait_for_the_card, COUNT(caps)) {
+    tensor saved = {0};
+    pageweave_manager *manager = start_small(caps[_i]);
+    simgpu_configure("schedule:clock");
+    OK(make(&saved, manager, 12 * MIB, NULL));
+    DRIVER(simgpu_charge(0, NULL, 1e14, false, 0));
+    OK(save_again(&saved, now, NULL));
+    discard(&saved);
+    ck_assert_int_eq(offload_stats().stalled_nanoseconds, 0);
+    squeeze(NULL);
+}
+END_TEST
+
+static void end_capture(CUstream stream) { DRIVER(cuStreamEndCapture(stream, &(CUgraph){NULL})); }
+
+/* The capture is strict, and is another thread's as far as the simulator can tell. */
+TEST_LOOP(transfers_do_not_spoil_a_capture, COUNT(caps)) {
+    tensor saved[3] = {0};
+    pageweave_manager *manager = start_small(caps[_i]);
+    CUstream captured = new_stream(), busy = new_stream();
+    for (int i = 0; i < COUNT(saved); i++)
+        OK(make(&saved[i], manager, 4 * MIB, busy));
+    DRIVER(cuStreamBeginCapture(captured, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    for (int i = 0; i < COUNT(saved); i++) {
+        OK(save_again(&saved[i], when_idle, busy));
+        drop(&saved[i]);
+    }
+    OK(pageweave_manager_flush(manager, busy));
+    end_capture(captured);
+    ck_assert_int_eq(offload_stats().bytes_to_host, 12 * MIB);
+    for (int i = COUNT(saved); i--;)
+        OK(acquire(&saved[i], busy));
+}
+END_TEST
+
+TEST(a_graph_keeps_what_it_uses_and_cannot_have_what_is_evicted) {
+    tensor evicted = {0}, leaving = {0}, waiting = {0};
+    pageweave_manager *manager = start_small("");
+    CUstream stream = new_stream();
+    OK(save(&evicted, manager, MIB, PAGEWEAVE_MOVE_NOW, stream));
+    OK(make(&leaving, manager, MIB, stream));
+    OK(save_again(&leaving, now, stream));
+    OK(save(&waiting, manager, MIB, PAGEWEAVE_MOVE_WHEN_IDLE, stream));
+    drop(&leaving);
+    OK(pageweave_switch_stream(0, NULL, stream));
+
+    DRIVER(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
+    OK(pageweave_manager_flush(manager, NULL));
+    ck_assert_int_eq(offload_stats().bytes_to_host, 2 * MIB);
+    ck_assert_int_eq(acquire(&evicted, stream), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "being captured");
+    OK(acquire(&leaving, stream));
+    end_capture(stream);
+    ck_assert_ptr_null(pageweave_malloc(16 * MIB, 0, NULL));
+    ck_assert(leaving.owners && !waiting.owners);
+    OK(acquire(&evicted, stream));
+}
+END_TEST
+
+static size_t questions;
+
+static void *count_and_locate(void *storage, int only_if_idle) {
+    questions++;
+    return storage_owner.locate(storage, only_if_idle);
+}
+
+/* Each layer saves a weight that stays in use, and an activation for which the card has no room. */
+static double questions_for_each(size_t layers) {
+    pageweave_owner owner = storage_owner;
+    pageweave_manager *manager = NULL;
+    owner.locate = count_and_locate;
+    OK(pageweave_manager_open(&manager, 0, &owner, sizeof owner));
+    tensor *saved = calloc(2 * layers, sizeof *saved);
+    questions = 0;
+    for (size_t i = 0; i < 2 * layers; i++) {
+        OK(make(&saved[i], manager, i % 2 ? 64 * KIB : 8, NULL));
+        OK(save_again(&saved[i], when_needed, NULL));
+        if (i % 2)
+            drop(&saved[i]);
+    }
+    for (size_t i = 2 * layers; i--;) {
+        OK(acquire(&saved[i], NULL));
+        discard(&saved[i]);
+    }
+    free(saved);
+    return (double)questions / (double)layers;
+}
+
+TEST(ten_times_the_weights_cost_little_more_for_each) {
+    /* An audit recounts every buffer at every step. */
+    size_t layers = PW_DEBUG < 2 ? 1000 : 20;
+    start("memory:8M,schedule:eager", "headroom:0");
+    double few = questions_for_each(layers);
+    ck_assert_double_le(questions_for_each(10 * layers), 1.5 * few);
+}
+END_TEST
+
+TEST(mistakes_are_refused) {
+    pageweave_manager *manager = start_small("");
+    pageweave_buffer *buffer = NULL;
+    tensor saved = {0};
+    ck_assert_int_eq(pageweave_abi_version(), PAGEWEAVE_ABI_VERSION);
+    ck_assert_int_eq(pageweave_buffer_open(&buffer, manager, 0, NULL), PAGEWEAVE_INVALID_ARGUMENT);
+    OK(save(&saved, manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    ck_assert_int_eq(save_again(&saved, now, NULL), PAGEWEAVE_INVALID_ARGUMENT);
+    void *all = allocate(16 * MIB, NULL);
+    ck_assert_int_eq(acquire(&saved, NULL), PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
+    OK(pageweave_release(all));
+    OK(acquire(&saved, NULL));
+    ck_assert_int_eq(pageweave_manager_open(&manager, 0, &storage_owner, 8),
+                     PAGEWEAVE_INVALID_ARGUMENT);
+    for (int device = -1; device < 100; device += 100)
+        ck_assert_int_eq(pageweave_switch_stream(device, NULL, NULL), PAGEWEAVE_INVALID_ARGUMENT);
+    uintptr_t handle = 16;
+    while (pageweave_switch_stream(1, (CUstream)handle, (CUstream)(handle + 8)) == PAGEWEAVE_OK)
+        handle += 8;
+    CONTAINS(pageweave_last_error(), "more than 256 streams");
+}
+END_TEST
+
+TEST_LOOP(the_validator_recounts_the_states, 6) {
+    tensor saved = {0}, stray = {0};
+    pageweave_manager *manager = start_small("");
+    OK(make(&stray, manager, MIB, NULL));
+    OK(save(&saved, manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    pageweave_buffer *buffer = saved.buffer, right = *buffer;
+    pw_queues queues = manager->queues;
+    pw_node **evicted = buffer->entry.queue;
+    const char *words[] = {"memcmp", "queue_for", "pw_tree_from", "in_queues", "copy", "pending"};
+    manager->queues.totals[PW_LAZY][PW_CLEAN].bytes += _i == 0;
+    buffer->entry.wired = _i == 1;
+    *evicted = _i == 2 ? NULL : *evicted;
+    manager->queues.deferred = _i == 3 ? &stray.buffer->entry.queued : NULL;
+    buffer->copy = _i == 4 ? NULL : buffer->copy;
+    if (_i == 5)
+        OK(pw_host_copy_restore(buffer->copy, allocate(MIB, NULL), NULL));
+    ck_assert_int_eq(pageweave_validate(), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), words[_i]);
+    if (_i == 5)
+        OK(pw_host_copy_join(buffer->copy, NULL));
+    *buffer = right;
+    manager->queues = queues;
+}
+END_TEST
+
+static void evict_what_is_dirty(void *unused) {
+    pw_queues queues = {0};
+    pw_entry entry;
+    (void)unused;
+    pw_queues_add(&queues, &entry, MIB);
+    pw_queues_lease(&entry);
+    pw_queues_move(&queues, &entry, PW_EVICTED);
+}
+
+TEST(a_transition_that_the_table_lacks_aborts) {
+    said();
+    ck_assert_int_eq(WTERMSIG(in_child(evict_what_is_dirty, NULL)), SIGABRT);
+    CONTAINS(said(), "internal error in pw_queues_move");
+}
+END_TEST
+
+/* A chain saves its buffers and wants them back in reverse. Belady's rule then moves the oldest,
+ * and only as many as do not fit. There is no driver here. */
+TEST(the_policy_alone_moves_what_beladys_rule_does) {
+    enum { CHAIN = 100, FITTING = 60 };
+    static pw_entry chain[CHAIN];
+    pw_queues queues = {.pass = 1};
+    size_t resident = 0;
+    for (size_t i = 0; i < CHAIN; i++) {
+        while (resident == FITTING) {
+            pw_action action = pw_policy(&queues, (pw_room){.shortage = MIB});
+            pw_queues_lease(action.entry);
+            pw_queues_move(&queues, action.entry, action.entry->state + 1);
+            pw_queues_return(&queues, action.entry);
+            resident -= action.entry->state == PW_EVICTED;
+        }
+        pw_queues_add(&queues, &chain[i], MIB);
+        pw_queues_lease(&chain[i]);
+        pw_queues_save(&queues, &chain[i], PAGEWEAVE_MOVE_WHEN_NEEDED, i);
+        pw_queues_return(&queues, &chain[i]);
+        resident++;
+    }
+    OK(pw_queues_validate(&queues));
+    for (size_t i = 0; i < CHAIN; i++)
+        ck_assert_int_eq(chain[i].state, i < CHAIN - FITTING ? PW_EVICTED : PW_DIRTY);
+    ck_assert_int_eq(counter("cuInit"), 0);
+}
+END_TEST
