@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
+from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
 CARDS = ("m40", "p40", "t4", "h100")
@@ -12,6 +13,17 @@ _BENCH = Path(__file__).resolve().parents[1]
 # In the installed package, or in a checkout.
 _BUILT = _BENCH / "lib" if (_BENCH / "lib").exists() else _BENCH.parent / "build" / "bench"
 BINARIES = Path(os.environ.get("SIMGPU_DIR", _BUILT))
+# The result and the parameters, as in simgpu.h.
+_SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
+    "simgpu_configure": (None, [c_char_p]),
+    "simgpu_counter": (c_int64, [c_char_p, c_int]),
+    "simgpu_reset_peaks": (None, []),
+    "simgpu_fail": (None, [c_char_p, c_uint, c_bool, c_int]),
+    "simgpu_hazard": (c_char_p, []),
+    "simgpu_kernel": (c_int, [c_char_p, c_int, c_void_p, c_void_p, c_size_t]),
+    "simgpu_charge": (c_int, [c_int, c_void_p, c_double, c_bool, c_size_t]),
+    "simgpu_host_access": (c_int, [c_char_p, c_void_p, c_size_t]),
+}
 
 
 def _prepend(variables: dict[str, str], name: str, value: object) -> None:
@@ -48,8 +60,9 @@ def driver() -> ctypes.CDLL:
     if not is_active():
         raise RuntimeError("this process was not started on the simulated GPU")
     library = ctypes.CDLL(None)
-    library.simgpu_counter.restype = ctypes.c_int64
-    library.simgpu_hazard.restype = ctypes.c_char_p
+    for name, signature in _SIGNATURES.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = signature
     return library
 
 
@@ -67,7 +80,7 @@ def reset_peaks() -> None:
 
 def fail(function: str | None, nth: int = 1, lasting: bool = False, error: int = 999) -> None:
     """Makes the nth call from now fail. An nth of 0 turns faults off."""
-    driver().simgpu_fail(function and function.encode(), nth, ctypes.c_bool(lasting), error)
+    driver().simgpu_fail(None if function is None else function.encode(), nth, lasting, error)
 
 
 def hazard() -> str:

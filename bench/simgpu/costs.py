@@ -1,6 +1,5 @@
 """Charging each CUDA operator to the simulator's cost model, from its shapes."""
 
-import ctypes
 from collections.abc import Sequence
 from typing import Any
 
@@ -38,9 +37,9 @@ class Costs(TorchDispatchMode):
             stream = torch.cuda.current_stream(on_card[0].device)
             driver().simgpu_charge(
                 stream.device_index,
-                ctypes.c_void_p(stream.cuda_stream),
-                ctypes.c_double(count(*args, **kwargs, out_val=result) if count else 0),
-                ctypes.c_bool(on_card[0].element_size() == 2),
-                ctypes.c_size_t(sum(min(extent(t), t.numel() * t.element_size()) for t in on_card)),
+                stream.cuda_stream,
+                count(*args, **kwargs, out_val=result) if count else 0,
+                on_card[0].element_size() == 2,
+                sum(min(extent(t), t.numel() * t.element_size()) for t in on_card),
             )
         return result

@@ -71,13 +71,13 @@ def extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
-def _accesses(reads: Iterable[torch.Tensor], writes: Iterable[torch.Tensor]) -> tuple[Any, Any]:
+def _accesses(reads: Iterable[torch.Tensor], writes: Iterable[torch.Tensor]) -> tuple[Any, int]:
     listed = [
         _Access(tensor.data_ptr(), extent(tensor), writing)
         for writing, tensors in ((False, reads), (True, writes))
         for tensor in tensors
     ]
-    return (_Access * len(listed))(*listed), ctypes.c_size_t(len(listed))
+    return (_Access * len(listed))(*listed), len(listed)
 
 
 def _announce_kernel(
@@ -87,7 +87,7 @@ def _announce_kernel(
     if driver().simgpu_kernel(
         name.encode(),
         stream.device_index,
-        ctypes.c_void_p(stream.cuda_stream),
+        stream.cuda_stream,
         *_accesses((t for t in reads if t.is_cuda), (t for t in writes if t.is_cuda)),
     ):
         raise HazardError(hazard())

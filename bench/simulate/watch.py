@@ -90,8 +90,7 @@ class Watch(SmallValues):
 
     def _list_largest(self, device: int) -> None:
         list_extents = _library.library().pageweave_list_extents
-        capacity = ctypes.c_size_t
-        while (count := list_extents(device, self._extents, capacity(len(self._extents)))) > len(
+        while (count := list_extents(device, self._extents, len(self._extents))) > len(
             self._extents
         ):
             self._extents = (_Extent * (2 * count))()

@@ -3,6 +3,7 @@
 import ctypes
 import ctypes.util
 import os
+from ctypes import POINTER, c_bool, c_double, c_int, c_int64, c_size_t, c_void_p
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,14 @@ import simgpu
 from .children import ChildError
 
 OURS = "backend:pageweave"
+# Of libreplay.so's functions, each of which returns whether it succeeded.
+_PARAMETERS: dict[str, list[type]] = {
+    "replay_start": [c_size_t],
+    "replay_memory": [c_void_p, POINTER(c_int64), c_size_t, POINTER(c_int64)],
+    "replay_time": [c_void_p, c_int, POINTER(c_double)],
+    "cudart_open": [],
+    "jemalloc_open": [],
+}
 
 
 @dataclass(frozen=True)
@@ -52,8 +61,9 @@ def jemalloc_variables() -> dict[str, str]:
 
 def replayer() -> ctypes.CDLL:
     library = ctypes.CDLL(str(simgpu.BINARIES / "libreplay.so"))
-    for name in ("replay_start", "replay_memory", "replay_time", "cudart_open", "jemalloc_open"):
-        getattr(library, name).restype = ctypes.c_bool
+    for name, parameters in _PARAMETERS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = c_bool, parameters
     return library
 
 

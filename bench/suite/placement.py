@@ -40,7 +40,7 @@ def _start(capacity: int, roomy: int) -> ctypes.CDLL:
     replayer = allocators.replayer()
     if _resizable:
         simgpu.configure(f"memory:{capacity or roomy}")
-    if not replayer.replay_start(c_size_t(0 if _resizable else capacity)):
+    if not replayer.replay_start(0 if _resizable else capacity):
         raise children.ChildError("the driver could not be started")
     if _allocator.source == "torch":
         import torch
@@ -52,9 +52,7 @@ def _start(capacity: int, roomy: int) -> ctypes.CDLL:
 def _memory(capacity: int, roomy: int, steps: int) -> tuple[list[int], list[int]] | None:
     count = min(SAMPLES, _plan.count)
     samples, counts = (c_int64 * (2 * count))(), (c_int64 * (3 * steps))()
-    done = _start(capacity, roomy).replay_memory(
-        ctypes.byref(_plan), samples, c_size_t(count), counts
-    )
+    done = _start(capacity, roomy).replay_memory(ctypes.byref(_plan), samples, count, counts)
     return (list(samples), list(counts)) if done else None
 
 

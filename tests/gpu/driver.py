@@ -4,13 +4,53 @@ import ctypes
 import functools
 import struct
 import time
-from ctypes import byref, c_int, c_uint64
+from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
 from pathlib import Path
 
 MIB, GIB = 2**20, 2**30
 DEVICE, HOST, HOST_NUMA = 1, 2, 3
 OUT_OF_MEMORY, NOT_READY = 2, 600
 THREADS = 256
+
+# Each returns a CUresult. A CUdeviceptr is a c_void_p here, since it may also be a host address.
+PARAMETERS = {
+    "cuCtxSetCurrent": [c_void_p],
+    "cuCtxSynchronize": [],
+    "cuDeviceGetAttribute": [c_void_p, c_int, c_int],
+    "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDevicePrimaryCtxRetain": [c_void_p, c_int],
+    "cuDeviceTotalMem_v2": [c_void_p, c_int],
+    "cuDriverGetVersion": [c_void_p],
+    "cuEventCreate": [c_void_p, c_uint],
+    "cuEventQuery": [c_void_p],
+    "cuInit": [c_uint],
+    "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
+    "cuLaunchKernelEx": [c_void_p, c_void_p, c_void_p, c_void_p],
+    "cuMemAddressFree": [c_void_p, c_size_t],
+    "cuMemAddressReserve": [c_void_p, c_size_t, c_size_t, c_void_p, c_uint64],
+    "cuMemAlloc_v2": [c_void_p, c_size_t],
+    "cuMemCreate": [c_void_p, c_size_t, c_void_p, c_uint64],
+    "cuMemFreeHost": [c_void_p],
+    "cuMemGetAllocationGranularity": [c_void_p, c_void_p, c_int],
+    "cuMemGetInfo_v2": [c_void_p, c_void_p],
+    "cuMemHostAlloc": [c_void_p, c_size_t, c_uint],
+    "cuMemHostRegister_v2": [c_void_p, c_size_t, c_uint],
+    "cuMemMap": [c_void_p, c_size_t, c_size_t, c_uint64, c_uint64],
+    "cuMemRelease": [c_uint64],
+    "cuMemSetAccess": [c_void_p, c_size_t, c_void_p, c_size_t],
+    "cuMemUnmap": [c_void_p, c_size_t],
+    "cuMemcpy": [c_void_p, c_void_p, c_size_t],
+    "cuMemcpyAsync": [c_void_p, c_void_p, c_size_t, c_void_p],
+    "cuMemcpyHtoDAsync_v2": [c_void_p, c_void_p, c_size_t, c_void_p],
+    "cuMemsetD8Async": [c_void_p, c_ubyte, c_size_t, c_void_p],
+    "cuModuleGetFunction": [c_void_p, c_void_p, c_char_p],
+    "cuModuleLoadData": [c_void_p, c_void_p],
+    "cuPointerGetAttribute": [c_void_p, c_int, c_void_p],
+    "cuStreamBeginCapture_v2": [c_void_p, c_int],
+    "cuStreamCreate": [c_void_p, c_uint],
+    "cuStreamEndCapture": [c_void_p, c_void_p],
+    "cuStreamSynchronize": [c_void_p],
+}
 
 
 class DriverError(RuntimeError):
@@ -22,10 +62,16 @@ def library():
     return ctypes.CDLL("libcuda.so.1")
 
 
+@functools.cache
+def function(name):
+    """Looked up at its first call, since an older driver lacks some."""
+    found = getattr(library(), name)
+    found.restype, found.argtypes = c_int, PARAMETERS[name]
+    return found
+
+
 def code(name, *arguments):
-    """Calls the driver. Every integer goes in a whole register, which suits any width."""
-    wide = [c_uint64(each) if isinstance(each, int) else each for each in arguments]
-    return getattr(library(), name)(*wide)
+    return function(name)(*arguments)
 
 
 def call(name, *arguments):

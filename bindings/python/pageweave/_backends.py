@@ -23,6 +23,8 @@ class _Text(ctypes.Structure):
 @functools.cache
 def read(setting: str) -> Backends:
     parser = ctypes.CDLL(os.path.join(os.path.dirname(os.path.abspath(__file__)), "libsetting.so"))
+    find = parser.pageweave_find_backends
+    find.restype, find.argtypes = None, [ctypes.c_char_p, ctypes.POINTER(_Text)]
     encoded, found = os.fsencode(setting), (_Text * len(Backends._fields))()
-    parser.pageweave_find_backends(encoded, found)
+    find(encoded, found)
     return Backends(*(os.fsdecode(ctypes.string_at(each.start, each.length)) for each in found))

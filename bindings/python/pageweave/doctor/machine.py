@@ -4,7 +4,7 @@ import ctypes
 import os
 import platform
 import sys
-from ctypes import byref, c_int, c_size_t, c_uint, c_void_p
+from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from typing import Any
 
 from .. import _library, _setting
@@ -15,10 +15,41 @@ _STUB = 34
 _PIN_STEP, _PIN_STEPS = 64 << 20, 36
 _LANE_RATES = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 
+# The parameters of each library's functions. All return a status.
+_CUDA: dict[str, list[type]] = {
+    "cuInit": [c_uint],
+    "cuDriverGetVersion": [POINTER(c_int)],
+    "cuDeviceGetCount": [POINTER(c_int)],
+    "cuDeviceGet": [POINTER(c_int), c_int],
+    "cuDeviceGetName": [c_char_p, c_int, c_int],
+    "cuDeviceGetPCIBusId": [c_char_p, c_int, c_int],
+    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
+    "cuDeviceTotalMem_v2": [POINTER(c_size_t), c_int],
+    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
+    "cuCtxSetCurrent": [c_void_p],
+    "cuMemHostAlloc": [POINTER(c_void_p), c_size_t, c_uint],
+    "cuMemFreeHost": [c_void_p],
+}
+_NVML: dict[str, list[type]] = {
+    "nvmlInit_v2": [],
+    "nvmlSystemGetDriverVersion": [c_char_p, c_uint],
+    "nvmlDeviceGetHandleByPciBusId_v2": [c_char_p, POINTER(c_void_p)],
+    "nvmlDeviceGetMaxPcieLinkGeneration": [c_void_p, POINTER(c_uint)],
+    "nvmlDeviceGetCurrPcieLinkWidth": [c_void_p, POINTER(c_uint)],
+}
+
+
+def _open(path: str, functions: dict[str, list[type]]) -> ctypes.CDLL:
+    library = ctypes.CDLL(path)
+    for name, parameters in functions.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = c_int, parameters
+    return library
+
 
 def _open_nvml() -> ctypes.CDLL | None:
     try:
-        nvml = ctypes.CDLL("libnvidia-ml.so.1")
+        nvml = _open("libnvidia-ml.so.1", _NVML)
     except OSError:
         return None
     return None if nvml.nvmlInit_v2() else nvml
@@ -43,7 +74,7 @@ def _virtual_memory(ordinal: int, offered: bool) -> str:
     if not offered:
         return "not offered"
     library, block = _library.library(), c_void_p()
-    if library.pageweave_allocate(byref(block), c_size_t(1), ordinal, None, 0):
+    if library.pageweave_allocate(byref(block), 1, ordinal, None, 0):
         return "untested, since nothing can be allocated"
     library.pageweave_release(block)
     library.pageweave_empty_cache()
@@ -74,16 +105,16 @@ def _pinning(cuda: ctypes.CDLL) -> dict[str, Any] | None:
     context, block = c_void_p(), c_void_p()
     if cuda.cuDevicePrimaryCtxRetain(byref(context), 0) or cuda.cuCtxSetCurrent(context):
         return None
-    if _library.library().pageweave_host_allocate(byref(block), c_size_t(1)):
+    if _library.library().pageweave_host_allocate(byref(block), 1):
         return None
     _library.library().pageweave_host_release(block)
     _library.empty_host_cache()
     host = _library.stats()["host"]
-    blocks: list[c_void_p] = []
+    blocks: list[int | None] = []
     refused = bool(host["refused_pins"])
     while not refused and len(blocks) < min(_PIN_STEPS, host["pinned_limit"] // _PIN_STEP):
-        refused = bool(cuda.cuMemHostAlloc(byref(block), c_size_t(_PIN_STEP), 0))
-        blocks += [] if refused else [c_void_p(block.value)]
+        refused = bool(cuda.cuMemHostAlloc(byref(block), _PIN_STEP, 0))
+        blocks += [] if refused else [block.value]
     for each in blocks:
         cuda.cuMemFreeHost(each)
     return {
@@ -96,7 +127,7 @@ def _pinning(cuda: ctypes.CDLL) -> dict[str, Any] | None:
 def _gpus() -> dict[str, Any]:
     found: dict[str, Any] = {"cards": [], "pinning": None}
     try:
-        cuda = ctypes.CDLL("libcuda.so.1")
+        cuda = _open("libcuda.so.1", _CUDA)
     except OSError:
         return found | {"driver": {"error": "no NVIDIA driver was found"}}
     if result := cuda.cuInit(0):
