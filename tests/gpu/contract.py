@@ -1,12 +1,13 @@
 """Calls that a driver may accept or refuse. Each probe returns result codes by name.
 
-They run on the card and on the simulator, which must refuse whatever the card refuses.
+They run on the card and on the simulator, which must refuse whatever the card refuses. A call
+that is accepted must leave the right data.
 """
 
 import ctypes
 import mmap
 import os
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 
 from driver import (
@@ -16,11 +17,16 @@ from driver import (
     code,
     create,
     get,
+    grant,
     granularity,
     mapped,
     new_stream,
+    noise,
     properties,
+    read,
+    require,
     reserve,
+    write,
 )
 
 
@@ -36,6 +42,26 @@ def odd_mappings():
         call("cuMemUnmap", address + page, page)
         return address
 
+    def map_twice():
+        handle, second, data = create(page), reserve(page), noise(page)
+        first = mapped([handle], page)
+        result = map_at(second, page, 0, handle)
+        if not result:
+            grant(second, page)
+            write(second, data)
+            require(read(first, page) == data, "a write to one address was not seen at the other")
+        return result
+
+    def release_while_mapped():
+        """Imported pages are held by their mappings alone."""
+        handle, data = create(page), noise(page)
+        address = mapped([handle], page)
+        write(address, data)
+        result = code("cuMemRelease", handle)
+        require(not result, f"releasing a mapped handle gave {result}")
+        require(read(address, page) == data, "a mapping lost its data with its handle")
+        return result
+
     # Reservations are adjacent only if the driver takes the hint.
     room = reserve(2 * page)
     call("cuMemAddressFree", room, 2 * page)
@@ -45,7 +71,7 @@ def odd_mappings():
         "map at an offset": map_at(reserve(page), page, page, double),
         "map over a mapping": map_at(mapped([single], page), page, 0, create(page)),
         "map across reservations": map_at(min(halves), 2 * page, 0, double),
-        "map a handle twice": map_at(reserve(page), page, 0, single),
+        "map a handle twice": map_twice(),
         "unmap part of a mapping": code("cuMemUnmap", mapped([double], 2 * page), page),
         "unmap two mappings at once": code("cuMemUnmap", mapped([single] * 2, page), 2 * page),
         "unmap over a hole": code("cuMemUnmap", with_a_hole(), 3 * page),
@@ -53,7 +79,7 @@ def odd_mappings():
             "cuMemSetAccess", mapped([double], 2 * page), page, READ_WRITE, 1
         ),
         "free a mapped reservation": code("cuMemAddressFree", mapped([single], page), page),
-        "release a mapped handle": code("cuMemRelease", single),
+        "release a mapped handle": release_while_mapped(),
     }
 
 
@@ -65,16 +91,17 @@ def odd_pins():
     call("cuMemHostRegister_v2", start + MIB, MIB, 0)
 
     def copy(offset, size):
-        return code("cuMemcpyHtoDAsync_v2", device, start + offset, size, stream)
+        memory[offset : offset + size] = data = noise(size)
+        result = code("cuMemcpyHtoDAsync_v2", device, start + offset, size, stream)
+        require(result or read(device, size) == data, "a copy of registered memory changed it")
+        return result
 
-    answers = {
+    return {
         "copy inside a registration": copy(0, MIB),
         "copy across two registrations": copy(0, 2 * MIB),
         "copy half registered": copy(MIB, 2 * MIB),
         "register twice": code("cuMemHostRegister_v2", start, MIB, 0),
     }
-    call("cuCtxSynchronize")
-    return answers
 
 
 def _everyday_calls(event):
@@ -89,11 +116,8 @@ def _everyday_calls(event):
 
 
 def without_a_context():
-    answers, event = {}, get("cuEventCreate", 0)
-    thread = threading.Thread(target=lambda: answers.update(_everyday_calls(event)))
-    thread.start()
-    thread.join()
-    return answers
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_everyday_calls, get("cuEventCreate", 0)).result()
 
 
 def after_a_fork():
@@ -110,7 +134,10 @@ def after_a_fork():
         name: in_child(lambda name=name: _everyday_calls(event)[name])
         for name in _everyday_calls(event)
     }
-    answers["read pinned memory"] = in_child(lambda: len(ctypes.string_at(pinned, 8)) - 8)
+    data = noise(MIB)
+    ctypes.memmove(pinned, data, MIB)
+    status = answers["read pinned memory"] = in_child(lambda: ctypes.string_at(pinned, MIB) != data)
+    require(status <= 0, "a child read other data from pinned memory")
     return answers
 
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import struct
 import time
 from ctypes import byref, c_char_p, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -9,7 +10,7 @@ from pathlib import Path
 
 MIB, GIB = 2**20, 2**30
 DEVICE, HOST, HOST_NUMA = 1, 2, 3
-OUT_OF_MEMORY, NOT_READY = 2, 600
+OUT_OF_MEMORY, NOT_READY, NOT_SUPPORTED = 2, 600, 801
 THREADS = 256
 
 # Each returns a CUresult. A CUdeviceptr is a c_void_p here, since it may also be a host address.
@@ -50,11 +51,24 @@ PARAMETERS = {
     "cuStreamCreate": [c_void_p, c_uint],
     "cuStreamEndCapture": [c_void_p, c_void_p],
     "cuStreamSynchronize": [c_void_p],
+    "cuThreadExchangeStreamCaptureMode": [c_void_p],
 }
 
 
 class DriverError(RuntimeError):
-    pass
+    def __init__(self, name, result):
+        super().__init__(f"{name} gave {result}")
+        self.result = result
+
+
+class WrongAnswerError(Exception):
+    """Wrong data, or the lack of something that pageweave depends on."""
+
+
+def require(holds, otherwise):
+    """Unlike an assertion, this stays under PYTHONOPTIMIZE."""
+    if not holds:
+        raise WrongAnswerError(otherwise)
 
 
 @functools.cache
@@ -77,7 +91,7 @@ def code(name, *arguments):
 def call(name, *arguments):
     result = code(name, *arguments)
     if result:
-        raise DriverError(f"{name} gave {result}")
+        raise DriverError(name, result)
 
 
 def get(name, *arguments):
@@ -146,11 +160,26 @@ def new_stream():
     return get("cuStreamCreate", 1)
 
 
-def read_word(address):
-    word = ctypes.c_uint32()
+def noise(size):
+    """New bytes each time. Their period is a prime, so that a misplaced page shows."""
+    period = 65537
+    return (os.urandom(period) * (size // period + 1))[:size]
+
+
+def write(address, data):
+    call("cuMemcpy", address, data, len(data))
     call("cuCtxSynchronize")
-    call("cuMemcpy", byref(word), address, 4)
-    return word.value
+
+
+def read(address, size):
+    data = ctypes.create_string_buffer(size)
+    call("cuCtxSynchronize")
+    call("cuMemcpy", data, address, size)
+    return data.raw
+
+
+def read_word(address):
+    return int.from_bytes(read(address, 4), "little")
 
 
 @functools.cache

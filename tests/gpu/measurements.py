@@ -1,15 +1,16 @@
 """What only a card can tell: costs, waits, coherence and limits. Each probe returns its figures.
 
-A failed assertion is something that pageweave depends on.
+No figure is a failure. What a probe requires is right data, or something that pageweave depends on.
 """
 
 import ctypes
 import mmap
 import os
 import statistics
+import struct
 import threading
 import time
-from ctypes import byref, c_uint64
+from ctypes import byref, c_int, c_uint64
 from types import SimpleNamespace
 
 import driver
@@ -19,6 +20,7 @@ from driver import (
     HOST,
     HOST_NUMA,
     MIB,
+    OUT_OF_MEMORY,
     DriverError,
     attribute,
     call,
@@ -31,13 +33,28 @@ from driver import (
     launch,
     mapped,
     new_stream,
+    noise,
+    read,
     read_word,
+    require,
     reserve,
     seconds,
     spin,
+    write,
 )
 
 SPIN = 0.2
+ROUNDS = 2000
+OPERAND, TRANSFER = 64 * MIB, 256 * MIB
+GLOBAL, THREAD_LOCAL, RELAXED = range(3)
+# The mode of the capture, and that of the thread. pageweave relaxes its thread.
+CAPTURES = {
+    "global": (GLOBAL, GLOBAL),
+    "thread-local": (THREAD_LOCAL, GLOBAL),
+    "relaxed": (RELAXED, GLOBAL),
+    "global, in a relaxed thread": (GLOBAL, RELAXED),
+}
+GIVING_BACK = {"cuMemUnmap", "cuMemRelease", "cuMemFreeHost"}
 
 
 def card():
@@ -150,20 +167,29 @@ def many_mappings():
 
 def alias_coherence():
     """Words that one kernel wrote through one address and the next missed through another."""
-    page, stream, rounds = granularity(), new_stream(), 2000
+    page, stream = granularity(), new_stream()
     handle, count = create(page), get("cuMemAlloc_v2", 4)
     aliases, spare = [mapped([handle], page) for _ in range(2)], get("cuMemAlloc_v2", page)
 
-    def mismatches(threads, between=lambda step: None, overlapping=False):
+    answers = {}
+
+    def check(name, threads, between=lambda step: None, overlapping=False):
         call("cuMemsetD8Async", aliases[0], 0, page, stream)
         call("cuMemsetD8Async", count, 0, 4, stream)
-        for step in range(rounds):
+        for step in range(ROUNDS):
             launch(
                 "advance", threads, stream, aliases[step % 2], step, count, overlapping=overlapping
             )
             between(step)
-        assert read_word(aliases[0]) == rounds, "the kernels did not run"
-        return read_word(count)
+        seen = [read(alias, 4 * threads) for alias in aliases]
+        require(any(map(any, seen)), "the kernels did not run")
+        missed = read_word(count)
+        require(not missed, f"stitching is unsafe on this card: {name!r} missed {missed} words")
+        last = struct.pack("I", ROUNDS) * threads
+        require(
+            seen == [last, last], f"stitching is unsafe on this card: {name!r} left wrong words"
+        )
+        answers[name] = missed
 
     def copy_out_and_in(step):
         call("cuMemcpyAsync", spare, aliases[1 - step % 2], page, stream)
@@ -174,15 +200,12 @@ def alias_coherence():
             spin(stream, 0.005)
             call("cuMemUnmap", mapped([handle], page), page)
 
-    answers = {
-        "small kernels": mismatches(256),
-        "large kernels": mismatches(page // 4),
-        "with copies": mismatches(page // 4, copy_out_and_in),
-        "while another alias is unmapped": mismatches(page // 4, unmap_a_third),
-    }
+    check("small kernels", 256)
+    check("large kernels", page // 4)
+    check("with copies", page // 4, copy_out_and_in)
+    check("while another alias is unmapped", page // 4, unmap_a_third)
     if attribute(75) >= 9:
-        answers["overlapped launches"] = mismatches(4096, overlapping=True)
-    assert not any(answers.values()), f"stitching is unsafe on this card: {answers}"
+        check("overlapped launches", 4096, overlapping=True)
     return answers
 
 
@@ -194,12 +217,16 @@ def _as_tensor(address, size):
 
 
 def _slowdowns(address, size):
-    """Time on this memory over time on the card's own, for operators that give equal results."""
+    """Time on this memory over time on the card's own, which must give the same results."""
     import torch
 
     foreign = _as_tensor(address, size).view(-1, 1024)
-    own = torch.randint(8, foreign.shape, device="cuda").float()
-    foreign.copy_(own)
+    values = torch.randint(8, foreign.shape).float()
+    own = values.cuda()
+    # By a kernel, since a driver may refuse to copy across two kinds of memory.
+    torch.mul(own, 1, out=foreign)
+    # Two results could be wrong alike, so the host vouches for one.
+    require(torch.equal((foreign * 2).cpu(), values * 2), "kernels do not read what they wrote")
     rows = torch.zeros(len(own), dtype=torch.long, device="cuda")
     operators = {
         "elementwise": lambda x: x * 2,
@@ -209,22 +236,43 @@ def _slowdowns(address, size):
     }
     answers = {}
     for name, operator in operators.items():
-        same = torch.allclose(operator(foreign), operator(own))
+        same = torch.allclose(operator(foreign).cpu(), operator(own).cpu())
+        require(same, f"{name} gives other results than on the card's own memory")
         times = [
             seconds(lambda x=x, operator=operator: (operator(x), torch.cuda.synchronize()))
             for x in (foreign, own)
         ]
-        answers[name] = round(times[0] / times[1], 1) if same else "differs"
+        answers[name] = round(times[0] / times[1], 1)
     return answers
 
 
 def zero_copy():
-    return _slowdowns(get("cuMemHostAlloc", 64 * MIB, 3), 64 * MIB)
+    try:
+        pinned = get("cuMemHostAlloc", OPERAND, 3)
+    except DriverError as error:
+        return {"refused": str(error)}
+    return _slowdowns(pinned, OPERAND)
+
+
+def _copy_across(block, size):
+    """The result of one copy of the whole block, which is written by halves."""
+    data, half, target = noise(size), size // 2, get("cuMemAlloc_v2", size)
+    write(block, data[:half])
+    write(block + half, data[half:])
+    result = code("cuMemcpy", target, block, size)
+    require(result or read(target, size) == data, "a copy across both halves changed the data")
+    return result
+
+
+def _memory_type(address):
+    kind = c_int()
+    result = code("cuPointerGetAttribute", byref(kind), 2, address)
+    return f"error {result}" if result else kind.value
 
 
 def host_pages():
     """A block whose first half is on the card, and its second on the host."""
-    answers, size = {}, 32 * MIB
+    answers, size = {}, OPERAND // 2
     for name, location in (("HOST_NUMA", HOST_NUMA), ("HOST", HOST)):
         try:
             block = mapped([create(size, DEVICE), create(size, location)], size)
@@ -233,17 +281,18 @@ def host_pages():
             continue
         answers[name] = {
             "granularity": granularity(location),
-            "memory types": [get("cuPointerGetAttribute", 2, block + at) for at in (0, size)],
-            "copy across": code("cuMemcpy", get("cuMemAlloc_v2", 2 * size), block, 2 * size),
+            "memory types": [_memory_type(block + at) for at in (0, size)],
+            "copy across": _copy_across(block, 2 * size),
             "slowdown": _slowdowns(block, 2 * size),
         }
     return answers
 
 
 def calls_during_capture():
-    """Each call's result, and that of ending the capture."""
+    """Each call's result, and that of ending the capture. A relaxed thread has to allocate."""
     answers = {}
-    for mode, mode_name in enumerate(("global", "thread-local", "relaxed")):
+    for mode_name, (mode, thread_mode) in CAPTURES.items():
+        call("cuThreadExchangeStreamCaptureMode", byref(c_int(thread_mode)))
         for name, arguments in _memory_calls().items():
             stream = new_stream()
             call("cuStreamBeginCapture_v2", stream, mode)
@@ -252,22 +301,23 @@ def calls_during_capture():
                 code("cuStreamEndCapture", stream, byref(c_uint64())),
             ]
             answers.setdefault(mode_name, {})[name] = results
+            if thread_mode == RELAXED and name not in GIVING_BACK:
+                require(not any(results), f"{name} gave {results} in a relaxed thread's capture")
     return answers
 
 
 def pinning_and_copies():
     """Rates in GB/s. Pinning stops at 4 GiB, or a quarter of the RAM."""
-    size, stream = 256 * MIB, new_stream()
+    size, stream = TRANSFER, new_stream()
     device, memory = get("cuMemAlloc_v2", size), mmap.mmap(-1, size, mmap.MAP_PRIVATE)
     pageable = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    ctypes.memset(pageable, 1, size)
     bound = min(4 * GIB, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 4)
-    pinned, pins, began = c_uint64(), 0, time.perf_counter()
-    while pins * size < bound and not code("cuMemHostAlloc", byref(pinned), size, 0):
-        pins += 1
+    block, pins, began = c_uint64(), [], time.perf_counter()
+    while len(pins) * size < bound and not code("cuMemHostAlloc", byref(block), size, 0):
+        pins.append(block.value)
     answers = {
-        "pinned MiB": pins * size // MIB,
-        "pinning": pins * size / 1e9 / (time.perf_counter() - began),
+        "pinned MiB": len(pins) * size // MIB,
+        "pinning": len(pins) * size / 1e9 / (time.perf_counter() - began),
     }
 
     def rate(to, source):
@@ -277,16 +327,23 @@ def pinning_and_copies():
 
         return size / 1e9 / min(seconds(copy) for _ in range(3))
 
-    answers.update({"to pageable": rate(pageable, device), "from pageable": rate(device, pageable)})
+    def there_and_back(kind, host):
+        data = noise(size)
+        ctypes.memmove(host, data, size)
+        answers[f"from {kind}"] = rate(device, host)
+        ctypes.memset(host, 0, size)
+        answers[f"to {kind}"] = rate(host, device)
+        require(ctypes.string_at(host, size) == data, f"copies of {kind} memory changed it")
+
+    there_and_back("pageable", pageable)
     if pins:
-        answers.update(
-            {"to pinned": rate(pinned.value, device), "from pinned": rate(device, pinned.value)}
-        )
-        answers["memcpy"] = size / 1e9 / seconds(ctypes.memmove, pageable, pinned.value, size)
+        there_and_back("pinned", pins[-1])
+        answers["memcpy"] = size / 1e9 / seconds(ctypes.memmove, pageable, pins[-1], size)
     return {name: round(figure, 1) for name, figure in answers.items()}
 
 
 def a_full_card():
+    """pageweave makes room when told that memory is out, and then asks again."""
     before, held, failure = free_memory(), [], None
     for size in (256 * MIB, granularity()):
         try:
@@ -295,17 +352,20 @@ def a_full_card():
                 held.append((handle, mapped([handle], size), size))
         except DriverError as error:
             failure = str(error)
+            if error.result == driver.NOT_SUPPORTED and not held:
+                raise
+            require(error.result == OUT_OF_MEMORY, f"on a full card, {failure}")
     left, taken = free_memory(), sum(size for _, _, size in held)
     handle, address, size = held[0]
     call("cuMemUnmap", address, size)
     call("cuMemRelease", handle)
+    again = code("cuMemCreate", byref(c_uint64()), size, driver.properties(), 0)
+    require(not again, f"memory that was released cannot be had again: cuMemCreate gave {again}")
     return {
         "first to fail": failure,
         "left free MiB": left / MIB,
         "overhead MiB": (before - left - taken) / MIB,
-        "create after a release": code(
-            "cuMemCreate", byref(c_uint64()), size, driver.properties(), 0
-        ),
+        "create after a release": again,
     }
 
 

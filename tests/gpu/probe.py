@@ -1,6 +1,8 @@
 """Asks the driver what its documents leave open, and compares the simulator with it.
 
-Each probe runs in a process of its own, since a driver error can be for life.
+Each probe runs in a process of its own, since a driver error can be for life. Wrong data
+fails the run, as does the lack of something that pageweave depends on. A feature that the driver
+cleanly refuses is only recorded.
 """
 
 import argparse
@@ -17,6 +19,19 @@ import simgpu
 
 PROBES = {probe.__name__: probe for probe in contract.PROBES + measurements.PROBES}
 SECONDS_EACH = 40
+
+
+def run_here(name):
+    driver.start()
+    try:
+        answer = PROBES[name]()
+    except driver.DriverError as error:
+        if error.result != driver.NOT_SUPPORTED:
+            raise
+        answer = {"refused": str(error)}
+    # A fault lasts, so this tells it from a clean refusal among the codes that were recorded.
+    driver.call("cuCtxSynchronize")
+    return answer
 
 
 def ask(name, environment=None):
@@ -48,8 +63,7 @@ def main():
     parser.add_argument("--report", type=Path, help="where to write all answers, as JSON")
     options = parser.parse_args()
     if options.one:
-        driver.start()
-        print(json.dumps(PROBES[options.one]()))
+        print(json.dumps(run_here(options.one)))
         return
 
     report, problems = {}, []
@@ -59,9 +73,11 @@ def main():
         if "failed" in answer:
             problems.append(f"{name}: {answer['failed']}")
         elif PROBES[name] in contract.PROBES:
-            simulated = report[f"{name}, simulated"] = ask(name, simgpu.environment())
+            simulated = report[f"{name}, simulated"] = ask(name, simgpu.environment("data:real"))
             if simulated != answer:
                 print(f"  simulated: {json.dumps(simulated)}")
+            if "failed" in simulated:
+                problems.append(f"{name}, simulated: {simulated['failed']}")
             problems += too_lenient(answer, simulated)
     if options.report:
         options.report.write_text(json.dumps(report, indent=1))
