@@ -99,20 +99,24 @@ pageweave_status pageweave_close_import(void *pointer) {
     pw_device *device = NULL;
     for (int ordinal = 0; (device = pw_device_next(&ordinal));) {
         pw_lock(&device->lock);
-        pw_import *import = pw_table_remove(&device->imports, (uintptr_t)pointer);
+        bool is_open = pw_table_find(&device->imports, (uintptr_t)pointer);
         uint64_t peers = device->peers;
         pw_unlock(&device->lock);
-        if (!import)
+        if (!is_open)
             continue;
-        pageweave_status status = wait_for_users(device, peers);
-        if (status == PAGEWEAVE_OK)
-            status = pw_context_enter(device->context);
-        if (status == PAGEWEAVE_OK) {
+        /* Forgotten only after all that can fail, so that the caller can try again. */
+        PW_TRY(wait_for_users(device, peers));
+        PW_TRY(pw_context_enter(device->context));
+        pw_lock(&device->lock);
+        pw_import *import = pw_table_remove(&device->imports, (uintptr_t)pointer);
+        pw_unlock(&device->lock);
+        if (import)
             unmap(import);
-            pw_context_leave();
-        }
+        pw_context_leave();
+        if (!import)
+            break; /* another thread closed it during the wait */
         free(import);
-        return status;
+        return PAGEWEAVE_OK;
     }
     return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "%p is not from pageweave_import, or was closed",
                    pointer);
