@@ -69,9 +69,10 @@ static pageweave_status shorten(pw_device *device, pw_mapping *mapping, size_t k
 }
 
 bool pw_mapping_is_quiet(pw_device *device, const pw_mapping *mapping) {
-    if (!mapping->busy && !pw_stream_has_settled(device, mapping->stream, mapping->epoch))
+    PW_ASSERT(!mapping->busy);
+    if (!pw_stream_has_settled(device, mapping->stream, mapping->epoch))
         pw_stream_poll(device, mapping->stream);
-    return !mapping->busy && pw_stream_has_settled(device, mapping->stream, mapping->epoch);
+    return pw_stream_has_settled(device, mapping->stream, mapping->epoch);
 }
 
 static bool is_over_budget(const pw_device *device, size_t percent) {

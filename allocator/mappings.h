@@ -14,7 +14,7 @@ pageweave_status pw_mapping_create(pw_device *device, pw_stream *stream, size_t 
 void pw_mapping_occupy(pw_device *device, pw_mapping *mapping, pw_block *block);
 pageweave_status pw_mapping_unmap(pw_device *device, pw_mapping *mapping, size_t position);
 
-/* Whether no work can still be using it. */
+/* Whether no work can still be using an idle mapping. */
 bool pw_mapping_is_quiet(pw_device *device, const pw_mapping *mapping);
 
 void pw_mapping_vacate(pw_device *device, const pw_block *block);

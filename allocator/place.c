@@ -60,6 +60,12 @@ static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_
                : pw_stitch(device, block);
 }
 
+static pageweave_status place_in_new_segment(pw_device *device, pw_block *block, size_t keep_free) {
+    PW_TRY(pw_segments_grow(device, block, keep_free));
+    PW_CHECK(take_hole(device, block));
+    return PAGEWEAVE_OK;
+}
+
 static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_free) {
     if (take_hole(device, block))
         return PAGEWEAVE_OK;
@@ -70,8 +76,7 @@ static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_
         return window.first ? pw_heap_fill_window(device, block, window, keep_free)
                             : PW_HEAP_IS_FULL();
     }
-    PW_TRY(pw_segments_grow(device, block, keep_free));
-    return take_hole(device, block) ? PAGEWEAVE_OK : PW_NO_METADATA();
+    return place_in_new_segment(device, block, keep_free);
 }
 
 static pageweave_status attempt_with_everything(pw_device *device, pw_block *block, bool optional) {
@@ -153,7 +158,8 @@ static pageweave_status place_or_give_up_mapping(pw_device *device, pw_block *bl
     pageweave_status status = place_with_driver(device, block, optional);
     if (!mapping_is_to_blame(device, block, status))
         return status;
-    status = attempt_with_everything(device, block, optional);
+    /* From the start, since what failed may have been the wait that frees the memory. */
+    status = place_with_driver(device, block, optional);
     if (!mapping_is_to_blame(device, block, status))
         return status;
     char cause[128];
@@ -162,13 +168,13 @@ static pageweave_status place_or_give_up_mapping(pw_device *device, pw_block *bl
     /* Another thread may have given up during the trim's wait. */
     if (device->ability == PW_SEGMENTS)
         return attempt_with_everything(device, block, optional);
-    PW_TRY(pw_segments_grow(device, block, optional ? device->headroom : 0));
+    PW_TRY(place_in_new_segment(device, block, optional ? device->headroom : 0));
     pw_say("GPU %d can no longer map pages (%s); going on with plain allocations, as vmm:off "
            "does, so memory can fragment",
            device->context->ordinal, cause);
     device->ability = PW_SEGMENTS;
     device->stats.stitching = false;
-    return take_hole(device, block) ? PAGEWEAVE_OK : PW_NO_METADATA();
+    return PAGEWEAVE_OK;
 }
 
 static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool optional) {

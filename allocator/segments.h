@@ -3,7 +3,7 @@
 
 #include "allocator/types.h"
 
-/* Gives the block's stream a hole that the block fits in. */
+/* Gives the block's stream a hole that the block fits in, and leaves a record to carve it with. */
 pageweave_status pw_segments_grow(pw_device *device, const pw_block *block, size_t keep_free);
 
 /* Gives back a segment that is one hole. */

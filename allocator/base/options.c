@@ -200,9 +200,10 @@ static pageweave_status apply_fraction(pw_options *options, pw_text value) {
 }
 
 static pageweave_status hand_back(reading *read, const char *key, pw_text value) {
-    bool on = false;
-    if (pw_text_is(value, "true") || pw_text_is(value, "false"))
-        value = pw_text_of(pw_parse_switch(value, &on) && on ? "True" : "False");
+    if (pw_text_is(value, "true"))
+        value = pw_text_of("True");
+    else if (pw_text_is(value, "false"))
+        value = pw_text_of("False");
     size_t used = read->for_torch ? strlen(read->for_torch) : 0;
     if (read->for_torch)
         snprintf(read->for_torch + used, read->capacity - used, "%s%s%s%.*s", used ? "," : "", key,
