@@ -181,7 +181,7 @@ int main(void) {
     for (size_t i = 0; i < test_count; i++) {
         if (!i || strcmp(tests[i].file, tests[i - 1].file) != 0) {
             group = tcase_create(tests[i].file);
-            tcase_set_tags(group, strcmp(tests[i].file, "test_faults.c") ? "" : "sweep");
+            tcase_set_tags(group, strncmp(tests[i].file, "test_faults", 11) ? "" : "sweep");
             tcase_set_timeout(group, 600);
             tcase_add_checked_fixture(group, NULL, after_each);
             suite_add_tcase(suite, group);

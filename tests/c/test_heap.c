@@ -288,3 +288,91 @@ TEST_LOOP(a_free_leaves_the_wait_for_headroom_to_the_next_request, 2) {
     ck_assert(_i || counter("held") == 224 * MIB);
 }
 END_TEST
+
+TEST(peaks_and_totals_are_reset_apart) {
+    start("", "");
+    ck_assert_int_eq(device_stats().page_size, 0);
+    OK(pageweave_release(allocate(100, NULL)));
+    pageweave_reset_device_stats(0, PAGEWEAVE_RESET_PEAKS);
+    pageweave_device_stats stats = device_stats();
+    ck_assert(!stats.blocks[PAGEWEAVE_ALL].peak && stats.blocks[PAGEWEAVE_ALL].added == 1);
+    ck_assert_int_eq(stats.map_calls, 1);
+    OK(pageweave_release(allocate(100, NULL)));
+    pageweave_reset_device_stats(0, PAGEWEAVE_RESET_TOTALS);
+    stats = device_stats();
+    ck_assert(stats.blocks[PAGEWEAVE_ALL].peak == 1 && !stats.blocks[PAGEWEAVE_ALL].added);
+    ck_assert_int_eq(stats.map_calls, 0);
+}
+END_TEST
+
+TEST(another_allocator_is_given_what_the_limit_leaves) {
+    double fraction = 0;
+    start("memory:64M", "");
+    allocate(16 * MIB, NULL);
+    OK(pageweave_divide_limit(0, 0, &fraction));
+    ck_assert_double_eq(fraction, 1);
+    OK(pageweave_set_memory_fraction(0, 0.5));
+    OK(pageweave_divide_limit(0, 0, &fraction));
+    ck_assert_uint_eq((size_t)(fraction * 64 * MIB), 16 * MIB);
+    ck_assert_int_eq(pageweave_divide_limit(1, 0, &fraction), PAGEWEAVE_INVALID_ARGUMENT);
+    ck_assert_int_eq(pageweave_set_memory_fraction(0, -0.5), PAGEWEAVE_INVALID_ARGUMENT);
+}
+END_TEST
+
+TEST_LOOP(extents_add_up_with_a_stitched_block_of_any_length, 2) {
+    void *kept[8];
+    pageweave_extent extents[32];
+    start("memory:256M", "headroom:0");
+    fragment(kept);
+    allocate((127 + _i) * MIB, NULL);
+    size_t count = pageweave_list_extents(0, extents, COUNT(extents)), bytes = 0;
+    ck_assert_uint_eq(count, 10 - _i);
+    while (count--)
+        bytes += extents[count].size;
+    ck_assert_uint_eq(bytes, 256 * MIB);
+}
+END_TEST
+
+TEST(a_card_too_full_for_the_probe_is_probed_again_later) {
+    start("memory:64M,others:63M", "");
+    said();
+    ck_assert_ptr_null(pageweave_malloc(100, 0, NULL));
+    CONTAINS(pageweave_last_error(), "out of memory");
+    simgpu_configure("others:0");
+    allocate(100, NULL);
+    ck_assert(device_stats().stitching);
+    ck_assert_str_eq(said(), "");
+}
+END_TEST
+
+TEST(a_small_block_takes_a_hole_too_small_for_a_slab) {
+    start("memory:4M", "headroom:0");
+    char *large = allocate(3 * MIB, NULL);
+    ck_assert_ptr_eq(allocate(100, NULL), large + 3 * MIB);
+}
+END_TEST
+
+TEST(a_driver_that_keeps_its_pages_is_reported_once) {
+    start("memory:64M", "");
+    said();
+    OK(pageweave_release(allocate(4 * MIB, NULL)));
+    simgpu_fail("cuMemUnmap", 1, true, CUDA_ERROR_NOT_READY);
+    OK(pageweave_empty_cache());
+    OK(pageweave_empty_cache());
+    CONTAINS(said(), "would not take back");
+    ck_assert_ptr_eq(strchr(said(), '\n'), strrchr(said(), '\n'));
+}
+END_TEST
+
+TEST(a_mapping_in_use_is_not_evicted_however_old) {
+    void *kept[8];
+    start("memory:256M,data:sparse", "headroom:0");
+    fragment(kept);
+    void *oldest = allocate(18 * MIB, NULL);
+    stamp(oldest, 18 * MIB, 1, NULL);
+    for (size_t size = 18; size <= 110; size += 2)
+        OK(pageweave_release(allocate(size * MIB, NULL)));
+    ck_assert_int_gt(device_stats().views.removed, 0);
+    check_stamp(oldest, 18 * MIB, 1, NULL);
+}
+END_TEST

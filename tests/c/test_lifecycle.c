@@ -4,9 +4,12 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/resource.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "allocator/base/context.h"
+#include "tests/c/stand_ins.h"
 #include "tests/c/storage.h"
 
 static void free_twice(void *block) {
@@ -38,8 +41,7 @@ static void allocate_and_free_twice(void *unused) {
 
 TEST(the_plain_function_aborts_at_a_double_free) {
     said();
-    int status = in_child(allocate_and_free_twice, NULL);
-    ck_assert(WIFSIGNALED(status) && WTERMSIG(status) == SIGABRT);
+    ck_assert(aborts(allocate_and_free_twice, NULL));
     CONTAINS(said(), "already freed");
 }
 END_TEST
@@ -203,5 +205,60 @@ TEST(a_trace_that_cannot_be_written_is_named) {
     said();
     ck_assert_ptr_null(pageweave_malloc(1, 0, NULL));
     CONTAINS(said(), "cannot write the trace to /proc/no/such/folder");
+}
+END_TEST
+
+static const char *contents_of(const char *path) {
+    static char text[1024];
+    FILE *file = fopen(path, "r");
+    ck_assert_ptr_nonnull(file);
+    text[fread(text, 1, sizeof text - 1, file)] = '\0';
+    fclose(file);
+    return text;
+}
+
+static void allocate_late(void) {
+    if (!pw_forked)
+        allocate(333, NULL);
+}
+
+static void exit_now(void *unused) { exit(unused != NULL); }
+
+static void trace_two_cards_a_fork_and_an_exit(void *unused) {
+    atexit(allocate_late);
+    start("devices:2", "trace:trace.csv");
+    allocate(111, NULL);
+    pageweave_malloc(222, 1, NULL);
+    exit(in_child(exit_now, unused));
+}
+
+TEST(a_trace_has_each_line_once_and_replaces_no_file) {
+    enter_scratch_folder();
+    said();
+    fclose(fopen("trace.csv", "w"));
+    ck_assert_int_eq(in_child(trace_two_cards_a_fork_and_an_exit, NULL), 0);
+    ck_assert_str_eq(said(), "pageweave: trace.csv exists, so this trace goes to trace.csv.1\n");
+    ck_assert_str_eq(contents_of("trace.csv"), "");
+    int length = 0;
+    const char *text = contents_of("trace.csv.1");
+    sscanf(text, "# pageweave trace 1 a,%*[0-9],111,0,0 a,%*[0-9],222,0,1 a,%*[0-9],333,0,0 %n",
+           &length);
+    ck_assert_msg(length && !text[length], "the trace is '%s'", text);
+}
+END_TEST
+
+TEST(a_trace_that_runs_out_of_room_says_so_once_and_the_job_goes_on) {
+    struct rlimit before;
+    enter_scratch_folder();
+    start("", "trace:trace.csv");
+    said();
+    signal(SIGXFSZ, SIG_IGN);
+    allocate(100, NULL);
+    getrlimit(RLIMIT_FSIZE, &before);
+    setrlimit(RLIMIT_FSIZE, &(struct rlimit){32 * KIB, before.rlim_max});
+    for (int i = 0; i < 4000; i++)
+        OK(pageweave_release(allocate(100, NULL)));
+    setrlimit(RLIMIT_FSIZE, &before);
+    ck_assert_str_eq(said(), "pageweave: the trace ends early: File too large\n");
 }
 END_TEST

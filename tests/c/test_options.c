@@ -14,6 +14,9 @@ static const pw_options *fixed(void) {
 static const char *const spellings[] = {
     "headroom:1536M",
     "headroom:1.5GiB",
+    "headroom:1610612736 bytes",
+    "backend:lib.so.1;x.y headroom:1.5Gi",
+    "backend:lib.so;x.y headroom:1.5G",
     " Headroom = 1.5 gb , ",
     "'headroom:1610612736'",
     "HEADROOM:\"1536 MiB\"",
@@ -40,6 +43,10 @@ static const char *const mistakes[][2] = {
     {"headroom:1e99G", "headroom needs a size"},
     {"device_limit:0.9", "device_limit needs a size"},
     {"page_size:3M", "a multiple of 2M"},
+    {"page_size:0", "a multiple of 2M"},
+    {"page_size:2G", "up to 1G"},
+    {"headroom:2Gx", "headroom needs a size"},
+    {"per_process_memory_fraction:-1", "a number from 0 to 1"},
     {"stitch:maybe", "on or off"},
     {"trace:", "a file name"},
     {"overflow:16", "overflow needs a unit: write 16G, 16M, or 16B"},
@@ -92,7 +99,9 @@ TEST(the_fraction_of_pytorch_is_a_limit_until_a_call_raises_it) {
     ck_assert_double_eq(fraction, 0.25);
     ck_assert_ptr_null(pageweave_malloc(18 * MIB, 0, NULL));
     OK(pageweave_configure("per_process_memory_fraction:1", NULL, 0));
+    OK(pageweave_configure("per_process_memory_fraction:0.5", NULL, 0));
     CONTAINS(said(), "per_process_memory_fraction is ignored");
+    ck_assert_ptr_eq(strchr(said(), '\n'), strrchr(said(), '\n'));
     OK(pageweave_set_memory_fraction(0, 1));
     OK(pageweave_get_memory_fraction(0, &fraction));
     ck_assert_double_eq(fraction, 1);
@@ -223,5 +232,37 @@ TEST(mutated_options_never_do_harm) {
         free(theirs);
     }
     ck_assert_int_gt(accepted, 1000);
+}
+END_TEST
+
+TEST(truth_is_handed_back_as_pytorch_spells_it) {
+    char theirs[128];
+    OK(pageweave_configure("expandable_segments:FALSE,pinned_free_catch_all:true", theirs,
+                           sizeof theirs));
+    ck_assert_str_eq(theirs, "expandable_segments:False,pinned_free_catch_all:True");
+}
+END_TEST
+
+TEST(a_path_stays_as_it_is_without_a_home_and_must_fit) {
+    static char options[PATH_MAX + 16] = "trace:";
+    memset(options + strlen(options), 'x', PATH_MAX);
+    ck_assert_int_eq(pageweave_configure(options, NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "trace needs a file name");
+    unsetenv("HOME");
+    OK(pageweave_configure("trace:~/trace.csv", NULL, 0));
+    ck_assert_ptr_null(pw_options_if_fixed());
+    ck_assert_str_eq(fixed()->trace, "~/trace.csv");
+}
+END_TEST
+
+TEST(a_bad_variable_fails_the_first_reading_of_an_option) {
+    pageweave_offload_mode mode = 0;
+    setenv("PAGEWEAVE_CONF", "offload:on", 1);
+    ck_assert_int_eq(pageweave_get_offload_mode(&mode), PAGEWEAVE_INVALID_ARGUMENT);
+    ck_assert_int_eq(pageweave_get_memory_fraction(0, &(double){0}), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "offload needs asked, checkpoints, auto or off");
+    setenv("PAGEWEAVE_CONF", "offload:auto", 1);
+    OK(pageweave_get_offload_mode(&mode));
+    ck_assert_int_eq(mode, PAGEWEAVE_OFFLOAD_AUTO);
 }
 END_TEST

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <sys/resource.h>
 
+#include "allocator/base/driver.h"
 #include "allocator/ticket.h"
 #include "tests/c/support.h"
 
@@ -119,5 +120,97 @@ TEST(a_failed_import_leaves_nothing_mapped) {
         simgpu_fail(calls[i], 2, false, CUDA_ERROR_UNKNOWN);
         CONTAINS(refusal_of(ticket), calls[i]);
     }
+}
+END_TEST
+
+TEST(a_ticket_that_makes_no_sense_is_refused) {
+    start("devices:2", "");
+    void *block = allocate(MIB, NULL), *unshared = allocate(MIB, NULL);
+    pageweave_ticket ticket = export(block).ticket;
+    const struct {
+        size_t field;
+        uint64_t value;
+        const char *refusal;
+    } changes[] = {
+        {offsetof(pw_ticket, page_size), 0, "not a ticket"},
+        {offsetof(pw_ticket, pages), UINT64_MAX, "not a ticket"},
+        {offsetof(pw_ticket, device), 1, "has freed it"},
+        {offsetof(pw_ticket, address), 512, "has freed it"},
+        {offsetof(pw_ticket, address), (uintptr_t)unshared, "has freed it"},
+    };
+    for (int i = 0; i < COUNT(changes); i++) {
+        pageweave_ticket changed = ticket;
+        memcpy(changed.bytes + changes[i].field, &changes[i].value, sizeof changes[i].value);
+        CONTAINS(refusal_of(changed), changes[i].refusal);
+    }
+    ck_assert_int_eq(pageweave_import(&block, &ticket, 2), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "there is no GPU 2");
+}
+END_TEST
+
+TEST(blocks_in_one_page_share_its_descriptor_until_the_last_is_freed) {
+    start("", "");
+    void *first = allocate(100, NULL), *second = allocate(100, NULL);
+    int descriptors[2], again = 0;
+    OK(pageweave_export_descriptors(first, &again, 1));
+    ck_assert_int_eq(again, -1);
+    export(first);
+    export(second);
+    OK(pageweave_export_descriptors(first, descriptors, 2));
+    OK(pageweave_export_descriptors(second, &again, 1));
+    ck_assert_int_eq(again, descriptors[0]);
+    ck_assert_int_eq(descriptors[1], -1);
+    OK(pageweave_release(first));
+    ck_assert_int_eq(fcntl(again, F_GETFD), FD_CLOEXEC);
+    OK(pageweave_release(second));
+    ck_assert_int_eq(fcntl(again, F_GETFD), -1);
+    ck_assert_int_eq(pageweave_export_descriptors(first, &again, 1), PAGEWEAVE_INVALID_ARGUMENT);
+    ck_assert_int_eq(pageweave_export(first, &(pageweave_export_info){0}, 8),
+                     PAGEWEAVE_INVALID_ARGUMENT);
+}
+END_TEST
+
+TEST(an_offset_is_counted_in_the_blocks_own_plain_allocation) {
+    start("", "vmm:off,page_size:2M");
+    allocate(MIB, NULL);
+    void *block = allocate(MIB, NULL);
+    allocate(8 * MIB, NULL);
+    ck_assert_uint_eq(export(block).offset, MIB);
+}
+END_TEST
+
+static void *closed_meanwhile;
+
+static CUresult synchronize_while_an_import_is_closed(void) {
+    pw_driver.context_synchronize = cuCtxSynchronize;
+    OK(pageweave_close_import(closed_meanwhile));
+    return cuCtxSynchronize();
+}
+
+TEST(of_two_closes_at_once_only_one_succeeds) {
+    start("", "");
+    closed_meanwhile = import(allocate(MIB, NULL));
+    pw_driver.context_synchronize = synchronize_while_an_import_is_closed;
+    ck_assert_int_eq(pageweave_close_import(closed_meanwhile), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "was closed");
+}
+END_TEST
+
+static void share_in_the_child(void *blocks) {
+    void *block = ((void **)blocks)[0], *mapped = ((void **)blocks)[1];
+    bool refused = pageweave_export(block, &(pageweave_export_info){0}, 8) &&
+                   pageweave_export_descriptors(block, &(int){0}, 1) &&
+                   pageweave_get_memory_fraction(0, &(double){0}) &&
+                   strstr(pageweave_last_error(), "spawn");
+    leave_child(!refused || pageweave_close_import(mapped));
+}
+
+TEST(a_forked_child_shares_nothing_and_spoils_nothing) {
+    start("", "");
+    void *blocks[2] = {allocate(MIB, NULL)};
+    blocks[1] = import(blocks[0]);
+    ck_assert_int_eq(in_child(share_in_the_child, blocks), 0);
+    OK(pageweave_close_import(blocks[1]));
+    OK(pageweave_close_import(import(blocks[0])));
 }
 END_TEST

@@ -1,4 +1,7 @@
 /* Stream order and several devices. The simulator fails a test on any race. */
+#include <pthread.h>
+
+#include "allocator/base/driver.h"
 #include "tests/c/support.h"
 
 TEST(a_stream_reuses_its_own_block_at_once) {
@@ -174,5 +177,101 @@ TEST(transient_streams_that_live_on_cost_no_synchronization) {
     }
     ck_assert_int_eq(device_stats().synchronizations, 0);
     ck_assert_int_le(counter("held_peak"), 330 * MIB);
+}
+END_TEST
+
+TEST(each_use_of_a_block_is_recorded_once) {
+    start("devices:2", "");
+    CUstream first = new_stream(), second = new_stream();
+    void *block = allocate(MIB, second);
+    OK(pageweave_release(pageweave_malloc(1, 1, NULL)));
+    int64_t events = counter("cuEventCreate");
+    for (int round = 0; round < 2; round++) {
+        OK(pageweave_record_stream(block, 0, second));
+        OK(pageweave_record_stream(block, 0, NULL));
+        OK(pageweave_record_stream(block, 1, NULL));
+        OK(pageweave_record_stream(block, 0, first));
+        OK(pageweave_record_transient_stream(block, 0, first));
+        ck_assert_int_eq(counter("cuEventCreate") - events, 4);
+    }
+    OK(pageweave_record_transient_stream(block, 0, replace(first)));
+    ck_assert_int_eq(counter("cuEventCreate") - events, 5);
+    ck_assert_int_eq(pageweave_record_transient_stream(block, 0, CU_STREAM_PER_THREAD),
+                     PAGEWEAVE_INVALID_ARGUMENT);
+}
+END_TEST
+
+TEST(an_owed_event_is_not_recorded_on_a_dead_streams_successor) {
+    start("", "");
+    CUstream stream = new_stream();
+    void *block = allocate(4 * MIB, NULL), *other = allocate(4 * MIB, NULL);
+    stamp(block, 4 * MIB, 1, stream);
+    OK(pageweave_record_transient_stream(block, 0, stream));
+    OK(pageweave_release(block));
+    stream = replace(stream);
+    OK(pageweave_record_transient_stream(other, 0, stream));
+    DRIVER(cuStreamSynchronize(stream));
+    ck_assert_ptr_ne(allocate(4 * MIB, NULL), block);
+}
+END_TEST
+
+static void *release_block(void *block) {
+    OK(pageweave_release(block));
+    return NULL;
+}
+
+TEST(another_threads_free_does_not_fence_the_per_thread_stream) {
+    pthread_t thread;
+    start("", "");
+    void *block = pageweave_malloc(4 * MIB, 0, CU_STREAM_PER_THREAD);
+    stamp(block, 4 * MIB, 1, CU_STREAM_PER_THREAD);
+    ck_assert_int_eq(pthread_create(&thread, NULL, release_block, block), 0);
+    pthread_join(thread, NULL);
+    ck_assert_int_eq(counter("cuEventRecord"), 0);
+    ck_assert_ptr_ne(allocate(4 * MIB, NULL), block);
+}
+END_TEST
+
+static void *freed_meanwhile;
+
+static CUresult synchronize_while_a_block_is_freed(void) {
+    CUresult result = cuCtxSynchronize();
+    pw_driver.context_synchronize = cuCtxSynchronize;
+    stamp(freed_meanwhile, 12 * MIB, 1, NULL);
+    OK(pageweave_release(freed_meanwhile));
+    return result;
+}
+
+TEST(a_trim_keeps_what_was_freed_during_its_wait) {
+    start("", "");
+    freed_meanwhile = allocate(12 * MIB, NULL);
+    pw_driver.context_synchronize = synchronize_while_a_block_is_freed;
+    OK(pageweave_empty_cache());
+    ck_assert_int_eq(counter("held"), 12 * MIB);
+    OK(pageweave_empty_cache());
+    ck_assert_int_eq(counter("held"), 0);
+}
+END_TEST
+
+TEST_LOOP(a_peer_is_let_in_once_whatever_the_heap_is_like, 2) {
+    start("devices:2,memory:64M", _i ? "vmm:off" : "");
+    allocate(4 * MIB, NULL);
+    int64_t grants = counter("cuMemSetAccess");
+    OK(pageweave_enable_peer(0, 1));
+    OK(pageweave_enable_peer(0, 1));
+    ck_assert_int_eq(counter("cuMemSetAccess") - grants, !_i);
+}
+END_TEST
+
+TEST(one_failed_wait_for_a_dead_streams_memory_is_not_exhaustion) {
+    start("memory:32M", "");
+    CUstream stream = new_stream();
+    void *block = pageweave_malloc(20 * MIB, 0, stream);
+    stamp(block, 20 * MIB, 1, stream);
+    DRIVER(cuStreamDestroy(stream));
+    OK(pageweave_release(block));
+    simgpu_fail("cuCtxSynchronize", 1, false, CUDA_ERROR_UNKNOWN);
+    stamp(allocate(20 * MIB, NULL), 20 * MIB, 2, NULL);
+    ck_assert_int_eq(counter("faults"), 1);
 }
 END_TEST

@@ -72,3 +72,90 @@ TEST(the_validator_sees_one_wrong_bit) {
         expect_broken(fields[i], i);
 }
 END_TEST
+
+#define EXPECT_CLAIM(field, wrong, claim)                                                          \
+    do {                                                                                           \
+        __typeof__(field) right = (field);                                                         \
+        (field) = (wrong);                                                                         \
+        ck_assert_int_ne(pageweave_validate(), PAGEWEAVE_OK);                                      \
+        CONTAINS(pageweave_last_error(), claim);                                                   \
+        (field) = right;                                                                           \
+        OK(pageweave_validate());                                                                  \
+    } while (0)
+
+static pw_block *new_record(size_t size) {
+    void *block = allocate(size, NULL);
+    return record_of(pw_device_peek(0), block);
+}
+
+static void release(const pw_block *block) { OK(pageweave_release((void *)block->address)); }
+
+TEST(the_validator_names_what_is_wrong_with_a_block_or_a_mapping) {
+    start("memory:48M", "headroom:0");
+    pw_block *small = new_record(100), *first = new_record(6 * MIB), *plain = new_record(6 * MIB);
+    pw_block *second = new_record(6 * MIB), *waiting = new_record(6 * MIB);
+    release(first);
+    release(second);
+    pw_block *stitched = new_record(12 * MIB);
+    OK(pageweave_record_stream((void *)waiting->address, 0, new_stream()));
+    release(waiting);
+    pw_device *device = pw_device_peek(0);
+    pw_mapping *mapping = stitched->mapping;
+
+    EXPECT_CLAIM(plain->pieces->holes, &device->common, "!piece->holes && !piece->span");
+    EXPECT_CLAIM(stitched->pieces->next_piece->span, small, "!piece->holes && !piece->span");
+    EXPECT_CLAIM(plain->pieces->start, plain->address - 512, "block->address + block->size - 1");
+    EXPECT_CLAIM(small->pieces->holes, &device->common, "in count_block: !piece->holes");
+    EXPECT_CLAIM(waiting->size, MIB, "bytes == block->size");
+    EXPECT_CLAIM(mapping->usable_pages, 1, "pages <= mapping->usable_pages");
+    EXPECT_CLAIM(mapping->usable_pages, mapping->address_pages, "position >= mapping->usable");
+    EXPECT_CLAIM(mapping->pages[0], 0, "has_piece_at(block, pw_page_address(");
+    EXPECT_CLAIM(device->pages[mapping->pages[0]].mapped, false, "in count_mappings: mapped ?");
+    release(stitched);
+    EXPECT_CLAIM(mapping->busy, true, "busy == 0");
+}
+END_TEST
+
+TEST(the_validator_names_what_is_wrong_with_the_ranges) {
+    start("memory:48M", "");
+    new_record(100);
+    pw_device *device = pw_device_peek(0);
+    EXPECT_CLAIM(device->streams, NULL, "sum.small + in_slab_holes == sum.slab_bytes");
+
+    release(new_record(4 * MIB));
+    pw_range *hole = device->heap->after, *gap = hole->after;
+    EXPECT_CLAIM(device->streams, NULL, "taken + in_holes == backed");
+    EXPECT_CLAIM(device->heap->before, gap, "!first->before");
+    EXPECT_CLAIM(hole->size, 0, "range->size > 0");
+    EXPECT_CLAIM(hole->start, hole->start + 512, "range->start == first->start + tiled");
+    EXPECT_CLAIM(hole->span, device, "range->span == first->span");
+    EXPECT_CLAIM(hole->holes, &device->common, "first_from(");
+    EXPECT_CLAIM(hole->holes, NULL, "taken == sum.heap_bytes");
+    EXPECT_CLAIM(gap->holes, hole->holes, "range->after->holes != range->holes");
+    EXPECT_CLAIM(device->common, device->gaps, "hole->holes == holes");
+}
+END_TEST
+
+TEST_LOOP(the_validator_sees_a_gap_that_starts_or_ends_inside_a_page, 2) {
+    start("memory:48M", "");
+    pw_block *first = new_record(2 * MIB);
+    if (_i) {
+        new_record(2 * MIB);
+        release(first);
+        OK(pageweave_empty_cache());
+    }
+    pw_device *device = pw_device_peek(0), coarser = *device;
+    coarser.page_size *= 2;
+    coarser.page_count /= 2;
+    EXPECT_CLAIM(*device, coarser, "in count_pages: !gap ||");
+}
+END_TEST
+
+TEST(the_validator_names_what_is_wrong_with_a_segment) {
+    start("", "vmm:off");
+    new_record(MIB);
+    pw_device *device = pw_device_peek(0);
+    EXPECT_CLAIM(device->ability, PW_MAPPING, "device->ability == PW_SEGMENTS");
+    EXPECT_CLAIM(device->segments->size, MIB, "tiled == size");
+}
+END_TEST
