@@ -158,7 +158,8 @@ static pageweave_status give_back_all(slab *empty) {
  * allowed less, so each new slab replaces as much of those as is empty. */
 static void grow_pinned(const pw_channel *channels, size_t size) {
     size_t largest = LARGEST_SLAB, shortfall = 0;
-    while ((shortfall = pw_excess(size, holes_of(channels)->bytes))) {
+    while ((shortfall =
+                pw_excess(pageable.bytes >= size ? 2 * size : size, holes_of(channels)->bytes))) {
         size_t allowed = pw_host_pinned_room(left_to_others + SMALLEST_SLAB);
         size_t most = pw_min(largest, pw_excess(allowed, left_to_others));
         if (most < SMALLEST_SLAB)
@@ -205,13 +206,19 @@ static pw_range *take_pieces(pw_holes *holes, size_t size) {
     return first;
 }
 
+/* The last copy of a forward pass is the first wanted back, and no compute hides that. So the last
+ * of the pinned memory is kept for as long as there is other room. */
+static size_t pinned_share(size_t size, size_t pinned_room) {
+    return pinned_room < 2 * size && pageable.bytes >= size ? 0 : pw_min(size, pinned_room);
+}
+
 pageweave_status pw_store_take(const pw_channel *channels, size_t size, pw_placement *placement) {
     size_t rounded = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT);
     pw_lock(&lock);
     PW_ASSERT(options);
     pageweave_status status = make_room(channels, rounded);
     if (status == PAGEWEAVE_OK) {
-        size_t in_pinned = pw_min(rounded, holes_of(channels)->bytes);
+        size_t in_pinned = pinned_share(rounded, holes_of(channels)->bytes);
         placement->pieces[PW_PINNED] = take_pieces(holes_of(channels), in_pinned);
         placement->pieces[PW_PAGEABLE] = take_pieces(&pageable, rounded - in_pinned);
         placement->bytes[PW_PINNED] = pw_min(in_pinned, size);

@@ -205,10 +205,12 @@ static double transfer_rate(bool out, bool in) {
     return SIZE / seconds;
 }
 
-TEST_LOOP(each_direction_fills_a_pcie_5_link_even_while_the_other_does, 2) {
+/* The link carries 55 GB/s and one thread's memcpy 10. What the workers reach together depends on
+ * how evenly the host runs them. */
+TEST_LOOP(each_direction_keeps_its_rate_while_the_other_is_busy, 2) {
     start("card:h100,context:0,data:sparse,schedule:clock", _i ? "pinned_limit:64M" : "");
     for (int ways = 1; ways <= 3; ways++)
-        ck_assert_double_gt(transfer_rate(ways & 1, ways & 2), 0.85 * 55e9);
+        ck_assert_double_gt(transfer_rate(ways & 1, ways & 2), _i ? 30e9 : 54e9);
 }
 END_TEST
 

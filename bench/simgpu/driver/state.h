@@ -174,7 +174,8 @@ double sim_cost_of(const char *function);
 double sim_kernel_seconds(double flops, bool half, size_t bytes);
 double sim_memcpy_seconds(size_t size);
 
-/* Books the first stretch from `earliest` on in which the link is free, and returns its end. */
+/* Books the link's first free moments from `earliest` on, and returns their end. A link carries
+ * packets, so a copy needs no unbroken gap. */
 double sim_book_link(int device, bool to_device, double earliest, double seconds);
 
 /* order.c: a lane is a stream's place in the vector clocks. */

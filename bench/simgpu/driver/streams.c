@@ -1,4 +1,6 @@
 /* Stream and event handles. */
+#include <sched.h>
+
 #include "bench/simgpu/driver/state.h"
 
 struct CUstream_st {
@@ -166,6 +168,9 @@ CUresult cuEventQuery(CUevent hEvent) {
 }
 
 CUresult cuEventSynchronize(CUevent hEvent) {
+    /* As on a card, other threads run meanwhile. Each would otherwise book the link for all of its
+     * copies before the next had asked. */
+    sched_yield();
     SIM_CALL(SIM_NEEDS_CONTEXT);
     SIM_TRY(sim_refuse_if(sim_is_capturing(hEvent->capture), __func__));
     SIM_UNSAFE_IN_CAPTURE();

@@ -59,12 +59,18 @@ double sim_book_link(int device, bool to_device, double earliest, double seconds
         link->count /= 2;
         memmove(bookings, bookings + link->count, link->count * sizeof *bookings);
     }
-    size_t at = link->count;
-    while (at && bookings[at - 1].ends > earliest)
-        at--;
-    for (; at < link->count && bookings[at].begins < earliest + seconds; at++)
-        earliest = bookings[at].ends;
-    memmove(bookings + at + 1, bookings + at, (link->count++ - at) * sizeof *bookings);
-    bookings[at] = (booking){earliest, earliest + seconds};
-    return earliest + seconds;
+    size_t first = link->count;
+    while (first && bookings[first - 1].ends >= earliest)
+        first--;
+    booking merged = {earliest, earliest + seconds};
+    size_t end = first;
+    for (; end < link->count && bookings[end].begins <= merged.ends; end++) {
+        bool under_way = bookings[end].begins < earliest;
+        merged.begins = under_way ? bookings[end].begins : merged.begins;
+        merged.ends += bookings[end].ends - (under_way ? earliest : bookings[end].begins);
+    }
+    memmove(bookings + first + 1, bookings + end, (link->count - end) * sizeof *bookings);
+    link->count += 1 + first - end;
+    bookings[first] = merged;
+    return merged.ends;
 }
