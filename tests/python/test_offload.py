@@ -15,7 +15,8 @@ from torch.utils import checkpoint as stock
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, Cases, call
+from harness import MIB, NATIVE, OURS, REAL_GPU, Cases, call, run_cases
+from pageweave import _adapter
 
 cases = Cases()
 ROWS, WIDTH, LAYERS = 1024, 32, 4
@@ -402,6 +403,29 @@ def test_offload(set_up, case):
     cases.check(
         case, conf=conf, card="devices:2", numerics=True, PAGEWEAVE_CONF=f"pinned_limit:{budget}"
     )
+
+
+def without_the_owner(functions):
+    def refuse(*_):
+        raise _adapter.AdapterError("no C++ compiler was found")
+
+    _adapter.obtain = refuse
+    return run_cases(functions)
+
+
+def test_plain_copies_take_over_where_no_cpp_can_be_built():
+    functions = list(cases.functions.values())
+    outcomes, said = call(
+        without_the_owner,
+        functions,
+        conf=NATIVE,
+        card="devices:2",
+        numerics=True,
+        PAGEWEAVE_CONF="pinned_limit:4M",
+    )
+    assert outcomes == dict.fromkeys(cases.names())
+    [notice] = said
+    assert "will not overlap" in notice
 
 
 def train_and_report():

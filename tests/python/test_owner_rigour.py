@@ -1,0 +1,106 @@
+"""The owner's own sources under ASan and UBSan, and with faults planted in them.
+
+One build serves both, since PyTorch's headers take so long: a variable chooses the fault.
+"""
+
+import os
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+import pageweave
+from harness import NATIVE, call, run_cases
+from pageweave import _adapter
+
+pytestmark = pytest.mark.once
+
+# The fault, its file, the right expression, the wrong one, and the case that must catch it.
+FAULTS = {
+    "a storage in use counts as idle": (
+        "offload/owner.cpp",
+        "references == 1 + references_from_idle_python_object(*storage)",
+        "true",
+        "two_streams_save_one_tensor",
+    ),
+    "a switch of streams goes unseen": (
+        "compat/stream_switches.h",
+        "from != to",
+        "false",
+        "a_stream_still_writes_what_was_saved",
+    ),
+    "what was let go of is not recorded on a new stream": (
+        "offload/owner.cpp",
+        "each.device == to.device()",
+        "false",
+        "a_stream_reads_what_it_knows_autograd_keeps",
+    ),
+    "an external stream counts as permanent": (
+        "translate.h",
+        "stream.id() % 2",
+        "true",
+        "a_stream_is_destroyed_before_the_graph",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("owner")
+    sources = shutil.copytree(_adapter._SOURCES, folder / "sources")
+    for number, (name, right, wrong, _) in enumerate(FAULTS.values(), 1):
+        text = (sources / name).read_text()
+        assert text.count(right) == 1, f"{name} has changed: plant the fault anew"
+        choice = f'(atoi(getenv("FAULT")) == {number} ? {wrong} : {right})'
+        (sources / name).write_text(text.replace(right, choice))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(_adapter, "_SOURCES", sources)
+        flags = _adapter.compile_flags(_adapter.this_torch())
+        flags += ["-O0", "-fsanitize=address,undefined", "-fno-sanitize=vptr"]
+        patch.setattr(_adapter, "compile_flags", lambda _: [*flags, "-fno-sanitize-recover=all"])
+        _adapter.build(_adapter.this_torch(), "offload", folder / "offload.so")
+    return folder / "offload.so"
+
+
+def run_with(owner, names):
+    obtain = _adapter.obtain
+    _adapter.obtain = lambda target, unit: owner if unit == "offload" else obtain(target, unit)
+    import simgpu
+    import test_owner
+
+    pageweave.install(**test_owner.AUTO)
+    assert str(owner) in Path("/proc/self/maps").read_text()
+    with simgpu.numerics_if(True):
+        outcomes = run_cases([test_owner.cases.functions[name] for name in names])
+    assert not simgpu.hazard(), simgpu.hazard()
+    assert not any(outcomes.values()), outcomes
+
+
+def run_sanitized(owner, fault, names):
+    runtimes = [
+        subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
+        for name in ("libasan.so", "libstdc++.so")
+    ]
+    call(
+        run_with,
+        owner,
+        names,
+        conf=NATIVE,
+        card="data:real",
+        FAULT=fault,
+        LD_PRELOAD=os.pathsep.join(runtimes),
+        ASAN_OPTIONS="detect_leaks=0:verify_asan_link_order=0:alloc_dealloc_mismatch=0",
+    )
+
+
+def test_the_sanitizers_find_nothing(built):
+    import test_owner
+
+    run_sanitized(built, 0, test_owner.cases.names())
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(built, fault):
+    with pytest.raises(AssertionError, match="simgpu: hazard|outcomes"):
+        run_sanitized(built, list(FAULTS).index(fault) + 1, [FAULTS[fault][-1]])
