@@ -83,7 +83,7 @@ test-coverage: build-coverage
 	$(call both,python tests/mutants.py,build/coverage/c_tests)
 	CK_EXCLUDE_TAGS=sweep LD_PRELOAD=libjemalloc.so.2 build/coverage/c_tests
 	gcovr build/coverage --filter allocator/ --filter offload/ --filter bindings/c/ --txt-metric branch \
-		--merge-mode-functions merge-use-line-min --gcov-suspicious-hits-threshold 0 --fail-under-branch 90
+		--merge-mode-functions merge-use-line-min --gcov-suspicious-hits-threshold 0 --fail-under-branch 95
 
 # 200 seeds of 500,000 operations.
 soak: build-tests

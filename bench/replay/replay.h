@@ -1,4 +1,4 @@
-/* Replaying a trace through any allocator. bench/suite/native.py is the other side of this. */
+/* Replaying a trace through any allocator. bench/suite/allocators.py is the other side of this. */
 #pragma once
 
 #include <cuda.h>

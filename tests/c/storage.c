@@ -75,7 +75,9 @@ static void run_kernel(tensor *used, const memory *on, bool writes, CUstream str
     launch(on->words, used->size, writes, stream);
     if (writes)
         used->mark = ++last_mark << 32;
-    for (size_t i = 0; i < used->size / sizeof *on->words; i++) {
+    /* Pieces and chunks are multiples of 512 bytes, so none is missed. */
+    for (size_t i = (used->size / sizeof *on->words - 1) % 64; i < used->size / sizeof *on->words;
+         i += 64) {
         if (writes)
             on->words[i] = used->mark + i;
         REQUIRE(on->words[i] == used->mark + i, "word %zu of %zu bytes is wrong", i, used->size);

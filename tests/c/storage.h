@@ -1,5 +1,5 @@
-/* Storages for tests: counted references to blocks, with a known value in every word. As PyTorch's
- * do, they only swap memory. Everything that decides and orders is the library's. */
+/* Storages for tests: counted references to blocks, with a known word in every 512 bytes. As
+ * PyTorch's do, they only swap memory. Everything that decides and orders is the library's. */
 #pragma once
 
 #include "tests/c/support.h"
@@ -29,7 +29,7 @@ pageweave_status save_again(tensor *used, pageweave_save save, CUstream stream);
 pageweave_status save(tensor *made, pageweave_manager *manager, size_t size,
                       pageweave_urgency urgency, CUstream stream);
 
-/* Acquires the tensor and checks every word, without referring to it afterwards. */
+/* Acquires the tensor and checks its words, without referring to it afterwards. */
 pageweave_status acquire(tensor *saved, CUstream stream);
 
 /* A kernel on the memory that the script refers to. One that writes changes the mark. */
