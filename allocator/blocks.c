@@ -86,18 +86,6 @@ pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stre
     return status;
 }
 
-pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block) {
-    for (int ordinal = 0; (*device = pw_device_next(&ordinal));) {
-        pw_lock(&(*device)->lock);
-        *block = pw_table_find(&(*device)->live, (uintptr_t)pointer);
-        if (*block)
-            return PAGEWEAVE_OK;
-        pw_unlock(&(*device)->lock);
-    }
-    return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
-                   "invalid device pointer %p: already freed, or not from pageweave", pointer);
-}
-
 pageweave_status pw_block_release(void *pointer) {
     pw_device *device = NULL;
     pw_block *block = NULL;

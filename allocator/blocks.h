@@ -13,6 +13,3 @@ pageweave_status pw_block_release(void *pointer);
 pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream,
                                         bool transient);
 pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *info);
-
-/* If it succeeds, the block's device is locked. */
-pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block);

@@ -132,6 +132,18 @@ pw_device *pw_device_next(int *ordinal) {
     return NULL;
 }
 
+pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block) {
+    for (int ordinal = 0; (*device = pw_device_next(&ordinal));) {
+        pw_lock(&(*device)->lock);
+        *block = pw_table_find(&(*device)->live, (uintptr_t)pointer);
+        if (*block)
+            return PAGEWEAVE_OK;
+        pw_unlock(&(*device)->lock);
+    }
+    return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                   "invalid device pointer %p: already freed, or not from pageweave", pointer);
+}
+
 size_t pw_device_allocated(int ordinal) {
     pageweave_device_stats stats;
     pageweave_get_device_stats(ordinal, &stats, sizeof stats);

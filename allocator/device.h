@@ -12,6 +12,9 @@ pw_device *pw_device_peek(int ordinal);
 /* The first open device from *ordinal on, leaving *ordinal just past it; NULL at the end. */
 pw_device *pw_device_next(int *ordinal);
 
+/* Finds a live block. If it succeeds, the block's device is locked. */
+pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block);
+
 /* For whoever decides what to evict. A device that is not open has allocated nothing. */
 size_t pw_device_allocated(int ordinal);
 

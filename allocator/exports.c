@@ -5,7 +5,6 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
-#include "allocator/blocks.h"
 #include "allocator/device.h"
 #include "allocator/ticket.h"
 

@@ -2,10 +2,7 @@
 
 #include <stdlib.h>
 
-#include "allocator/base/lock.h"
 #include "allocator/base/report.h"
-
-_Thread_local unsigned pw_ranks_held;
 
 void pw_check(bool holds, const char *function, const char *claim) {
     if (holds)

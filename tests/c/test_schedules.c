@@ -17,8 +17,8 @@ typedef struct {
 
 typedef struct {
     uint64_t seed;
-    int device;
     size_t operations;
+    int device;
     bool alone;
     pageweave_manager *manager;
     CUstream streams[STREAMS];

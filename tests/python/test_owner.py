@@ -1,4 +1,4 @@
-"""The C++ owner behind each kind of offload: streams, Python objects, faults and random programs."""
+"""The owner behind each kind of offload: streams, Python objects, faults and random programs."""
 
 import contextlib
 import ctypes
@@ -191,6 +191,25 @@ def a_function_keeps_its_attributes():
 
 
 @cases.add
+def forward_mode_gets_what_it_saved():
+    class Both(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, value):
+            ctx.save_for_backward(value)
+            ctx.save_for_forward(value[:1])
+            return value.clone()
+
+        @staticmethod
+        def jvp(ctx, tangent):
+            return tangent * len(ctx.saved_tensors[0])
+
+    x, forward_ad = leaf(), torch.autograd.forward_ad
+    with forward_ad.dual_level():
+        result = Both.apply(forward_ad.make_dual(x, torch.ones_like(x)))
+        assert forward_ad.unpack_dual(result).tangent.eq(1).all()
+
+
+@cases.add
 def a_graph_is_captured_while_copies_run():
     x, source = leaf(), torch.ones(64, device="cuda")
     graph, stream, target = torch.cuda.CUDAGraph(), torch.cuda.Stream(), torch.empty_like(source)
@@ -209,7 +228,7 @@ def a_graph_is_captured_while_copies_run():
 def no_room_to_restore_is_out_of_memory_and_loses_nothing():
     x = leaf()
     loss = checkpointed(torch.sin, x.repeat(16, 1)).sum()
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="Tried to allocate 4.00 MiB"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"Tried to allocate 4\.00 MiB"):
         _ = block(LIMIT - 4 * MIB), torch.autograd.grad(loss, x, retain_graph=True)
     assert torch.equal(gradient(loss, x), gradient(x.repeat(16, 1).sin().sum(), x))
 

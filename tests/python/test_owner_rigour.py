@@ -32,7 +32,7 @@ FAULTS = {
     ),
     "what was let go of is not recorded on a new stream": (
         "offload/owner.cpp",
-        "each.device == to.device()",
+        "each->first->device == to.device()",
         "false",
         "a_stream_reads_what_it_knows_autograd_keeps",
     ),
@@ -102,5 +102,5 @@ def test_the_sanitizers_find_nothing(built):
 
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_planted_fault_is_caught(built, fault):
-    with pytest.raises(AssertionError, match="simgpu: hazard|outcomes"):
+    with pytest.raises(AssertionError, match=r"simgpu: hazard|outcomes"):
         run_sanitized(built, list(FAULTS).index(fault) + 1, [FAULTS[fault][-1]])

@@ -180,9 +180,7 @@ def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
                     fcntl.flock(lock, fcntl.LOCK_EX)
                 if rebuild or not adapter.exists():
                     if target.minor <= NEWEST_MINOR:
-                        say(
-                            f"compiling its {unit} part for PyTorch {target.version}; this happens once"
-                        )
+                        say(f"compiling its {unit} part, once, for PyTorch {target.version}")
                     build(target, unit, adapter)
             return adapter
         except OSError as error:

@@ -41,16 +41,17 @@ class _Original:
         tensor: torch.Tensor | None = self._tensor()
         if tensor is unpacked or (tensor is not None and _share_storage(tensor, unpacked)):
             return tensor
-        if type(unpacked) is torch.Tensor and not hasattr(self._kind, "__slots__"):
-            if self._kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__:
-                unpacked.__class__ = self._kind
+        # A class with a dispatch of its own has made the unpacked tensor itself.
+        plain = self._kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        if plain and type(unpacked) is torch.Tensor and not hasattr(self._kind, "__slots__"):
+            unpacked.__class__ = self._kind
         unpacked.__dict__ = {**self._attributes, **vars(unpacked)}
         return unpacked
 
 
 def _share_storage(first: torch.Tensor, second: torch.Tensor) -> bool:
     stored = torch._C._has_storage(first) and torch._C._has_storage(second)
-    return stored and torch._C._is_alias_of(first, second)
+    return stored and torch._C._is_alias_of(first, second)  # type: ignore[attr-defined]
 
 
 def _remember(values: Sequence[object], are_inputs: bool) -> dict[int, _Original]:
@@ -80,7 +81,9 @@ def _preserve_for_functions() -> None:
         ctx._pageweave_originals = _remember(tensors, False)
 
     def saved_tensors(ctx: Any) -> tuple[Any, ...]:
-        return _restore(getattr(ctx, "_pageweave_originals", {}), unpack(ctx))
+        # In forward mode the same name gives what save_for_forward was given.
+        originals = {} if ctx.saved_for_forward else getattr(ctx, "_pageweave_originals", {})
+        return _restore(originals, unpack(ctx))
 
     FunctionCtx.save_for_backward = save_for_backward  # type: ignore[assignment, method-assign]
     BackwardCFunction.saved_tensors = property(saved_tensors)  # type: ignore[assignment]

@@ -45,8 +45,7 @@ size_t getter_slot() {
 bool provide_saved_tensor_hooks(HooksProvider provider) {
     void **slot = *reinterpret_cast<void ***>(&Engine::get_default_engine()) + getter_slot();
     our_provider = provider;
-    if (!original_getter)
-        original_getter = reinterpret_cast<HooksGetter>(*slot);
+    original_getter = reinterpret_cast<HooksGetter>(*slot);
     return overwrite_pointer(slot, reinterpret_cast<void *>(get_hooks));
 }
 

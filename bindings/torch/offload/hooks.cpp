@@ -96,6 +96,13 @@ std::unique_ptr<autograd::SavedVariableHooks> hooks_under(const void *pack) {
                                                                : PAGEWEAVE_MOVE_WHEN_IDLE);
 }
 
+void install(const void *checkpoint, const void *activations) {
+    checkpoint_marker = checkpoint;
+    activations_marker = activations;
+    TORCH_CHECK(provide_saved_tensor_hooks(hooks_under), "autograd's engine cannot be changed");
+    observe_stream_switches<note_stream_switch>();
+}
+
 } // namespace
 
 /* Those that return text return NULL, or what went wrong. */
@@ -103,10 +110,7 @@ std::unique_ptr<autograd::SavedVariableHooks> hooks_under(const void *pack) {
 ADAPTER_EXPORT const char *pageweave_offload_install(const void *checkpoint,
                                                      const void *activations) {
     return reason_for_failure([&] {
-        checkpoint_marker = checkpoint;
-        activations_marker = activations;
-        TORCH_CHECK(provide_saved_tensor_hooks(hooks_under), "autograd's engine cannot be changed");
-        observe_stream_switches<note_stream_switch>();
+        [[maybe_unused]] static const bool once = (install(checkpoint, activations), true);
     });
 }
 

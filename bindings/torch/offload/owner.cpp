@@ -45,19 +45,12 @@ class Record {
 
 namespace {
 
-/* Memory that is still the script's, and that it may yet use on another stream. */
-struct LetGo {
-    WeakStorage storage;
-    void *address;
-    c10::Device device;
-};
-
 /* Its lock is taken last. Nothing is freed under it, since that can call into Python. */
 struct Registry {
     std::mutex lock;
     std::unordered_map<const c10::StorageImpl *, std::weak_ptr<Record>> records;
-    std::vector<LetGo> let_go;
-    size_t let_go_alive = 0; /* when they were last counted */
+    /* Memory that is still the script's, and that it may yet use on another stream. */
+    std::unordered_map<const Record *, void *> let_go;
 };
 
 /* Never destroyed: graphs are freed until the very end of the process. */
@@ -117,10 +110,13 @@ void *locate(Record &record, int only_if_idle) {
 
 void *attach(Record &record, void *memory) {
     Storage given = take_memory(memory);
-    if (!record.storage)
+    if (!record.storage) {
         std::swap(record.storage, given);
-    else if (given != record.storage)
+        std::lock_guard<std::mutex> guard(registry.lock);
+        registry.let_go.erase(&record);
+    } else if (given != record.storage) {
         swap_memory(*record.storage, *given);
+    }
     return given.release();
 }
 
@@ -134,7 +130,7 @@ void *detach(Record &record, int let_go) {
     }
     if (let_go && record.storage.get() == record.origin._unsafe_get_target()) {
         std::lock_guard<std::mutex> guard(registry.lock);
-        registry.let_go.push_back({record.origin, record.storage->data_ptr().get(), record.device});
+        registry.let_go[&record] = record.storage->data_ptr().get();
     }
     return let_go ? record.storage.release() : nullptr;
 }
@@ -212,18 +208,6 @@ std::shared_ptr<Record> record_for(const at::Tensor &tensor, bool &unchanged) {
     }
 }
 
-/* Counts them only once they have doubled, so that a script may keep any number. */
-void forget_freed_memory() {
-    std::vector<LetGo> freed;
-    std::lock_guard<std::mutex> guard(registry.lock);
-    if (registry.let_go.size() <= 2 * registry.let_go_alive)
-        return;
-    freed.swap(registry.let_go);
-    std::copy_if(freed.begin(), freed.end(), std::back_inserter(registry.let_go),
-                 [](const LetGo &each) { return !each.storage.expired(); });
-    registry.let_go_alive = registry.let_go.size();
-}
-
 } // namespace
 
 Record::~Record() {
@@ -233,6 +217,7 @@ Record::~Record() {
         storage.release();
     }
     std::lock_guard<std::mutex> guard(registry.lock);
+    registry.let_go.erase(this);
     auto found = registry.records.find(origin._unsafe_get_target());
     if (found != registry.records.end() && found->second.expired())
         registry.records.erase(found);
@@ -266,7 +251,6 @@ void flush_saves() {
             check(pageweave_manager_flush(manager_of(device),
                                           c10::cuda::getCurrentCUDAStream(device)));
     }
-    forget_freed_memory();
 }
 
 /* An external stream may be destroyed, so it cannot be watched. */
@@ -275,9 +259,12 @@ void note_stream_switch(CUDAStream from, CUDAStream to) {
                             flags_for(to) ? to.stream() : nullptr);
     std::vector<void *> addresses;
     std::unique_lock<std::mutex> guard(registry.lock);
-    for (const LetGo &each : registry.let_go)
-        if (each.device == to.device() && !each.storage.expired())
-            addresses.push_back(each.address);
+    for (auto each = registry.let_go.begin(); each != registry.let_go.end();) {
+        bool freed = each->first->origin.expired();
+        if (!freed && each->first->device == to.device())
+            addresses.push_back(each->second);
+        each = freed ? registry.let_go.erase(each) : std::next(each);
+    }
     guard.unlock();
     for (void *address : addresses) {
         try {

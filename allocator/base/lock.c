@@ -1,0 +1,3 @@
+#include "allocator/base/lock.h"
+
+_Thread_local unsigned pw_ranks_held;

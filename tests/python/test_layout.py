@@ -1,0 +1,61 @@
+"""What the C side promises about itself: its layers, its functions' types and its ABI."""
+
+import ctypes
+import graphlib
+import re
+import subprocess
+from collections import defaultdict
+
+import pytest
+
+from harness import CHECKOUT, python
+from pageweave import _library
+
+pytestmark = pytest.mark.once
+
+LAYERS = [
+    "allocator/base",
+    "allocator",
+    "offload/host",
+    "offload/copy",
+    "offload/residency",
+    "bindings/c",
+]
+HEADER = (CHECKOUT / "include" / "pageweave.h").read_text()
+
+
+def test_each_part_includes_only_lower_ones_and_nothing_forms_a_cycle():
+    uses = defaultdict(set)
+    for level, folder in enumerate(LAYERS):
+        for file in (CHECKOUT / folder).glob("*.[ch]"):
+            own = f"{folder}/{file.stem}"
+            for place, name in re.findall(r'#include "(.*)/(\w+)\.h"', file.read_text()):
+                assert LAYERS.index(place) <= level, (own, name)
+                uses[own] |= {f"{place}/{name}"} - {own}
+    assert len(list(graphlib.TopologicalSorter(uses).static_order())) > 50
+
+
+def kind(declaration):
+    if "*" in declaration or "pageweave_stream" in declaration:
+        return {ctypes.c_void_p, ctypes.c_char_p}
+    named = {"size_t": ctypes.c_size_t, "unsigned": ctypes.c_uint, "void": None}
+    return {named.get(declaration.split()[0], ctypes.c_int)}
+
+
+@pytest.mark.parametrize("name", _library.SIGNATURES)
+def test_python_declares_each_function_as_the_header_does(name):
+    result, parameters = re.search(
+        rf"PAGEWEAVE_API ([\w *]+){name}\((.*?)\)", HEADER, re.S
+    ).groups()
+    declared = [result, *(parameters.split(",") if parameters != "void" else [])]
+    for ours, theirs in zip(_library.SIGNATURES[name], declared, strict=True):
+        assert ours in kind(theirs)
+
+
+@pytest.mark.parametrize("version", ["", "int pageweave_abi_version(void) { return 1; }"])
+def test_an_older_library_is_refused_by_name(version, tmp_path):
+    assert f"#define PAGEWEAVE_ABI_VERSION {_library.ABI_VERSION}\n" in HEADER
+    source, older = f"void pageweave_configure(void) {{}} {version}", tmp_path / "older.so"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", older], input=source.encode(), check=True)
+    done = python("-c", "import torch", conf=f"backend:{older}", check=False)
+    assert f"{older} is older than this package" in done.stderr
