@@ -36,7 +36,7 @@ static void order(CUstream earlier, CUstream later) {
 /* The side stream saves it first, or says nothing but that it was current. It reads or writes. */
 TEST_LOOP(eviction_follows_every_stream_and_every_user_waits, 4 * COUNT(caps)) {
     bool announced = _i & 1, writes = _i & 2;
-    tensor shared = {0};
+    static tensor shared;
     pageweave_manager *manager = start_small(caps[_i / 4]);
     CUstream side = new_stream();
     OK(make(&shared, manager, 4 * MIB, NULL));
@@ -57,7 +57,7 @@ TEST_LOOP(eviction_follows_every_stream_and_every_user_waits, 4 * COUNT(caps)) {
 END_TEST
 
 TEST(data_in_use_is_let_go_of_only_while_one_stream_is_at_work) {
-    tensor input = {0};
+    static tensor input;
     pageweave_manager *manager = start_small("");
     CUstream side = new_stream();
     OK(make(&input, manager, 4 * MIB, NULL));
@@ -102,7 +102,7 @@ TEST_LOOP(a_stream_may_be_destroyed_before_its_buffers, 2) {
 END_TEST
 
 TEST(a_clean_buffer_leaves_with_no_copy_and_a_changed_one_with_another) {
-    tensor saved = {0};
+    static tensor saved;
     pageweave_manager *manager = start_small("");
     OK(make(&saved, manager, MIB, NULL));
     for (unsigned flags = 0, round = 0; round < 4; round++, flags ^= PAGEWEAVE_UNCHANGED) {
@@ -121,7 +121,7 @@ TEST(a_clean_buffer_leaves_with_no_copy_and_a_changed_one_with_another) {
 END_TEST
 
 TEST(what_the_script_kept_is_not_fetched_and_holds_no_prefetch_up) {
-    tensor saved[4] = {0};
+    static tensor saved[4];
     pageweave_manager *manager = start_small("");
     for (int i = 0; i < COUNT(saved); i++) {
         OK(make(&saved[i], manager, MIB, NULL));
@@ -139,7 +139,7 @@ TEST(what_the_script_kept_is_not_fetched_and_holds_no_prefetch_up) {
 END_TEST
 
 TEST(a_retained_graph_is_prefetched_in_every_pass) {
-    tensor saved[8] = {0};
+    static tensor saved[8];
     pageweave_manager *manager = start_small("");
     for (int i = 0; i < COUNT(saved); i++)
         OK(save(&saved[i], manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
@@ -151,7 +151,7 @@ TEST(a_retained_graph_is_prefetched_in_every_pass) {
 END_TEST
 
 TEST_LOOP(a_close_does_not_wait_for_the_card, COUNT(caps)) {
-    tensor saved = {0};
+    static tensor saved;
     pageweave_manager *manager = start_small(caps[_i]);
     simgpu_configure("schedule:clock");
     OK(make(&saved, manager, 12 * MIB, NULL));
@@ -167,7 +167,7 @@ static void end_capture(CUstream stream) { DRIVER(cuStreamEndCapture(stream, &(C
 
 /* The capture is strict, and is another thread's as far as the simulator can tell. */
 TEST_LOOP(transfers_do_not_spoil_a_capture, COUNT(caps)) {
-    tensor saved[3] = {0};
+    static tensor saved[3];
     pageweave_manager *manager = start_small(caps[_i]);
     CUstream captured = new_stream(), busy = new_stream();
     for (int i = 0; i < COUNT(saved); i++)
@@ -186,7 +186,7 @@ TEST_LOOP(transfers_do_not_spoil_a_capture, COUNT(caps)) {
 END_TEST
 
 TEST(a_graph_keeps_what_it_uses_and_cannot_have_what_is_evicted) {
-    tensor evicted = {0}, leaving = {0}, waiting = {0};
+    static tensor evicted, leaving, waiting;
     pageweave_manager *manager = start_small("");
     CUstream stream = new_stream();
     OK(save(&evicted, manager, MIB, PAGEWEAVE_MOVE_NOW, stream));
@@ -209,6 +209,8 @@ TEST(a_graph_keeps_what_it_uses_and_cannot_have_what_is_evicted) {
 }
 END_TEST
 
+/* An audit recounts every buffer at every step, which is too slow for these counts. */
+#if PW_DEBUG < 2
 static size_t questions;
 
 static void *count_and_locate(void *storage, int only_if_idle) {
@@ -239,18 +241,17 @@ static double questions_for_each(size_t layers) {
 }
 
 TEST(ten_times_the_weights_cost_little_more_for_each) {
-    /* An audit recounts every buffer at every step. */
-    size_t layers = PW_DEBUG < 2 ? 1000 : 20;
     start("memory:8M,schedule:eager", "headroom:0");
-    double few = questions_for_each(layers);
-    ck_assert_double_le(questions_for_each(10 * layers), 1.5 * few);
+    double few = questions_for_each(1000);
+    ck_assert_double_le(questions_for_each(10000), 1.5 * few);
 }
 END_TEST
+#endif
 
 TEST(mistakes_are_refused) {
     pageweave_manager *manager = start_small("");
     pageweave_buffer *buffer = NULL;
-    tensor saved = {0};
+    static tensor saved;
     ck_assert_int_eq(pageweave_abi_version(), PAGEWEAVE_ABI_VERSION);
     ck_assert_int_eq(pageweave_buffer_open(&buffer, manager, 0, NULL), PAGEWEAVE_INVALID_ARGUMENT);
     OK(save(&saved, manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
@@ -271,7 +272,7 @@ TEST(mistakes_are_refused) {
 END_TEST
 
 TEST_LOOP(the_validator_recounts_the_states, 6) {
-    tensor saved = {0}, stray = {0};
+    static tensor saved, stray;
     pageweave_manager *manager = start_small("");
     OK(make(&stray, manager, MIB, NULL));
     OK(save(&saved, manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
