@@ -8,6 +8,7 @@
 #include "allocator/retire.h"
 #include "allocator/streams.h"
 #include "allocator/trim.h"
+#include "allocator/vacancy.h"
 
 static void trace(const pw_device *device, char operation, const pw_block *block) {
     if (device->options->trace[0])
@@ -31,7 +32,9 @@ static void watch_shrinking(pw_growth *growth, const pw_block *freed) {
 
 static pageweave_status allocate(pw_device *device, pw_block *block, unsigned flags) {
     PW_ASSERT_LOCKED(&device->lock);
-    pageweave_status status = pw_place(device, block, flags & PAGEWEAVE_OPTIONAL);
+    bool own_pages = flags & PAGEWEAVE_OWN_PAGES && device->ability != PW_SEGMENTS;
+    pageweave_status status =
+        (own_pages ? pw_place_on_own_pages : pw_place)(device, block, flags & PAGEWEAVE_OPTIONAL);
     if (status != PAGEWEAVE_OK) {
         block->stream->references--;
         pw_free_list_put(&device->blocks, block);
@@ -95,7 +98,7 @@ pageweave_status pw_block_release(void *pointer) {
     int size_class = pw_size_class(block);
     pw_class_down(device->stats.blocks, size_class, 1);
     pw_class_down(device->stats.requested_bytes, size_class, block->requested);
-    pw_class_down(device->stats.allocated_bytes, size_class, block->size);
+    pw_class_down(device->stats.allocated_bytes, size_class, pw_backed_size(block));
     watch_shrinking(&device->growth, block);
     trace(device, 'f', block);
     if (block->exported)

@@ -25,6 +25,10 @@ pageweave_status pageweave_empty_cache(void) {
     return PAGEWEAVE_OK;
 }
 
+static bool is_backed(const pw_device *device, const pw_range *range) {
+    return range && range->holes != &device->gaps && !range->vacant;
+}
+
 static pageweave_status grant_everywhere(const pw_device *device) {
     for (size_t at = 0; at < device->imports.capacity; at++) {
         const pw_import *import = device->imports.slots[at].record;
@@ -33,9 +37,9 @@ static pageweave_status grant_everywhere(const pw_device *device) {
     }
     uintptr_t start = device->heap ? device->heap->start : 0;
     for (const pw_range *range = device->heap; range; range = range->after) {
-        if (range->holes == &device->gaps)
+        if (!is_backed(device, range))
             start = pw_range_end(range);
-        else if (!range->after || range->after->holes == &device->gaps)
+        else if (!is_backed(device, range->after))
             PW_TRY(pw_grant_access(device, start, pw_range_end(range) - start));
     }
     for (const pw_mapping *mapping = device->newest_mapping; mapping; mapping = mapping->older)

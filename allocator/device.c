@@ -20,10 +20,13 @@ static size_t choose_page_size(const pw_device *device) {
     return device->granularity ? pw_round_up(size, device->granularity) : size;
 }
 
-/* More addresses than memory, so that a large block can find an unbroken gap. */
+/* More addresses than memory, so that a large block can find an unbroken gap. Paging needs
+ * more again, for vacant blocks. */
 static pageweave_status reserve_heap(pw_device *device) {
     size_t needed = pw_pages_for(device, device->limit);
     size_t count = needed * (device->ability == PW_STITCHING ? 2 : 4);
+    if (device->options->offload == PAGEWEAVE_OFFLOAD_ALL)
+        count += 4 * needed;
     device->pages = calloc(count, sizeof *device->pages);
     device->free_runs = calloc(count, sizeof *device->free_runs);
     if (!device->pages || !device->free_runs || !pw_ranges_reserve(&device->ranges, 1))

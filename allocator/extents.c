@@ -12,14 +12,17 @@ static void add(listing *out, pageweave_extent extent) {
     out->count++;
 }
 
-static void add_block(listing *out, const pw_device *device, const pw_block *block,
-                      pageweave_extent_state state) {
+static void add_block(listing *out, const pw_block *block, pageweave_extent_state state) {
     CUstream stream = block->stream->handle;
-    add(out, (pageweave_extent){block->address, block->size, block->requested, stream, state,
-                                block->pieces->span != NULL});
-    size_t padding = pw_round_up(block->size, device->page_size) - block->size;
-    if (block->mapping && padding)
-        add(out, (pageweave_extent){block->address + block->size, padding, 0, stream, 0, false});
+    size_t size = pw_backed_size(block), backed = 0;
+    for (const pw_range *piece = block->pieces; piece; piece = piece->next_piece)
+        backed += piece->vacant ? 0 : piece->size;
+    if (size)
+        add(out, (pageweave_extent){block->address, size, pw_min(size, block->requested), stream,
+                                    state, block->pieces->span != NULL});
+    if (backed > size)
+        add(out,
+            (pageweave_extent){block->address + block->size, backed - size, 0, stream, 0, false});
 }
 
 static void add_holes(listing *out, const pw_holes *holes, CUstream stream, bool small) {
@@ -36,9 +39,9 @@ size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capa
     pw_lock(&owner->lock);
     for (size_t at = 0; at < owner->live.capacity; at++)
         if (owner->live.slots[at].record)
-            add_block(&out, owner, owner->live.slots[at].record, PAGEWEAVE_LIVE);
+            add_block(&out, owner->live.slots[at].record, PAGEWEAVE_LIVE);
     for (const pw_uses *uses = owner->pending.first; uses; uses = uses->next_pending)
-        add_block(&out, owner, (const pw_block *)uses, PAGEWEAVE_WAITING);
+        add_block(&out, (const pw_block *)uses, PAGEWEAVE_WAITING);
     add_holes(&out, &owner->common, NULL, false);
     for (const pw_stream *stream = owner->streams; stream; stream = stream->next) {
         add_holes(&out, &stream->holes, stream->handle, false);

@@ -52,12 +52,23 @@ pageweave_status pw_mapping_unmap(pw_device *device, pw_mapping *mapping, size_t
     return PAGEWEAVE_OK;
 }
 
-/* Unmaps all but `keep` pages. A mapping with none left is destroyed. */
+pageweave_status pw_mapping_map(pw_device *device, pw_mapping *mapping, size_t position,
+                                uint32_t page) {
+    PW_TRY(pw_mapping_unmap(device, mapping, position));
+    PW_TRY(PW_CALL(map, mapping->address + position * device->page_size, device->page_size, 0,
+                   device->pages[page].handle, 0));
+    mapping->pages[position] = page;
+    device->mapping_pages++;
+    device->stats.map_calls++;
+    return PAGEWEAVE_OK;
+}
+
+/* Unmaps all but `keep` pages. An idle mapping with none left is destroyed. */
 static pageweave_status shorten(pw_device *device, pw_mapping *mapping, size_t keep) {
     mapping->usable_pages = pw_min(mapping->usable_pages, keep);
     for (size_t position = mapping->address_pages; position-- > keep;)
         PW_TRY(pw_mapping_unmap(device, mapping, position));
-    if (keep)
+    if (keep || mapping->busy)
         return PAGEWEAVE_OK;
     PW_TRY(PW_CALL(unreserve, mapping->address, mapping->address_pages * device->page_size));
     unlink_mapping(device, mapping);
@@ -157,7 +168,7 @@ bool pw_mappings_reuse(pw_device *device, pw_block *block) {
     return false;
 }
 
-void pw_mapping_vacate(pw_device *device, const pw_block *block) {
+void pw_mapping_leave(pw_device *device, const pw_block *block) {
     /* An earlier tenant on another stream is covered too: this block got the first page only
      * after that stream had settled, or behind a wait for it. */
     pw_mapping *mapping = block->mapping;

@@ -8,16 +8,19 @@
  */
 bool pw_mappings_reuse(pw_device *device, pw_block *block);
 
-/* These two are for stitch.c. A new mapping maps nothing, and may be dropped while it is idle. */
+/* These are for stitch.c and vacancy.c. A new mapping maps nothing, and may be dropped while it is
+ * idle. */
 pageweave_status pw_mapping_create(pw_device *device, pw_stream *stream, size_t pages,
                                    pw_mapping **mapping);
 void pw_mapping_occupy(pw_device *device, pw_mapping *mapping, pw_block *block);
+pageweave_status pw_mapping_map(pw_device *device, pw_mapping *mapping, size_t position,
+                                uint32_t page);
 pageweave_status pw_mapping_unmap(pw_device *device, pw_mapping *mapping, size_t position);
 
 /* Whether no work can still be using an idle mapping. */
 bool pw_mapping_is_quiet(pw_device *device, const pw_mapping *mapping);
 
-void pw_mapping_vacate(pw_device *device, const pw_block *block);
+void pw_mapping_leave(pw_device *device, const pw_block *block);
 
 /* May release the lock, to wait for the device. */
 void pw_mappings_enforce_budget(pw_device *device);

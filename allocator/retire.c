@@ -5,10 +5,16 @@
 static void return_to_heap(pw_device *device, const pw_block *block) {
     for (pw_range *piece = block->pieces, *next = NULL; piece; piece = next) {
         next = piece->next_piece;
-        pw_holes_give(&device->ranges, &block->stream->holes, piece, block->epoch);
+        bool vacant = piece->vacant;
+        piece->vacant = false;
+        /* The driver may have refused to take some page of it back. */
+        device->stranded_pages |= vacant;
+        pw_holes_give(&device->ranges, vacant ? &device->gaps : &block->stream->holes, piece,
+                      block->epoch);
     }
+    free(block->vacated_pages);
     if (block->mapping)
-        pw_mapping_vacate(device, block);
+        pw_mapping_leave(device, block);
 }
 
 static void return_to_slab(pw_device *device, const pw_block *block) {
@@ -31,7 +37,7 @@ void pw_retire(pw_device *device, pw_block *block) {
     else
         return_to_heap(device, block);
     pw_class_down(device->stats.active_blocks, pw_size_class(block), 1);
-    pw_class_down(device->stats.active_bytes, pw_size_class(block), block->size);
+    pw_class_down(device->stats.active_bytes, pw_size_class(block), pw_backed_size(block));
     block->stream->references--;
     pw_free_list_put(&device->blocks, block);
 }

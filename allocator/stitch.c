@@ -116,14 +116,8 @@ static void plan_pages(pw_device *device, const pw_mapping *mapping, const plan 
 static pageweave_status map_stretch(pw_device *device, pw_mapping *mapping, const uint32_t *wanted,
                                     size_t first, size_t end) {
     size_t size = device->page_size;
-    for (size_t position = first; position < end; position++) {
-        PW_TRY(pw_mapping_unmap(device, mapping, position));
-        PW_TRY(PW_CALL(map, mapping->address + position * size, size, 0,
-                       device->pages[wanted[position]].handle, 0));
-        mapping->pages[position] = wanted[position];
-        device->mapping_pages++;
-        device->stats.map_calls++;
-    }
+    for (size_t position = first; position < end; position++)
+        PW_TRY(pw_mapping_map(device, mapping, position, wanted[position]));
     return pw_grant_access(device, mapping->address + first * size, (end - first) * size);
 }
 

@@ -9,6 +9,7 @@
  * slab     A heap block that is carved into small blocks.
  * segment  A plain driver allocation, which stands in for the heap where nothing can be mapped.
  *          If mapping fails in mid-run, the heap keeps the pages that it has and only shrinks.
+ * vacant   Said of a live block's addresses while the pages behind them have been given back.
  * epoch    The device's count of frees. A stream has settled an epoch when all that it was given
  *          before that free has finished.
  *
@@ -79,6 +80,8 @@ typedef struct {
     pw_range *pieces;
     pw_mapping *mapping;
     bool exported;
+    size_t vacant;           /* bytes, which count as neither allocated nor active */
+    uint32_t *vacated_pages; /* what its mapping had, and must have again */
 } pw_block;
 
 typedef struct {
@@ -197,6 +200,8 @@ static inline pw_run pw_whole_pages(const pw_device *device, uintptr_t start, ui
     size_t first = pw_pages_for(device, start - device->heap->start);
     return (pw_run){first, pw_excess((end - device->heap->start) / device->page_size, first)};
 }
+
+static inline size_t pw_backed_size(const pw_block *block) { return block->size - block->vacant; }
 
 static inline int pw_size_class(const pw_block *block) {
     return block->size < PW_SMALL_LIMIT ? PAGEWEAVE_SMALL : PAGEWEAVE_LARGE;

@@ -30,16 +30,18 @@ static pageweave_status count_heap_block(const pw_device *device, const pw_block
     }
     size_t pages = pw_pages_for(device, block->size);
     PW_VERIFY(mapping->busy && mapping->address == block->address);
-    PW_VERIFY(bytes == pages * device->page_size && pages <= mapping->usable_pages);
+    PW_VERIFY(bytes == pages * device->page_size);
+    PW_VERIFY(block->vacated_pages || pages <= mapping->usable_pages);
+    const uint32_t *own = block->vacated_pages ? block->vacated_pages : mapping->pages;
     for (size_t position = 0; position < pages; position++)
-        PW_VERIFY(has_piece_at(block, pw_page_address(device, mapping->pages[position])));
+        PW_VERIFY(has_piece_at(block, pw_page_address(device, own[position])));
     sum->busy_mappings++;
     return PAGEWEAVE_OK;
 }
 
 static pageweave_status count_block(const pw_device *device, const pw_block *block, tally *sum) {
     sum->blocks++;
-    sum->bytes += block->size;
+    sum->bytes += pw_backed_size(block);
     const pw_range *piece = block->pieces;
     const pw_block *slab = piece->span;
     if (!slab)
@@ -87,7 +89,8 @@ static pageweave_status count_pages(const pw_device *device, size_t *created) {
         for (size_t index = pw_pages_for(device, offset);
              index < pw_pages_for(device, offset + range->size); index++) {
             const pw_page *page = &device->pages[index];
-            PW_VERIFY(gap ? !page->created || device->stranded_pages : page->mapped);
+            PW_VERIFY(gap ? !page->created || device->stranded_pages
+                          : page->mapped || range->vacant);
             PW_VERIFY(!page->marked && (page->created || !page->mapped));
             *created += page->created;
         }

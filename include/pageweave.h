@@ -29,7 +29,7 @@ PAGEWEAVE_API const char *pageweave_version(void);
 
 /* Rises whenever something is added, and nothing is ever taken away. So a library serves a program
  * if its number is at least that of the program's header. The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 2
+#define PAGEWEAVE_ABI_VERSION 3
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -46,6 +46,7 @@ typedef enum {
     PAGEWEAVE_OFFLOAD_ASKED,
     PAGEWEAVE_OFFLOAD_CHECKPOINTS,
     PAGEWEAVE_OFFLOAD_AUTO,
+    PAGEWEAVE_OFFLOAD_ALL,
 } pageweave_offload_mode;
 
 /* The offload option, for a binding to act on. Reading it does not fix the options. */
@@ -69,6 +70,8 @@ PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pagewe
 #define PAGEWEAVE_OPTIONAL 2U
 /* Made by a forward pass that records gradients. It only informs the out-of-memory error. */
 #define PAGEWEAVE_ACTIVATION 4U
+/* On whole pages that it shares with no other block, where pages can be mapped. It is slow. */
+#define PAGEWEAVE_OWN_PAGES 8U
 
 PAGEWEAVE_API pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
                                                   pageweave_stream stream, unsigned flags);
@@ -237,6 +240,10 @@ typedef struct {
 
     /* The memory is pageweave's, so a request that the card cannot serve may evict buffers. */
     int answers_shortages;
+
+    /* For an owner that pages, and NULL for any other. Called at the first shortage, perhaps by
+     * several threads, to open buffers for the storages that it has. Until then it needs none. */
+    void (*wake)(int device);
 } pageweave_owner;
 
 /* A manager lasts as long as the process. The first pins the staging ring. Pass sizeof the struct.
@@ -290,6 +297,47 @@ PAGEWEAVE_API pageweave_status pageweave_buffer_acquire(pageweave_buffer *buffer
                                                         pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API pageweave_status pageweave_buffer_release(pageweave_buffer *buffer,
                                                         pageweave_stream stream, unsigned flags);
+
+/* Paging
+ *
+ * An owner with a `wake` function saves nothing. It announces every use of its buffers instead, and
+ * the manager learns their order. Its memory must be pageweave's. A `site` is any number that is
+ * the same whenever the program is at the same place. */
+
+/* The manager's clock counts these. */
+PAGEWEAVE_API void pageweave_manager_begin_operator(pageweave_manager *manager, uint64_t site);
+
+#define PAGEWEAVE_WRITES 16U
+/* Code that announces nothing gets the address, which is then the buffer's for life. It may still
+ * lose the pages behind it, at the price of a synchronisation, and such code then faults. */
+#define PAGEWEAVE_ESCAPES 32U
+/* The buffer never moves again. A stream that is being captured implies it. */
+#define PAGEWEAVE_WIRES 64U
+
+/* Makes the data ready for `stream`. After a success it stays so until the second is called. */
+PAGEWEAVE_API pageweave_status pageweave_buffer_access(pageweave_buffer *buffer, uint64_t site,
+                                                       pageweave_stream stream, unsigned flags);
+PAGEWEAVE_API void pageweave_buffer_leave(pageweave_buffer *buffer);
+
+/* For an operator that reads a few rows of a large table. The first says whether that is better
+ * done on the host, and waits for nothing. The second does it, with the rows side by side in
+ * `target`. That is no use of the buffer, which may so stay evicted. It fails if the host has no
+ * copy. */
+PAGEWEAVE_API int pageweave_buffer_prefers_gather(pageweave_buffer *buffer, size_t bytes);
+PAGEWEAVE_API pageweave_status pageweave_buffer_gather(pageweave_buffer *buffer,
+                                                       const size_t *offsets, size_t count,
+                                                       size_t row_size, void *target);
+
+/* Starts the prefetches and write-backs that are due. Call it after an operator's accesses. */
+PAGEWEAVE_API pageweave_status pageweave_manager_plan(pageweave_manager *manager,
+                                                      pageweave_stream stream, unsigned flags);
+
+/* How many bytes one operator should take at most, where its work can be divided. */
+PAGEWEAVE_API size_t pageweave_manager_portion(pageweave_manager *manager);
+
+/* Evicts up to half of a card that has been short, and gives the pages to the driver. It is for an
+ * allocator that cannot ask when it needs them, such as a graph's during a capture. */
+PAGEWEAVE_API pageweave_status pageweave_manager_yield(pageweave_manager *manager);
 
 /* For a caller that can be no owner: a copy on the host, with no policy and no overlap. Each of the
  * first two runs in the order of `stream`. Past host_limit the first fails with

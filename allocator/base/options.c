@@ -52,7 +52,8 @@ static bool read_offload(pw_text text, void *field) {
         text = pw_text_of("off");
     else if (pw_text_is(text, "checkpoint"))
         text = pw_text_of("checkpoints");
-    return read_word(text, field, (const char *[]){"off", "asked", "checkpoints", "auto", NULL});
+    return read_word(text, field,
+                     (const char *[]){"off", "asked", "checkpoints", "auto", "all", NULL});
 }
 
 static bool read_overflow(pw_text text, void *field) {
@@ -88,8 +89,9 @@ static const option table[] = {
     {FIELD(pinned_reuse), read_reuse, "events or sync"},
     {FIELD(host_limit), read_size, "a size, such as 16G"},
     {FIELD(host_pool), read_pool, "pageweave or jemalloc"},
-    {FIELD(offload), read_offload, "asked, checkpoints, auto or off"},
+    {FIELD(offload), read_offload, "asked, checkpoints, auto, all or off"},
     {FIELD(overflow), read_overflow, "a size, such as 8G or 0"},
+    {FIELD(poison), read_switch, "on or off"},
     {FIELD(trace), read_path, "a file name"},
     {FIELD(verbose), read_switch, "on or off"},
 };

@@ -40,8 +40,7 @@ static pw_range *first_from(const pw_holes *holes, size_t size, uintptr_t start)
     return (pw_range *)(found ? found : first_above(holes, bin));
 }
 
-/* Leaves `size` bytes in a range that is in no tree, and returns the rest. */
-static pw_range *split(pw_free_list *records, pw_range *range, size_t size) {
+pw_range *pw_range_split(pw_free_list *records, pw_range *range, size_t size) {
     pw_range *rest = pw_free_list_take(records);
     *rest = (pw_range){.start = range->start + size,
                        .size = range->size - size,
@@ -56,7 +55,7 @@ static pw_range *split(pw_free_list *records, pw_range *range, size_t size) {
     return rest;
 }
 
-static void absorb_next(pw_free_list *records, pw_range *range) {
+void pw_range_absorb_next(pw_free_list *records, pw_range *range) {
     pw_range *next = range->after;
     range->size += next->size;
     if (next->epoch > range->epoch)
@@ -98,11 +97,11 @@ pw_range *pw_holes_carve(pw_free_list *records, pw_range *hole, uintptr_t start,
     pw_range *taken = hole;
     withdraw(hole);
     if (start > hole->start) {
-        taken = split(records, hole, start - hole->start);
+        taken = pw_range_split(records, hole, start - hole->start);
         insert(holes, hole);
     }
     if (taken->size > size)
-        insert(holes, split(records, taken, size));
+        insert(holes, pw_range_split(records, taken, size));
     taken->next_piece = NULL;
     return taken;
 }
@@ -113,12 +112,12 @@ pw_range *pw_holes_give(pw_free_list *records, pw_holes *holes, pw_range *range,
     range->epoch = epoch;
     if (range->after && range->after->holes == holes) {
         withdraw(range->after);
-        absorb_next(records, range);
+        pw_range_absorb_next(records, range);
     }
     if (range->before && range->before->holes == holes) {
         range = range->before;
         withdraw(range);
-        absorb_next(records, range);
+        pw_range_absorb_next(records, range);
     }
     insert(holes, range);
     return range;

@@ -5,6 +5,7 @@
  * A span's first pw_range record stays its first for as long as the span lives. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "allocator/base/free_list.h"
@@ -20,6 +21,7 @@ typedef struct pw_range {
         };
     };
     uint32_t bin;
+    bool vacant;                     /* taken, but with no pages behind it */
     struct pw_holes *holes;          /* NULL while taken */
     struct pw_range *before, *after; /* NULL at the span's ends */
     uint64_t epoch;                  /* the latest free that went into this hole */
@@ -60,6 +62,11 @@ pw_range *pw_holes_largest(const pw_holes *holes);
 
 /* Takes part of a hole. The hole's record stays at the hole's first address. */
 pw_range *pw_holes_carve(pw_free_list *records, pw_range *hole, uintptr_t start, size_t size);
+
+/* For ranges that are in no pw_holes. The first leaves `size` bytes, returns the rest, and takes a
+ * record. The second adds the next range to this one. */
+pw_range *pw_range_split(pw_free_list *records, pw_range *range, size_t size);
+void pw_range_absorb_next(pw_free_list *records, pw_range *range);
 
 /* Makes a taken range, or a hole from elsewhere, a hole here. Returns the merged hole. */
 pw_range *pw_holes_give(pw_free_list *records, pw_holes *holes, pw_range *range, uint64_t epoch);

@@ -22,6 +22,7 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "simgpu_hazard": (c_char_p, []),
     "simgpu_kernel": (c_int, [c_char_p, c_int, c_void_p, c_void_p, c_size_t]),
     "simgpu_charge": (c_int, [c_int, c_void_p, c_double, c_bool, c_size_t]),
+    "simgpu_charge_host": (None, [c_size_t]),
     "simgpu_host_access": (c_int, [c_char_p, c_void_p, c_size_t]),
 }
 

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from .control import driver, hazard
 
 aten = torch.ops.aten
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 # These touch no element, so PyTorch's own CUDA code can run them.
 _BOOKKEEPING = {
@@ -48,6 +49,15 @@ def touches_no_element(operator: Any) -> bool:
         or operator.overloadpacket in _BOOKKEEPING
         or torch.Tag.inplace_view in operator.tags
         or operator.namespace in ("profiler", "c10d")
+    )
+
+
+def _may_copy(operator: Any) -> bool:
+    """Views such as `reshape` and `to`, which inference mode does not take apart."""
+    return bool(
+        operator.is_view
+        and torch.is_inference_mode_enabled()
+        and operator.has_kernel_for_dispatch_key(_COMPOSITE)
     )
 
 
@@ -151,6 +161,9 @@ class RealNumerics(TorchDispatchMode):
         kwargs = kwargs or {}
         if has_wrappers(types):
             return NotImplemented
+        if _may_copy(operator):
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
         if touches_no_element(operator):
             return operator(*args, **kwargs)
 

@@ -50,12 +50,12 @@ def calling_line() -> str:
     return "backward"
 
 
-def _address(tensor: torch.Tensor) -> int:
-    return tensor.untyped_storage().data_ptr() if tensor.layout == torch.strided else 0
+def _storage(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else 0
 
 
 class SmallValues(RealNumerics):
-    """Needs `schedule:eager`, since it writes to the device's bytes behind the streams' backs."""
+    """Needs `schedule:eager` or `clock`, since it writes to the device's bytes behind the streams' backs."""
 
     def __init__(self) -> None:
         # Skips RealNumerics' own, which turns the fused attention kernels off.
@@ -75,7 +75,7 @@ class SmallValues(RealNumerics):
             self._mark(self.new_tensors(result, inputs), known=False)
             return result
         small = all(map(is_small, inputs))
-        known = small and all(_address(each) in self._known or not each.numel() for each in inputs)
+        known = small and all(_storage(each) in self._known or not each.numel() for each in inputs)
         if torch.Tag.dynamic_output_shape in operator.tags and inputs:
             return self._sized_by_data(operator, args, kwargs, small, known)
 
@@ -93,11 +93,11 @@ class SmallValues(RealNumerics):
         return result
 
     def new_tensors(self, result: Any, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
-        old = set(map(_address, inputs))
-        return [each for each in tensors_in(result) if each.is_cuda and _address(each) not in old]
+        old = set(map(_storage, inputs))
+        return [each for each in tensors_in(result) if each.is_cuda and _storage(each) not in old]
 
     def _mark(self, tensors: list[torch.Tensor], known: bool) -> None:
-        (self._known.update if known else self._known.difference_update)(map(_address, tensors))
+        (self._known.update if known else self._known.difference_update)(map(_storage, tensors))
 
     def _note_read(self, tensor: torch.Tensor) -> None:
         kind = "number" if tensor.is_floating_point() else "branch"

@@ -11,7 +11,7 @@ pageweave_status pageweave_manager_open(pageweave_manager **manager, int device,
     if (functions != 7)
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "an owner needs all of its functions");
     PW_TRY(pw_manager_open(manager, device, &owner));
-    if (owner.answers_shortages)
+    if (owner.answers_shortages || owner.wake)
         (*manager)->relieve = pw_run_actions_in_shortage;
     return PAGEWEAVE_OK;
 }
@@ -38,6 +38,8 @@ pageweave_status pageweave_buffer_close(pageweave_buffer *buffer) {
 pageweave_status pageweave_buffer_save(pageweave_buffer *buffer, pageweave_save save,
                                        pageweave_stream stream, unsigned flags) {
     pw_buffer_count(buffer, 0, 1);
+    if (buffer->manager->owner.wake)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "an owner that pages saves nothing");
     PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_save(buffer, save, stream, flags));
 }
 

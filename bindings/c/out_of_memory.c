@@ -149,12 +149,33 @@ static void report_spilling(const situation *now, pw_writer *out) {
     pageweave_offload_stats offload;
     pageweave_get_offload_stats(&offload, sizeof offload);
     pw_write(out, "\noffload:auto has moved %s to the host, ",
-             PW_SIZE(pw_evicted_bytes(now->ordinal)));
+             PW_SIZE(pw_account_of(now->ordinal).evicted));
     if (offload.refused_sends)
         pw_write(out, "and host_limit (%s) ran out. Raise it, if the host has the RAM.",
                  PW_SIZE(offload.host_limit));
     else
         pw_write(out, "and the rest is in use. Lower the batch size or the length.");
+}
+
+static void report_paging(const situation *now, pw_writer *out) {
+    pageweave_offload_stats offload;
+    pageweave_get_offload_stats(&offload, sizeof offload);
+    pw_account account = pw_account_of(now->ordinal);
+    size_t in_use = pw_excess(now->allocated, account.wired);
+    pw_write(out, "\noffload:all has moved %s to the host. ", PW_SIZE(account.evicted));
+    if (account.host_was_full && now->size <= now->limit)
+        pw_write(out, "The host is full too: host_limit is %s. Raise it, if the host has the RAM.",
+                 PW_SIZE(offload.host_limit));
+    else if (account.wired > in_use + now->size)
+        pw_write(out,
+                 "%s cannot move, because it is exported, shared with a process, captured in a "
+                 "graph, or known by its address.",
+                 PW_SIZE(account.wired));
+    else
+        pw_write(out,
+                 "One operator's tensors exceed the GPU: it needs this %s beside %s that is in use "
+                 "or too small to move. Lower the batch size or the length.",
+                 PW_SIZE(now->size), PW_SIZE(in_use));
 }
 
 static void report_growth(const situation *now, pw_writer *out) {
@@ -177,6 +198,10 @@ static void name_the_cure(const situation *now, const char *advice, pw_writer *o
         !spilling && now->idle_activations > pw_max(shortfall(now), now->allocated / 16);
     if (advice)
         pw_write(out, "\n%s", advice);
+    if (now->options->offload == PAGEWEAVE_OFFLOAD_ALL && pw_answers_shortages(now->ordinal)) {
+        report_paging(now, out);
+        return;
+    }
     if (advice && !could_spill)
         return;
     if (keeps_growing(now))
@@ -192,7 +217,7 @@ static void name_the_cure(const situation *now, const char *advice, pw_writer *o
                  PW_SIZE(now->idle_activations));
     else if (now->ever_freed < now->allocated / 256)
         pw_write(out, "\nNearly all that was ever allocated is still in use, as when a model is "
-                      "loaded that does not fit.");
+                      "loaded that does not fit. offload:all keeps what does not fit on the host.");
     else
         report_large_batch(out);
 }

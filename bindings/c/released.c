@@ -105,7 +105,7 @@ static pageweave_status send(pageweave_buffer *buffer, const void *source, CUstr
     if (buffer->entry.state != PW_DIRTY || buffer->entry.users)
         return PAGEWEAVE_OK;
     PW_TRY(pw_buffer_use(buffer, stream, STREAM_FLAGS));
-    return pw_buffer_write_back(buffer, source);
+    return pw_buffer_write_back(buffer, source, buffer->entry.size);
 }
 
 pageweave_status pageweave_parcel_send(pageweave_parcel *parcel, const void *source,
@@ -139,7 +139,7 @@ pageweave_status pageweave_parcel_fetch(pageweave_parcel *parcel, void *target,
 
 static pageweave_status claim(pageweave_buffer *buffer, void *target, CUstream stream) {
     PW_TRY(pw_buffer_acquire(buffer, target, stream, STREAM_FLAGS));
-    pw_buffer_count(buffer, pw_kind_of(&buffer->entry) == PW_EAGER, 0);
+    pw_buffer_count(buffer, buffer->entry.kind == PW_EAGER, 0);
     return PAGEWEAVE_OK;
 }
 

@@ -118,6 +118,34 @@ pageweave_status pw_host_copy_restore(pw_host_copy *copy, void *target, CUstream
     return start(copy, PW_TO_DEVICE, target, stream);
 }
 
+static void read_stretch(const pw_placement *placement, size_t offset, size_t size, char *target) {
+    for (pw_tier tier = PW_PINNED; tier < PW_TIERS; tier++) {
+        for (const pw_range *piece = placement->pieces[tier]; piece && size;
+             piece = piece->next_piece) {
+            size_t part = pw_min(size, pw_excess(piece->size, offset));
+            if (part)
+                memcpy(target, (const char *)piece->start + offset, part);
+            offset = pw_excess(offset, piece->size);
+            target += part;
+            size -= part;
+        }
+    }
+}
+
+pageweave_status pw_host_copy_gather(const pw_host_copy *copy, const size_t *offsets, size_t count,
+                                     size_t size, void *target) {
+    const transfer *writing = &copy->transfers[PW_TO_HOST];
+    PW_TRY(pw_job_finish(&writing->job));
+    if (writing->direct)
+        PW_TRY(PW_WAIT(event_synchronize, writing->direct_done->handle));
+    for (size_t i = 0; i < count; i++) {
+        if (offsets[i] > copy->size || size > copy->size - offsets[i])
+            return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "a stretch lies outside its buffer");
+        read_stretch(&copy->placement, offsets[i], size, (char *)target + i * size);
+    }
+    return PAGEWEAVE_OK;
+}
+
 bool pw_host_copy_is_pending(const pw_host_copy *copy) { return copy->pending; }
 
 static bool has_passed(const pw_event *event) {

@@ -19,6 +19,10 @@ pageweave_status pw_host_copy_make(pw_host_copy **copy, pw_channel *channels, co
                                    size_t size, CUstream stream);
 pageweave_status pw_host_copy_restore(pw_host_copy *copy, void *target, CUstream stream);
 
+/* Reads stretches of one size into host memory, after waiting for a write-back that was joined. */
+pageweave_status pw_host_copy_gather(const pw_host_copy *copy, const size_t *offsets, size_t count,
+                                     size_t size, void *target);
+
 /* Whether the last transfer has been neither joined nor stopped. */
 bool pw_host_copy_is_pending(const pw_host_copy *copy);
 

@@ -307,9 +307,9 @@ static int64_t nanoseconds(void) {
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-pageweave_status pw_job_wait(pw_job *job) {
+static pageweave_status wait_until(const pw_job *job, bool (*is_done)(const pw_job *)) {
     pw_lock(&lock);
-    while (!is_queued(job) && !job->failed) {
+    while (!is_done(job) && !job->failed) {
         int64_t began = nanoseconds();
         pw_await(&progress, &lock);
         stalled += nanoseconds() - began;
@@ -319,6 +319,10 @@ pageweave_status pw_job_wait(pw_job *job) {
     pw_unlock(&lock);
     return status;
 }
+
+pageweave_status pw_job_wait(pw_job *job) { return wait_until(job, is_queued); }
+
+pageweave_status pw_job_finish(const pw_job *job) { return wait_until(job, has_ended); }
 
 static void withdraw(pw_stripe *stripe) {
     pw_worker *worker = stripe->worker;

@@ -42,6 +42,9 @@ bool pw_job_is_queued(const pw_job *job);
 /* Returns once the job's last chunk is queued on the card, or it has failed. */
 pageweave_status pw_job_wait(pw_job *job);
 
+/* Returns once a job to the host has filled its pieces, or has failed. */
+pageweave_status pw_job_finish(const pw_job *job);
+
 /* Afterwards no worker touches the job, its pieces or its stripes, and what has been queued is all
  * that will be. It waits for a chunk's memcpy at most, never for the GPU's other work. */
 void pw_job_cancel(pw_job *job);

@@ -1,5 +1,8 @@
 #include "offload/residency/actions.h"
 
+#include "allocator/base/options.h"
+#include "offload/residency/escape.h"
+
 /* Memory from the owner. Getting and freeing it may run any code, so no lease is held meanwhile. */
 typedef struct {
     void *handle;
@@ -18,7 +21,9 @@ static void give_up(pageweave_buffer *buffer, void *handle) {
 static pageweave_status gather(pageweave_buffer *buffer, bool unannounced, pw_company *company) {
     pw_context *context = buffer->manager->context;
     PW_TRY(pw_users_gather(&buffer->users, context, company));
-    return unannounced ? pw_streams_gather(buffer->users.anchor, context, company) : PAGEWEAVE_OK;
+    return unannounced && !pw_is_paged(&buffer->entry)
+               ? pw_streams_gather(buffer->users.anchor, context, company)
+               : PAGEWEAVE_OK;
 }
 
 /* Data for which the host has no room stays where it is. */
@@ -30,16 +35,22 @@ static pageweave_status write_back(pageweave_buffer *buffer, bool only_if_idle) 
     /* Data that moves now is being read, so its writers have been waited for. */
     PW_TRY(gather(buffer, only_if_idle, &company));
     pageweave_status status =
-        company.capturing ? PAGEWEAVE_OK : pw_buffer_write_back(buffer, source);
+        company.capturing ? PAGEWEAVE_OK : pw_buffer_write_back(buffer, source, buffer->entry.size);
     return status == PAGEWEAVE_OUT_OF_HOST_MEMORY ? PAGEWEAVE_OK : status;
+}
+
+static pageweave_status poison(const pageweave_buffer *buffer, const void *address) {
+    if (!address || !pw_options_if_fixed()->poison)
+        return PAGEWEAVE_OK;
+    return PW_CALL(fill, (CUdeviceptr)address, 0xFF, buffer->entry.size, buffer->users.anchor);
 }
 
 /* An eager buffer that is still in use is let go of, so that its memory is freed the moment that
  * its last user is done. That is safe only while a single stream is at work. */
 static pageweave_status evict(pageweave_buffer *buffer, void **detached) {
     const pageweave_owner *owner = &buffer->manager->owner;
-    bool idle = owner->locate(buffer->storage, true);
-    bool may_let_go = pw_kind_of(&buffer->entry) == PW_EAGER && !pw_in_shortage();
+    const void *idle = owner->locate(buffer->storage, true);
+    bool may_let_go = buffer->entry.kind == PW_EAGER && !pw_in_shortage();
     pw_company company = {0};
     if (!idle && !may_let_go)
         return PAGEWEAVE_OK;
@@ -53,11 +64,12 @@ static pageweave_status evict(pageweave_buffer *buffer, void **detached) {
     }
     *detached = owner->detach(buffer->storage, !idle);
     buffer->let_go = !idle;
-    if (*detached)
-        pw_move(buffer, PW_EVICTED);
-    else
+    if (!*detached) {
         pw_postpone(buffer);
-    return PAGEWEAVE_OK;
+        return PAGEWEAVE_OK;
+    }
+    pw_move(buffer, PW_EVICTED);
+    return poison(buffer, idle);
 }
 
 /* Returns the buffer's address, unless the memory has the data. `*spare` is what is left over. */
@@ -96,6 +108,8 @@ static pageweave_status prefetch(pageweave_buffer *buffer, CUstream stream, unsi
 
     void *spare = owner->allocate(size, manager->context->ordinal, stream,
                                   (flags & PAGEWEAVE_PERMANENT_STREAM) | PAGEWEAVE_OPTIONAL);
+    if (!spare && owner->wake)
+        pw_note_full_device(manager);
     if (!spare)
         return PAGEWEAVE_OK;
     if (!(buffer = pw_lease_by_serial(manager, serial))) {
@@ -109,22 +123,24 @@ static pageweave_status prefetch(pageweave_buffer *buffer, CUstream stream, unsi
     return finish(buffer, spare, status);
 }
 
+pageweave_status pw_carry_out(pw_action action) {
+    pageweave_buffer *buffer = (pageweave_buffer *)action.entry;
+    void *detached = NULL;
+    pageweave_status status = buffer->entry.kind == PW_ESCAPED ? pw_escaped_evict(buffer)
+                              : action.kind == PW_EVICT
+                                  ? evict(buffer, &detached)
+                                  : write_back(buffer, action.kind == PW_WRITE_BACK_IF_IDLE);
+    give_up(buffer, detached);
+    return status;
+}
+
 pageweave_status pw_run_actions(pageweave_manager *manager, CUstream stream, unsigned flags) {
     if (pw_stream_is_capturing(stream))
         return PAGEWEAVE_OK;
-    for (pw_action action; (action = pw_manager_next_action(manager)).kind;) {
-        pageweave_buffer *buffer = (pageweave_buffer *)action.entry;
-        if (action.kind == PW_PREFETCH) {
-            PW_TRY(prefetch(buffer, stream, flags));
-            continue;
-        }
-        void *detached = NULL;
-        pageweave_status status = action.kind == PW_EVICT
-                                      ? evict(buffer, &detached)
-                                      : write_back(buffer, action.kind == PW_WRITE_BACK_IF_IDLE);
-        give_up(buffer, detached);
-        PW_TRY(status);
-    }
+    for (pw_action action; (action = pw_manager_next_action(manager)).kind;)
+        PW_TRY(action.kind == PW_PREFETCH
+                   ? prefetch((pageweave_buffer *)action.entry, stream, flags)
+                   : pw_carry_out(action));
     return PAGEWEAVE_OK;
 }
 
@@ -136,7 +152,7 @@ static pageweave_status allocate(const pageweave_buffer *buffer, CUstream stream
                                  void **handle) {
     const pageweave_manager *manager = buffer->manager;
     *handle = manager->owner.allocate(buffer->entry.size, manager->context->ordinal, stream,
-                                      flags & PAGEWEAVE_PERMANENT_STREAM);
+                                      flags & (PAGEWEAVE_PERMANENT_STREAM | PAGEWEAVE_OWN_PAGES));
     return *handle ? PAGEWEAVE_OK
                    : PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "no room to bring %s back to the card",
                              PW_SIZE(buffer->entry.size));
@@ -187,7 +203,7 @@ pageweave_status pw_acquire(pageweave_buffer *buffer, CUstream stream, unsigned 
                        ? attach(buffer, found, &spare)
                        : buffer->manager->owner.locate(buffer->storage, false);
     pageweave_status status = pw_buffer_acquire(buffer, target, stream, flags);
-    if (status == PAGEWEAVE_OK)
+    if (status == PAGEWEAVE_OK && !pw_is_paged(&buffer->entry))
         pw_buffer_count(buffer, 1, 0);
     return finish(buffer, spare, status);
 }

@@ -4,6 +4,9 @@
 
 #include "offload/residency/buffer.h"
 
+/* A write-back or an eviction. Ends the buffer's lease. */
+pageweave_status pw_carry_out(pw_action action);
+
 /* Until there are none. Prefetches allocate on `stream`. Needs a scope open. */
 pageweave_status pw_run_actions(pageweave_manager *manager, CUstream stream, unsigned flags);
 

@@ -95,6 +95,7 @@ pageweave_status pw_buffer_close(pageweave_buffer *buffer) {
     pw_queues_remove(&manager->queues, &buffer->entry);
     pthread_cond_broadcast(&manager->returned);
     pw_unlock(&manager->lock);
+    manager->stuck -= buffer->stuck;
     free(buffer);
     return pw_channels_settle(manager->channels);
 }
@@ -129,9 +130,12 @@ pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save) {
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source) {
-    PW_TRY(pw_host_copy_make(&buffer->copy, buffer->manager->channels, source, buffer->entry.size,
-                             buffer->users.anchor));
+pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source, size_t size) {
+    pageweave_status status = pw_host_copy_make(&buffer->copy, buffer->manager->channels, source,
+                                                size, buffer->users.anchor);
+    if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY)
+        pw_note_full_host(buffer->manager);
+    PW_TRY(status);
     pw_move(buffer, PW_WRITING);
     return PAGEWEAVE_OK;
 }
@@ -175,7 +179,8 @@ static pageweave_status settle(pageweave_buffer *buffer, bool joined, CUstream s
 pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
                                    unsigned flags) {
     pageweave_manager *manager = buffer->manager;
-    bool joins = has_transfer(buffer);
+    bool joins = has_transfer(buffer), paged = pw_is_paged(&buffer->entry);
+    bool was_last_user = paged && buffer->users.anchored && buffer->users.anchor == stream;
     /* A prefetch that failed is simply made again. */
     if (buffer->entry.state == PW_FETCHING)
         join_transfer(buffer, stream, flags);
@@ -186,12 +191,15 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
         PW_TRY(join_transfer(buffer, stream, flags));
     }
     /* Whoever acquires a lazy buffer may write to it. An eager one is only read. */
-    if (pw_kind_of(&buffer->entry) == PW_LAZY)
+    if (buffer->entry.kind == PW_LAZY || (paged && flags & PAGEWEAVE_WRITES))
         make_dirty(buffer, stream, flags);
     else if (buffer->copy)
         join_transfer(buffer, stream, flags);
-    PW_TRY(settle(buffer, joins || missed, stream, flags));
+    if (joins || missed || !was_last_user)
+        PW_TRY(settle(buffer, joins || missed, stream, flags));
     PW_TRY(pw_buffer_use(buffer, stream, flags));
+    if (paged)
+        return PAGEWEAVE_OK;
 
     pw_lock(&manager->lock);
     pw_forecast_backward(&manager->forecast);

@@ -19,7 +19,7 @@ pageweave_status pw_buffer_use(pageweave_buffer *buffer, CUstream stream, unsign
 pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save);
 
 /* Of a dirty buffer, after all that its anchor has been given. */
-pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source);
+pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source, size_t size);
 
 /* Readies any other for eviction: the device memory may then be freed in the anchor's order. That
  * leaves it clean; evicted, if a prefetch had to be stopped; or dirty, if its write-back failed. */

@@ -1,5 +1,7 @@
 #include "offload/residency/manager.h"
 
+#include "offload/residency/replacement.h"
+
 static pageweave_manager *_Atomic newest[PW_MAX_DEVICES];
 
 /* The shortage that this thread is trying to relieve. */
@@ -26,6 +28,10 @@ pageweave_status pw_manager_open(pageweave_manager **opened, int device,
                                    .context = channels->context,
                                    .owner = *owner,
                                    .opened_before = newest[device]};
+    if (owner->wake && pw_history_open(&manager->queues.history) != PAGEWEAVE_OK) {
+        free(manager);
+        return PAGEWEAVE_OUT_OF_HOST_MEMORY;
+    }
     while (!atomic_compare_exchange_weak(&newest[device], &manager->opened_before, manager))
         continue;
     *opened = manager;
@@ -105,6 +111,22 @@ void pw_wire(pageweave_buffer *buffer) {
     pw_unlock(&buffer->manager->lock);
 }
 
+void pw_note_full_device(pageweave_manager *manager) {
+    pw_lock(&manager->lock);
+    pw_forecast_shortage(&manager->forecast, manager->queues.round);
+    pw_unlock(&manager->lock);
+}
+
+void pw_note_full_host(pageweave_manager *manager) {
+    pw_lock(&manager->lock);
+    manager->queues.host_refusal = manager->queues.round;
+    pw_unlock(&manager->lock);
+}
+
+static pw_action decide(const pw_queues *queues, pw_room room) {
+    return (queues->history.log ? pw_replacement : pw_policy)(queues, room);
+}
+
 /* Write-backs end in the order in which they began, nearly always, so only the oldest is asked. */
 static void notice_ended_write_backs(pw_queues *queues) {
     for (pw_kind kind = 0; kind < PW_KINDS; kind++) {
@@ -119,18 +141,18 @@ static void notice_ended_write_backs(pw_queues *queues) {
 }
 
 /* Buffers that have long been in use are asked about again only if nothing else would go. */
-static pw_action next_in_shortage(pw_queues *queues) {
+static pw_action next_in_shortage(pw_queues *queues, size_t capacity) {
     size_t freed = queues->freed_bytes - shortage.freed_before;
     if (freed >= shortage.goal)
         return (pw_action){0};
-    pw_room room = {.shortage = shortage.goal - freed};
-    pw_action action = pw_policy(queues, room);
+    pw_room room = {.capacity = capacity, .shortage = shortage.goal - freed};
+    pw_action action = decide(queues, room);
     while (!action.kind && !freed && shortage.reach) {
         const pw_node *last = pw_tree_up_to(queues->deferred, UINT64_MAX, UINT64_MAX);
         uint64_t round = queues->round + shortage.reach;
         shortage.reach = last && last->key > round ? 4 * shortage.reach : 0;
         pw_queues_wake(queues, round);
-        action = pw_policy(queues, room);
+        action = decide(queues, room);
     }
     return action;
 }
@@ -142,8 +164,8 @@ pw_action pw_manager_next_action(pageweave_manager *manager) {
     if (queues->phase == PW_SAVING)
         notice_ended_write_backs(queues);
     pw_action action = shortage.manager == manager
-                           ? next_in_shortage(queues)
-                           : pw_policy(queues, pw_forecast_room(&manager->forecast, queues->round));
+                           ? next_in_shortage(queues, manager->forecast.capacity)
+                           : decide(queues, pw_forecast_room(&manager->forecast, queues->round));
     if (action.kind) {
         pw_queues_lease(action.entry);
         if (action.kind == PW_PREFETCH)
@@ -165,6 +187,11 @@ bool pw_answers_shortages(int device) {
 bool pw_in_shortage(void) { return shortage.manager; }
 
 static pageweave_status relieve(pageweave_manager *manager, size_t bytes, size_t *freed) {
+    if (manager->owner.wake && !manager->awake) {
+        manager->owner.wake(manager->context->ordinal);
+        PW_TRY(pw_context_synchronize(manager->context));
+        manager->awake = true;
+    }
     pw_lock(&manager->lock);
     pw_forecast_shortage(&manager->forecast, ++manager->queues.round);
     shortage.manager = manager;
@@ -192,14 +219,18 @@ pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed) {
     return PAGEWEAVE_OK;
 }
 
-size_t pw_evicted_bytes(int device) {
-    size_t bytes = 0;
+pw_account pw_account_of(int device) {
+    pw_account account = {0};
     for (pageweave_manager *manager = newest[device]; manager; manager = manager->opened_before) {
+        const pw_queues *queues = &manager->queues;
         pw_lock(&manager->lock);
-        bytes += pw_lazily_evicted(&manager->queues);
+        account.evicted += pw_lazily_evicted(queues);
+        account.wired += manager->stuck;
+        account.host_was_full |=
+            manager->awake && queues->host_refusal >= manager->forecast.checked;
         pw_unlock(&manager->lock);
     }
-    return bytes;
+    return account;
 }
 
 pageweave_status pw_managers_validate(void) {

@@ -19,6 +19,7 @@ struct pageweave_buffer {
     pw_host_copy *copy; /* unless it is dirty */
     pw_users users;
     pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
+    size_t stuck;      /* of an escaped buffer: the bytes that it can never give back */
     bool let_go;       /* it was evicted while in use, so the data may still be on the device */
 };
 
@@ -35,6 +36,10 @@ struct pageweave_manager {
     pageweave_status (*_Atomic relieve)(pageweave_manager *manager);
     void (*run_errands)(pageweave_ledger *ledger); /* the first release's way, for `relieve` */
     pageweave_manager *opened_before;
+
+    /* One that pages is awake once no work is left from before its buffers were opened. */
+    atomic_bool awake;
+    atomic_size_t stuck;
 };
 
 /* Managers are never closed. Opening the first pins the staging ring. */
@@ -57,6 +62,10 @@ void pw_move(pageweave_buffer *buffer, pw_state state);
 void pw_postpone(pageweave_buffer *buffer);
 void pw_wire(pageweave_buffer *buffer);
 
+/* What these learn of the card and the host informs the policy. */
+void pw_note_full_device(pageweave_manager *manager);
+void pw_note_full_host(pageweave_manager *manager);
+
 /* Whether some manager on the device answers shortages, and whether this thread is in one. */
 bool pw_answers_shortages(int device);
 bool pw_in_shortage(void);
@@ -64,7 +73,13 @@ bool pw_in_shortage(void);
 /* Has those managers free about `bytes`, and sets `freed` to what they did. Hold no lock. */
 pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed);
 
-/* What they have of lazy buffers on the host alone. */
-size_t pw_evicted_bytes(int device);
+typedef struct {
+    size_t evicted;     /* for lack of room */
+    size_t wired;       /* of paged buffers, what can never move */
+    bool host_was_full; /* in the last shortage of a manager that pages */
+} pw_account;
+
+/* Of all the device's managers. */
+pw_account pw_account_of(int device);
 
 pageweave_status pw_managers_validate(void);

@@ -73,7 +73,7 @@ static pw_entry *wanted_next(const pw_queues *queues, pw_kind kind) {
 }
 
 static bool may_prefetch(const pw_queues *queues, pw_room room, const pw_entry *entry) {
-    pw_total ahead = queues->totals[pw_kind_of(entry)][PW_FETCHING];
+    pw_total ahead = queues->totals[entry->kind][PW_FETCHING];
     if (entry->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED)
         return (!ahead.count || ahead.bytes + entry->size <= LAZY_WINDOW) &&
                room.allocated + entry->size + 2 * margin(room) <= room.capacity;

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "allocator/base/assertions.h"
+#include "allocator/base/units.h"
 
 #define TO(state) (1U << (state))
 
@@ -26,7 +27,7 @@ static const unsigned transitions[PW_STATES] = {
 
 static bool is_held_back(const pw_entry *entry) {
     /* An eager buffer would leave at once, between the nodes that share it. */
-    bool expected_again = pw_kind_of(entry) == PW_EAGER && entry->acquisitions;
+    bool expected_again = entry->kind == PW_EAGER && entry->acquisitions;
     return entry->leased || entry->users || entry->wired || !entry->order ||
            (expected_again && entry->state == PW_CLEAN);
 }
@@ -35,13 +36,22 @@ static pw_node **queue_for(const pw_queues *queues, const pw_entry *entry) {
     pw_node *const *queue = is_held_back(entry)                               ? NULL
                             : entry->awaits_flush && entry->state != PW_DIRTY ? &queues->until_flush
                             : entry->retry                                    ? &queues->deferred
-                                           : &queues->ready[pw_kind_of(entry)][entry->state];
+                                           : &queues->ready[entry->kind][entry->state];
     return (pw_node **)queue;
+}
+
+/* Paged buffers are written back in turn, and prefetched when their lead begins. */
+static uint64_t key_for(const pw_entry *entry) {
+    if (pw_is_paged(entry) && entry->state == PW_WRITING)
+        return entry->entered;
+    if (pw_is_paged(entry) && entry->state == PW_EVICTED)
+        return entry->awaited ? entry->order - entry->lead : 0;
+    return entry->order;
 }
 
 static void enqueue(pw_queues *queues, pw_entry *entry) {
     entry->queue = queue_for(queues, entry);
-    entry->queued.key = entry->queue == &queues->deferred ? entry->retry : entry->order;
+    entry->queued.key = entry->queue == &queues->deferred ? entry->retry : key_for(entry);
     if (entry->queue)
         pw_tree_insert(entry->queue, &entry->queued);
 }
@@ -53,14 +63,14 @@ static void dequeue(pw_entry *entry) {
 }
 
 static void count_in(pw_total (*totals)[PW_STATES], const pw_entry *entry) {
-    totals[pw_kind_of(entry)][entry->state].count++;
-    totals[pw_kind_of(entry)][entry->state].bytes += entry->size;
+    totals[entry->kind][entry->state].count++;
+    totals[entry->kind][entry->state].bytes += entry->size;
 }
 
 static void count_out(pw_queues *queues, const pw_entry *entry) {
     PW_ASSERT(entry->leased);
-    queues->totals[pw_kind_of(entry)][entry->state].count--;
-    queues->totals[pw_kind_of(entry)][entry->state].bytes -= entry->size;
+    queues->totals[entry->kind][entry->state].count--;
+    queues->totals[entry->kind][entry->state].bytes -= entry->size;
 }
 
 void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size) {
@@ -68,6 +78,7 @@ void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size) {
     *entry = (pw_entry){.queued = {.tie = serial},
                         .known = {.key = serial, .tie = serial},
                         .size = size,
+                        .kind = queues->history.log ? PW_PAGED : PW_LAZY,
                         .urgency = PAGEWEAVE_MOVE_WHEN_NEEDED};
     pw_tree_insert(&queues->known, &entry->known);
     count_in(queues->totals, entry);
@@ -92,6 +103,14 @@ void pw_queues_return(pw_queues *queues, pw_entry *entry) {
 void pw_queues_remove(pw_queues *queues, pw_entry *entry) {
     count_out(queues, entry);
     pw_tree_remove(&queues->known, &entry->known);
+    pw_history_death(&queues->history, entry->last_use);
+}
+
+static void follow_drift(const pw_queues *queues, pw_entry *entry) {
+    uint64_t now = queues->history.now;
+    entry->shifted = entry->order + PW_HORIZON - now > 2 * (uint64_t)PW_HORIZON;
+    if (entry->shifted)
+        entry->order += queues->drift;
 }
 
 void pw_queues_move(pw_queues *queues, pw_entry *entry, pw_state state) {
@@ -101,8 +120,12 @@ void pw_queues_move(pw_queues *queues, pw_entry *entry, pw_state state) {
     entry->entered = queues->round;
     entry->retry = 0;
     count_in(queues->totals, entry);
-    if (state == PW_EVICTED)
+    if (state == PW_EVICTED) {
         queues->freed_bytes += entry->size;
+        queues->last_eviction = queues->history.now;
+    }
+    if (state == PW_FETCHING && entry->kind == PW_PAGED && !entry->users)
+        follow_drift(queues, entry);
     if (state == PW_FETCHING)
         queues->prefetch_paused = 0;
 }
@@ -115,6 +138,7 @@ void pw_queues_save(pw_queues *queues, pw_entry *entry, pageweave_urgency urgenc
     count_out(queues, entry);
     if (urgency < entry->urgency)
         entry->urgency = urgency;
+    entry->kind = entry->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? PW_LAZY : PW_EAGER;
     count_in(queues->totals, entry);
     entry->order = queues->order;
     entry->entered = queues->round;
@@ -144,10 +168,44 @@ void pw_queues_acquire(pw_queues *queues, pw_entry *entry, bool missed) {
     entry->awaits_flush = false;
 }
 
+void pw_queues_escape(pw_queues *queues, pw_entry *entry) {
+    count_out(queues, entry);
+    entry->kind = PW_ESCAPED;
+    count_in(queues->totals, entry);
+}
+
+void pw_queues_begin_operator(pw_queues *queues, uint64_t site) {
+    queues->round++;
+    pw_history_begin_operator(&queues->history, site);
+}
+
+void pw_queues_access(pw_queues *queues, pw_entry *entry, uint64_t site) {
+    pw_history *history = &queues->history;
+    pw_queues_count(queues, entry, 1, 0);
+    bool missed = entry->state == PW_EVICTED && entry->awaited;
+    if (missed)
+        queues->drift = history->now - entry->order;
+    if (missed || entry->shifted)
+        queues->drift_until = history->now + PW_HORIZON;
+    pw_prediction next =
+        pw_history_use(history, queues->known, entry->known.key, &entry->last_use, site);
+    entry->order = next.time;
+    /* Coming back early by some share of its absence adds that share to the traffic. */
+    entry->lead = pw_min(PW_HORIZON, 2 + (next.time - history->now) / 128);
+    entry->awaited = next.is_use;
+    entry->shifted = false;
+    entry->entered = queues->round;
+}
+
+void pw_queues_spare(const pw_queues *queues, pw_entry *entry) {
+    entry->retry = queues->round + PW_HORIZON;
+}
+
 void pw_queues_defer(const pw_queues *queues, pw_entry *entry) {
     uint64_t age = queues->round - entry->entered;
     /* A lazy buffer is in no hurry: others can go in its place, and a shortage wakes it. */
-    entry->retry = queues->round + 1 + (pw_kind_of(entry) == PW_LAZY ? 3 * age : age / 2);
+    uint64_t delay = entry->kind == PW_LAZY ? 3 * age : age / 2;
+    entry->retry = queues->round + 1 + (pw_is_paged(entry) ? 0 : delay);
 }
 
 void pw_queues_count(pw_queues *queues, pw_entry *entry, int users, int saves) {

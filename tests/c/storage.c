@@ -62,8 +62,8 @@ static void free_memory(void *given) {
     free(shared);
 }
 
-const pageweave_owner storage_owner = {locate,          attach,  detach,      record_stream,
-                                       allocate_memory, reclaim, free_memory, true};
+const pageweave_owner storage_owner = {locate,  attach,      detach, record_stream, allocate_memory,
+                                       reclaim, free_memory, true,   NULL};
 
 pageweave_manager *new_manager(void) {
     pageweave_manager *manager = NULL;

@@ -190,6 +190,8 @@ CUresult simgpu_charge(int device, void *stream, double flops, bool half, size_t
     return CUDA_SUCCESS;
 }
 
+void simgpu_charge_host(size_t bytes) { sim_spend(sim_host_operator_seconds(bytes)); }
+
 /* Returns whether the bytes have to move. */
 static bool announce_memcpy(uintptr_t to, uintptr_t from, size_t size) {
     SIM_LOCK();

@@ -100,7 +100,8 @@ void sim_defer(sim_lane *lane, sim_work work) {
     work.next = NULL;
     *deferred_end = memcpy(sim_zeroed(sizeof work), &work, sizeof work);
     deferred_end = &(*deferred_end)->next;
-    if (sim.schedule == SIM_EAGER || (sim.schedule == SIM_RANDOM && one_in(4)))
+    if (sim.schedule == SIM_EAGER || sim.schedule == SIM_CLOCKED ||
+        (sim.schedule == SIM_RANDOM && one_in(4)))
         sim_run_up_to(&lane->clock);
 }
 

@@ -39,6 +39,9 @@ CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_
 /* Charges the cost model for an operator that does this much arithmetic and memory traffic. */
 CUresult simgpu_charge(int device, void *stream, double flops, bool half, size_t bytes);
 
+/* The same for an operator on the host's own cores. */
+void simgpu_charge_host(size_t bytes);
+
 /* Announces that the CPU is about to touch host memory. */
 CUresult simgpu_host_access(const char *name, const simgpu_access *accesses, size_t count);
 

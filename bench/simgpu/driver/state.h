@@ -173,6 +173,7 @@ void sim_wait_until(double time);
 double sim_cost_of(const char *function);
 double sim_kernel_seconds(double flops, bool half, size_t bytes);
 double sim_memcpy_seconds(size_t size);
+double sim_host_operator_seconds(size_t bytes);
 
 /* Books the link's first free moments from `earliest` on, and returns their end. A link carries
  * packets, so a copy needs no unbroken gap. */

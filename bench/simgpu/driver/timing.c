@@ -3,6 +3,7 @@
 
 #define MICROSECOND 1e-6
 #define MEMCPY_RATE 10e9
+#define HOST_BANDWIDTH 50e9
 
 enum { BOOKINGS = 4096 };
 
@@ -51,6 +52,8 @@ double sim_kernel_seconds(double flops, bool half, size_t bytes) {
 }
 
 double sim_memcpy_seconds(size_t size) { return (double)size / MEMCPY_RATE; }
+
+double sim_host_operator_seconds(size_t bytes) { return (double)bytes / HOST_BANDWIDTH; }
 
 double sim_book_link(int device, bool to_device, double earliest, double seconds) {
     link_direction *link = &links[device][to_device];

@@ -130,6 +130,10 @@ def _start_offload() -> None:
         from . import _saving
 
         _saving.offload_when_needed()
+    elif _library.offload_mode() == "all" and _installed:
+        from . import _paging
+
+        _paging.start()
 
 
 def attach() -> None:

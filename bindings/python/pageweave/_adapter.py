@@ -28,6 +28,7 @@ _INTERFACES = (
     "c10/core/TensorImpl.h",
     "ATen/core/CachingHostAllocator.h",
     "ATen/SavedTensorHooks.h",
+    "ATen/record_function.h",
     "torch/csrc/autograd/engine.h",
     "torch/csrc/autograd/function.h",
 )
@@ -36,7 +37,7 @@ LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 # Offload needs autograd's private headers, so a release that breaks it costs nothing else.
 UNITS = {
     "adapter": ("allocator/*.cpp", "compat/import_slots.cpp"),
-    "offload": ("offload/*.cpp", "compat/*.cpp"),
+    "offload": ("offload/*.cpp", "paging/*.cpp", "compat/*.cpp"),
     "bench": ("bench/*.cpp",),
 }
 

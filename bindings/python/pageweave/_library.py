@@ -18,7 +18,7 @@ _loaded: ctypes.CDLL | None = None
 # Each function's result, and then its arguments.
 Signatures = dict[str, tuple[Any, ...]]
 
-ABI_VERSION = 2
+ABI_VERSION = 3
 SIGNATURES: Signatures = {
     "pageweave_abi_version": (c_int,),
     "pageweave_last_error": (c_char_p,),
@@ -105,7 +105,7 @@ def configure(options: str) -> str:
 def offload_mode() -> str:
     mode = c_int()
     check(library().pageweave_get_offload_mode(ctypes.byref(mode)))
-    return ("off", "asked", "checkpoints", "auto")[mode.value]
+    return ("off", "asked", "checkpoints", "auto", "all")[mode.value]
 
 
 def empty_host_cache() -> None:

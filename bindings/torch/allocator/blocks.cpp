@@ -154,16 +154,26 @@ void release_block(void *pointer) {
         release_now(pointer);
 }
 
+ADAPTER_EXPORT void *pageweave_adapter_allocate(size_t size, int device, cudaStream_t stream,
+                                                unsigned flags) {
+    void *pointer = nullptr;
+    pageweave_status status = pageweave_allocate(&pointer, size, device, stream, flags);
+    if (status != PAGEWEAVE_OK && flags & PAGEWEAVE_OPTIONAL)
+        return nullptr;
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        run_out(size, static_cast<DeviceIndex>(device), stream, pageweave_last_error());
+    check(status);
+    if (is_watched())
+        report_allocation(pointer);
+    return pointer;
+}
+
 /* For the offload unit's prefetches. NULL if the card has no room to spare. */
 ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device) {
     auto stream = c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device));
-    void *pointer = nullptr;
-    if (!pools::capture() &&
-        pageweave_allocate(&pointer, size, device, stream,
-                           flags_for(stream) | PAGEWEAVE_OPTIONAL) == PAGEWEAVE_OK &&
-        is_watched())
-        report_allocation(pointer);
-    return pointer;
+    return pools::capture() ? nullptr
+                            : pageweave_adapter_allocate(size, device, stream,
+                                                         flags_for(stream) | PAGEWEAVE_OPTIONAL);
 }
 
 } // namespace pageweave

@@ -93,8 +93,11 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
     void recordStream(const c10::DataPtr &data, c10::cuda::CUDAStream stream) override {
         /* Memory from elsewhere, such as from_blob, is its owner's to order. */
-        if (data.get_deleter() != release_block)
+        if (data.get_deleter() != release_block) {
+            if (const PagingHooks *paging = paging_hooks())
+                paging->record_stream(data, stream);
             return;
+        }
         void *pointer = data.get_context();
         if (!pools::native_used || describe(pointer))
             return check(record_stream(pointer, stream));

@@ -82,6 +82,10 @@
 
 #define ALLOCATOR_MAKES_IPC_HANDLES (TORCH_MINOR >= 5)
 
+/* Before this, only copy-on-write storages notice that their pointer is taken. */
+#define HAS_MATERIALIZER_API (TORCH_MINOR >= 13)
+#define MATERIALIZE_SYMBOL "_ZN3c104impl3cow23materialize_cow_storageERNS_11StorageImplE"
+
 /* The oldest layout of an expandable segment's handle that this version reads. */
 #define IPC_HANDLE_VERSION (TORCH_MINOR >= 13 ? 3 : 1)
 

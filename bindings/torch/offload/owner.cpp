@@ -59,6 +59,8 @@ Registry &registry = *new Registry; /* NOLINT(bugprone-unhandled-exception-at-ne
 /* NULL unless pageweave is PyTorch's allocator. */
 std::atomic<decltype(&pageweave_adapter_allocate_optional)> allocate_optional{nullptr};
 
+std::atomic<bool> all_is_paged{false};
+
 thread_local std::exception_ptr allocation_error;
 thread_local uint64_t devices_saved_on;
 
@@ -237,7 +239,8 @@ pageweave_manager *manager_of(c10::DeviceIndex device) {
                                 allocate,
                                 guarded<reclaim>,
                                 [](void *memory) { take_memory(memory); },
-                                allocate_optional != nullptr};
+                                allocate_optional != nullptr,
+                                nullptr};
     /* Of two threads that both open one, the later leaves its own empty. */
     pageweave_manager *opened = nullptr, *first = nullptr;
     check(pageweave_manager_open(&opened, device, &owner, sizeof owner));
@@ -252,6 +255,8 @@ void flush_saves() {
                                           c10::cuda::getCurrentCUDAStream(device)));
     }
 }
+
+void leave_saves_to_paging() { all_is_paged = true; }
 
 /* An external stream may be destroyed, so it cannot be watched. */
 void note_stream_switch(CUDAStream from, CUDAStream to) {
@@ -286,7 +291,7 @@ bool Save::can_move(const at::Tensor &tensor, pageweave_urgency urgency) {
     /* Below this, the calls cost more than the memory is worth. */
     constexpr size_t SMALLEST = 64 << 10;
     const auto *impl = tensor.unsafeGetTensorImpl();
-    if (!tensor.is_cuda() || typeid(*impl) != typeid(c10::TensorImpl) ||
+    if (all_is_paged || !tensor.is_cuda() || typeid(*impl) != typeid(c10::TensorImpl) ||
         impl->is_python_dispatch() || !impl->has_storage())
         return false;
     /* A graph keeps its leaves alive. */

@@ -50,6 +50,9 @@ pageweave_manager *manager_of(c10::DeviceIndex device);
 /* Flushes the managers on which this thread has saved since it last did. */
 void flush_saves();
 
+/* From now on no save moves anything, since any storage can be paged. */
+void leave_saves_to_paging();
+
 void note_stream_switch(c10::cuda::CUDAStream from, c10::cuda::CUDAStream to);
 
 } // namespace pageweave

@@ -1,0 +1,74 @@
+"""The least that any pager could fetch for a job, from a record of its operators' storages."""
+
+import heapq
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from simgpu.numerics import has_wrappers, tensors_in, touches_no_element
+
+# For each operator, its storages' numbers and sizes.
+Accesses = list[dict[int, int]]
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.accesses: Accesses = []
+        # While one of these lasts, no other storage gets its number.
+        self._seen: dict[int, StorageWeakRef] = {}
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if has_wrappers(types):
+            return NotImplemented
+        result = operator(*args, **(kwargs or {}))
+        if touches_no_element(operator):
+            return result
+        used = {}
+        for tensor in tensors_in((args, kwargs, result)):
+            if tensor.is_cuda and tensor.layout == torch.strided:
+                storage = tensor.untyped_storage()
+                used[storage._cdata] = storage.nbytes()
+                if storage._cdata not in self._seen:
+                    self._seen[storage._cdata] = StorageWeakRef(storage)
+        self.accesses.append(used)
+        return result
+
+
+def least_fetched(accesses: Accesses, capacity: int) -> list[int]:
+    """Bytes for each operator, by Belady's rule: evict what is needed last.
+
+    It may evict part of a storage, which makes the rule optimal for unequal sizes. Data is dropped
+    after its last use, and costs nothing at its first.
+    """
+    upcoming: dict[int, int] = {}
+    next_uses = []
+    for time in reversed(range(len(accesses))):
+        next_uses.append({storage: upcoming.get(storage) for storage in accesses[time]})
+        upcoming.update(dict.fromkeys(accesses[time], time))
+
+    resident: dict[int, int] = {}
+    farthest: list[tuple[int, int]] = []
+    fetched, total = [], 0
+    for time, (used, later) in enumerate(zip(accesses, reversed(next_uses), strict=True)):
+        fetched.append(sum(max(0, size - resident.get(key, size)) for key, size in used.items()))
+        total += sum(size - resident.get(key, 0) for key, size in used.items())
+        resident.update(used)
+        while total > capacity and farthest and -farthest[0][0] > time:
+            victim = farthest[0][1]
+            part = min(resident[victim], total - capacity)
+            resident[victim] -= part
+            total -= part
+            if not resident[victim]:
+                heapq.heappop(farthest)
+        for key, when in later.items():
+            if when is None:
+                total -= resident.pop(key)
+            else:
+                heapq.heappush(farthest, (-when, key))
+    return fetched

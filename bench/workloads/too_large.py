@@ -1,0 +1,146 @@
+"""Jobs whose weights, state or cache exceed the GPU, written as for one that is large enough.
+
+Nothing is downloaded: the weights are random. `--peer` rewrites the job for FSDP2's CPU offload, or
+for accelerate's device map.
+"""
+
+import argparse
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, get_peft_model
+
+from workloads import common, finetune
+
+GIB = 2**30
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: str
+    gpu: int  # GiB
+    tokens: int
+    batch: int = 1
+    trains: str | None = None  # "lora" or "all"
+    peer_weights: float = 0  # GiB that a device map may leave on the GPU
+
+
+JOBS = {
+    "lora": Job("qwen-14b", 24, 2048, trains="lora"),
+    "full": Job("3b", 24, 1024, trains="all"),
+    "decode": Job("8b", 12, 128, peer_weights=11.5),
+    "cache": Job("8b", 24, 320, batch=256, peer_weights=4),
+}
+
+
+def _config(shape: str, layers: int | None) -> Any:
+    config: Any = (
+        finetune.llama_config(shape)
+        if shape in finetune.SHAPES
+        else transformers.Qwen2Config(
+            num_hidden_layers=layers or 48,
+            hidden_size=5120,
+            intermediate_size=13824,
+            num_attention_heads=40,
+            num_key_value_heads=8,
+            vocab_size=152064,
+            use_cache=False,
+        )
+    )
+    config.num_hidden_layers = layers or config.num_hidden_layers
+    return config
+
+
+def _shard(model: Any, layers: Any) -> None:
+    from torch.distributed import HashStore, init_device_mesh, init_process_group
+    from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+
+    # One rank sends nothing, so it needs no NCCL.
+    init_process_group("gloo", store=HashStore(), rank=0, world_size=1)
+    mesh = init_device_mesh("cuda", (1,))
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, offload_policy=CPUOffloadPolicy())
+
+
+def _dispatch(model: Any, weights: float) -> Any:
+    from accelerate import dispatch_model, infer_auto_device_map
+
+    places = infer_auto_device_map(
+        model,
+        max_memory={0: int(weights * GIB), "cpu": 1024 * GIB},
+        no_split_module_classes=model._no_split_modules,
+    )
+    return dispatch_model(model, places, main_device=torch.device("cuda", 0))
+
+
+def build(job: Job, peer: bool = False, layers: int | None = None) -> Any:
+    torch.manual_seed(0)
+    torch.set_default_dtype(torch.float32 if job.trains == "all" else torch.float16)
+    with torch.device("cpu" if peer else "cuda"):
+        model: Any = transformers.AutoModelForCausalLM.from_config(
+            _config(job.shape, layers), torch_dtype=torch.get_default_dtype()
+        )
+    torch.set_default_dtype(torch.float32)
+    if not job.trains:
+        return _dispatch(model.eval(), job.peer_weights) if peer else model.eval()
+    blocks = model.model.layers
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    if job.trains == "lora":
+        model = get_peft_model(model, LoraConfig(r=16, target_modules=finetune.PROJECTIONS))
+    if peer:
+        _shard(model, blocks)
+    return model.train()
+
+
+def train(model: Any, job: Job, steps: int, after_step: Callable[[], object]) -> list[float]:
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5)
+    losses = []
+    for _ in range(steps):
+        tokens = torch.randint(model.config.vocab_size, (job.batch, job.tokens)).cuda()
+        with torch.autocast("cuda", torch.float16, enabled=job.trains == "all"):
+            loss = model(input_ids=tokens, labels=tokens).loss
+        losses.append(common.step(loss, optimizer))
+        after_step()
+    return losses
+
+
+def generate(model: Any, job: Job, steps: int, after_step: Callable[[], object]) -> list[int]:
+    def observe(_tokens: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        after_step()
+        return scores
+
+    prompt = torch.randint(3, model.config.vocab_size, (job.batch, job.tokens)).cuda()
+    tokens = model.generate(
+        prompt,
+        attention_mask=torch.ones_like(prompt),
+        max_new_tokens=steps,
+        do_sample=False,
+        use_cache=True,
+        eos_token_id=[],
+        pad_token_id=0,
+        logits_processor=transformers.LogitsProcessorList([observe]),
+    )
+    return list(tokens[0, job.tokens :].tolist())
+
+
+def run(model: Any, job: Job, steps: int, after_step: Callable[[], object]) -> Any:
+    """Returns the losses, or the new tokens. A token is a step."""
+    return (train if job.trains else generate)(model, job, steps, after_step)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("job", choices=JOBS)
+    parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--peer", action="store_true")
+    options = parser.parse_args()
+    job = JOBS[options.job]
+    print(run(build(job, options.peer), job, options.steps, lambda: None))
+    common.report()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+"""offload:all. The C++ part sees operators. This tells it about what is no operator."""
+
+import functools
+
+from .._library import say
+from . import foreach, launches, owner, pointers
+
+
+@functools.cache
+def start() -> None:
+    try:
+        owner.install()
+    except (RuntimeError, OSError) as error:
+        say(f"offload:all is off, so the job has to fit on the GPU, because {error}")
+        return
+    pointers.watch()
+    launches.watch()
+    foreach.split_lists()

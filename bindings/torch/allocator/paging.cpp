@@ -1,0 +1,34 @@
+/* Where PyTorch comes upon paged storages without running an operator. */
+#include <dlfcn.h>
+
+#include <atomic>
+
+#include "adapter.h"
+#include "compat/versions.h"
+
+namespace pageweave {
+namespace {
+
+std::atomic<const PagingHooks *> installed_hooks{nullptr};
+
+} // namespace
+
+ADAPTER_EXPORT void pageweave_adapter_set_paging(const PagingHooks *hooks) {
+    installed_hooks = hooks;
+}
+
+const PagingHooks *paging_hooks() { return installed_hooks; }
+
+} // namespace pageweave
+
+#if !HAS_MATERIALIZER_API
+/* This library precedes PyTorch's in the global scope, so extensions that are loaded later bind to
+ * this definition. compat/pointer_watch.h says why it matters. */
+void c10::impl::cow::materialize_cow_storage(StorageImpl &storage) {
+    static const auto original =
+        reinterpret_cast<void (*)(StorageImpl &)>(dlsym(RTLD_NEXT, MATERIALIZE_SYMBOL));
+    const pageweave::PagingHooks *hooks = pageweave::paging_hooks();
+    if (!hooks || !hooks->pointer_taken(storage))
+        original(storage);
+}
+#endif

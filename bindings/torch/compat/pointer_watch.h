@@ -1,0 +1,93 @@
+/* Having a storage report that its mutable pointer is taken, and that it dies.
+ *
+ * Newer versions have a hook for the first, which clears itself after each call. In older ones the
+ * storage poses as copy-on-write, and allocator/paging.cpp catches the call that would copy it. */
+#pragma once
+
+#include <c10/core/StorageImpl.h>
+#include <c10/core/impl/COWDeleter.h>
+#include <dlfcn.h>
+
+#include "compat/import_slots.h"
+#include "compat/versions.h"
+
+namespace pageweave {
+
+/* These read and write the pointer that PyTorch's kernels see, with no report and in one store. */
+inline c10::DataPtr &pointer_of(c10::StorageImpl &storage) {
+#if TORCH_MINOR >= 7
+    return storage._mutable_data_ptr_no_checks();
+#else
+    return const_cast<c10::DataPtr &>(storage.data_ptr());
+#endif
+}
+
+inline void point_at(c10::DataPtr &data, void *address) {
+    __atomic_store_n(reinterpret_cast<void **>(&data), address, __ATOMIC_RELAXED);
+}
+
+#if !HAS_MATERIALIZER_API
+using CowContext = c10::impl::cow::COWDeleterContext;
+using CowData = std::unique_ptr<void, c10::DeleterFnPtr>;
+
+/* An explicit instantiation may name a private member. */
+const CowData &data_of(const CowContext &context);
+template <CowData CowContext::*member> struct CowAccess {
+    friend const CowData &data_of(const CowContext &context) { return context.*member; }
+};
+template struct CowAccess<&CowContext::data_>;
+#endif
+
+template <void (*on_death)(void *watcher), bool (*on_pointer_taken)(c10::StorageImpl &)>
+struct PointerWatch {
+    static constexpr bool CLEARS_ITSELF = HAS_MATERIALIZER_API;
+
+    static bool install() {
+        c10::DataPtr trial(nullptr, c10::Device(c10::kCPU));
+        point_at(trial, &trial);
+#if HAS_MATERIALIZER_API
+        return trial.get() == &trial;
+#else
+        Dl_info ours{}, found{};
+        void *function = dlsym(RTLD_DEFAULT, MATERIALIZE_SYMBOL);
+        return trial.get() == &trial && dladdr(function, &found) &&
+               dladdr(dlsym(RTLD_DEFAULT, "pageweave_adapter_set_paging"), &ours) &&
+               found.dli_fbase == ours.dli_fbase &&
+               redirect_imports("", MATERIALIZE_SYMBOL, function);
+#endif
+    }
+
+    /* The watcher takes over the memory. */
+    static void begin(c10::StorageImpl &storage, void *watcher) {
+        c10::DataPtr &data = pointer_of(storage);
+#if HAS_MATERIALIZER_API
+        c10::DataPtr watched(data.get(), watcher, on_death, data.device());
+#else
+        c10::DataPtr watched(data.get(), new CowContext({watcher, on_death}),
+                             c10::impl::cow::cow_deleter, data.device());
+#endif
+        data.release_context();
+        storage.set_data_ptr_noswap(std::move(watched));
+        renew(storage);
+    }
+
+    static void renew([[maybe_unused]] c10::StorageImpl &storage) {
+#if HAS_MATERIALIZER_API
+        if (!storage.has_materializer())
+            storage.set_materializer([](c10::StorageImpl *taken) { on_pointer_taken(*taken); });
+#endif
+    }
+
+    /* NULL if there is none. */
+    static void *watcher_of(const c10::DataPtr &data) {
+#if HAS_MATERIALIZER_API
+        return data.get_deleter() == on_death ? data.get_context() : nullptr;
+#else
+        const auto *context = data.cast_context<CowContext>(c10::impl::cow::cow_deleter);
+        return context && data_of(*context).get_deleter() == on_death ? data_of(*context).get()
+                                                                      : nullptr;
+#endif
+    }
+};
+
+} // namespace pageweave

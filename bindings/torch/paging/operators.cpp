@@ -1,0 +1,195 @@
+/* Every operator's tensors, handed to the thread's holds; and the entry points that Python calls.
+ */
+#include <ATen/SparseCsrTensorImpl.h>
+#include <ATen/SparseTensorImpl.h>
+#include <ATen/core/ivalue.h>
+#include <ATen/record_function.h>
+#include <dlfcn.h>
+
+#include "adapter.h"
+#include "compat/import_slots.h"
+#include "offload/owner.h"
+#include "paging/embedding.h"
+#include "paging/schemas.h"
+#include "translate.h"
+
+namespace pageweave::paging {
+namespace {
+
+template <typename Visit> void each_storage(const c10::TensorImpl &tensor, const Visit &visit) {
+    auto inner = [&](const at::Tensor &part) {
+        if (part.defined())
+            visit(part.unsafeGetTensorImpl()->unsafe_storage().unsafeGetStorageImpl());
+    };
+    if (c10::StorageImpl *storage = tensor.unsafe_storage().unsafeGetStorageImpl()) {
+        visit(storage);
+    } else if (const auto *sparse = dynamic_cast<const at::SparseTensorImpl *>(&tensor)) {
+        inner(sparse->indices());
+        inner(sparse->values());
+    } else if (const auto *rows = dynamic_cast<const at::SparseCsrTensorImpl *>(&tensor)) {
+        inner(rows->compressed_indices());
+        inner(rows->plain_indices());
+        inner(rows->values());
+    }
+}
+
+template <typename Visit> void each_storage(const c10::IValue &value, const Visit &visit) {
+    if (value.isTensor()) {
+        if (value.toTensor().defined())
+            each_storage(*value.unsafeToTensorImpl(), visit);
+    } else if (value.isList()) {
+        for (const c10::IValue &item : value.toListRef()) {
+            if (item.isInt())
+                break;
+            each_storage(item, visit);
+        }
+    } else if (value.isStorage()) {
+        visit(value.toStorage().unsafeGetStorageImpl());
+    }
+}
+
+void use_inputs(Holds &holds, const Behaviour &behaviour, c10::ArrayRef<const c10::IValue> inputs) {
+    /* A boxed call shows its whole stack. */
+    size_t count = std::min(inputs.size(), behaviour.uses.size());
+    inputs = inputs.slice(inputs.size() - count);
+    for (size_t i = 0; i < count; i++) {
+        each_storage(inputs[i], [&](c10::StorageImpl *storage) {
+            if (behaviour.exposes || behaviour.shares)
+                holds.expose(storage, behaviour.shares ? PAGEWEAVE_WIRES : PAGEWEAVE_ESCAPES);
+            if (!behaviour.site)
+                holds.glance(storage);
+            else if (!behaviour.shares)
+                holds.use(storage, behaviour.uses[i]);
+            else if (Paged *paged = storage ? Paged::of(*storage) : nullptr)
+                paged->disown();
+        });
+    }
+    holds.make_ready();
+}
+
+void (*run_start_callbacks)(at::RecordFunction *call);
+
+/* This stands in for a callback, whose exceptions PyTorch would swallow. */
+void before_operator(at::RecordFunction *call) {
+    const Behaviour *behaviour = call->scope() == at::RecordScope::FUNCTION && call->needsInputs()
+                                     ? behaviour_of(*call)
+                                     : nullptr;
+    if (!behaviour)
+        return run_start_callbacks(call);
+    Holds &holds = Holds::of_this_thread();
+    holds.enter(call, behaviour->trust, behaviour->site);
+    size_t arguments = behaviour->uses.size();
+    try {
+        use_inputs(holds, *behaviour, call->inputs());
+    } catch (...) {
+        holds.leave();
+        /* The dispatcher does not expect to unwind from here, and would leak its copies. */
+        auto inputs = call->inputs();
+        for (size_t i = inputs.size() - std::min(inputs.size(), arguments); i < inputs.size(); i++)
+            const_cast<c10::IValue &>(inputs[i]) = c10::IValue();
+        throw;
+    }
+    run_start_callbacks(call);
+}
+
+void after_operator(const at::RecordFunction &call, at::ObserverContext * /*context*/) {
+    Holds &holds = Holds::of_this_thread();
+    if (!holds.is_innermost(&call))
+        return;
+    /* An output that could not be adopted merely stays on the card. */
+    reason_for_failure([&] {
+        for (const c10::IValue &output : call.outputs())
+            each_storage(output, [&](c10::StorageImpl *made) { holds.created(made); });
+    });
+    holds.leave();
+}
+
+/* A consumer of DLPack uses the memory unseen, for as long as it likes. */
+template <int> bool wire_before_export(const char *symbol) {
+    static void *(*original)(const at::Tensor &);
+    original = reinterpret_cast<decltype(original)>(dlsym(RTLD_DEFAULT, symbol));
+    void *(*replacement)(const at::Tensor &) = [](const at::Tensor &tensor) {
+        each_storage(*tensor.unsafeGetTensorImpl(), [](c10::StorageImpl *storage) {
+            Holds::of_this_thread().expose(storage, PAGEWEAVE_WIRES);
+        });
+        return original(tensor);
+    };
+    return !original ||
+           redirect_imports("libtorch_python", symbol, reinterpret_cast<void *>(replacement));
+}
+
+void install_paging() {
+    const char *start = "_ZN2at14RecordFunction17runStartCallbacksEv";
+    run_start_callbacks =
+        reinterpret_cast<decltype(run_start_callbacks)>(dlsym(RTLD_DEFAULT, start));
+    TORCH_CHECK(
+        run_start_callbacks && install_storages() &&
+            wire_before_export<0>("_ZN2at8toDLPackERKNS_6TensorE") &&
+            wire_before_export<1>("_ZN2at17toDLPackVersionedERKNS_6TensorE") &&
+            redirect_imports("libtorch_cpu", start, reinterpret_cast<void *>(before_operator)),
+        "this build is linked so that its operators or pointers cannot be watched");
+    at::addGlobalCallback(at::RecordFunctionCallback(nullptr, after_operator)
+                              .needsInputs(true)
+                              .needsOutputs(true)
+                              .scopes({at::RecordScope::FUNCTION}));
+    install_embedding();
+    leave_saves_to_paging();
+}
+
+} // namespace
+
+/* Those that return text return NULL, or what went wrong. */
+
+ADAPTER_EXPORT const char *pageweave_paging_install() { return reason_for_failure(install_paging); }
+
+ADAPTER_EXPORT void pageweave_paging_begin_launch(uint64_t site) {
+    Holds::of_this_thread().enter(nullptr, Trust::LAUNCH, site | 4);
+}
+
+ADAPTER_EXPORT void pageweave_paging_end_launch() { Holds::of_this_thread().leave(); }
+
+/* Inside a launch. A write outweighs a promise only to read. */
+ADAPTER_EXPORT const char *pageweave_paging_declare(c10::StorageImpl *storage, int writes) {
+    return reason_for_failure([&] {
+        Holds::of_this_thread().use(storage, writes ? Use::WRITE : Use::READ_RAW);
+        Holds::of_this_thread().make_ready();
+    });
+}
+
+/* For a storage that was made by no operator, and just now. */
+ADAPTER_EXPORT void pageweave_paging_created(c10::StorageImpl *storage) {
+    Holds &holds = Holds::of_this_thread();
+    holds.enter(nullptr, Trust::SCHEMA, 0);
+    reason_for_failure([&] { holds.created(storage); });
+    holds.leave();
+}
+
+ADAPTER_EXPORT const char *pageweave_paging_wire(c10::StorageImpl *storage) {
+    return reason_for_failure([&] { Holds::of_this_thread().expose(storage, PAGEWEAVE_WIRES); });
+}
+
+/* Asking Python for a tensor's storage would make an object, which keeps it alive. */
+ADAPTER_EXPORT c10::StorageImpl *pageweave_paging_storage(c10::TensorImpl *tensor) {
+    return tensor->unsafe_storage().unsafeGetStorageImpl();
+}
+
+/* NULL for a storage that is not paged. */
+ADAPTER_EXPORT void *pageweave_paging_identity(c10::StorageImpl *storage) {
+    Paged *paged =
+        storage && storage->allocator() == caching::get() ? Paged::of(*storage) : nullptr;
+    return paged ? paged->identity() : nullptr;
+}
+
+ADAPTER_EXPORT size_t pageweave_paging_portion(int device) {
+    pageweave_manager *manager = awake_manager(static_cast<c10::DeviceIndex>(device));
+    return manager ? pageweave_manager_portion(manager) : SIZE_MAX;
+}
+
+ADAPTER_EXPORT const char *pageweave_paging_yield(int device) {
+    return reason_for_failure([&] {
+        if (pageweave_manager *manager = awake_manager(static_cast<c10::DeviceIndex>(device)))
+            check(pageweave_manager_yield(manager));
+    });
+}
+
+} // namespace pageweave::paging

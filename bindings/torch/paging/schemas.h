@@ -1,0 +1,22 @@
+/* What an operator does with its arguments' data. */
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include "paging/holds.h"
+
+namespace pageweave::paging {
+
+struct Behaviour {
+    uint64_t site; /* 0 if it touches no data */
+    Trust trust;
+    std::vector<Use> uses; /* for each argument */
+    bool exposes;          /* it goes on using them once it has returned */
+    bool shares;           /* it makes its argument copy-on-write */
+};
+
+/* NULL for what is no operator, such as an autograd.Function, which may wrap a whole layer. It is
+ * valid until the thread's next call. */
+const Behaviour *behaviour_of(const at::RecordFunction &call);
+
+} // namespace pageweave::paging

@@ -1,0 +1,36 @@
+/* When a paged buffer will be used next, going by the period before.
+ *
+ * Time is counted in operators, whose number does not vary with a batch's length. Each use has a
+ * twin: the use at the same site one period earlier, perhaps of a buffer that is gone. The next use
+ * is expected as long after this one as the twin's was. That predicts new activations too.
+ *
+ * Every call takes bounded time. The manager's lock guards it. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "allocator/base/report.h"
+#include "allocator/base/tree.h"
+
+/* Operators and uses share a log. Places in it count from 1, and 0 is none. */
+typedef struct {
+    struct pw_logged *log;
+    uint64_t length, now;
+    uint64_t current;      /* the place of the latest operator */
+    uint64_t twin, unseen; /* of its twin, and of that one's first use not yet matched */
+    uint64_t period;       /* when there last was a twin */
+} pw_history;
+
+typedef struct {
+    uint64_t time;
+    bool is_use; /* or else it is the buffer's death, or a guess that only ranks it */
+} pw_prediction;
+
+pageweave_status pw_history_open(pw_history *history);
+void pw_history_begin_operator(pw_history *history, uint64_t site);
+
+/* `living` has the buffers' serial numbers as keys. `last` is the place of this one's latest use.
+ */
+pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t serial, uint64_t *last,
+                             uint64_t site);
+void pw_history_death(pw_history *history, uint64_t last);

@@ -1,0 +1,10 @@
+/* The policy for paged buffers: evict what is needed last, and prefetch what is needed next. Like
+ * pw_policy it is a pure function, and takes logarithmic time. */
+#pragma once
+
+#include "offload/residency/policy.h"
+
+pw_action pw_replacement(const pw_queues *queues, pw_room room);
+
+/* How much may be on its way back. What is prefetched takes room, so this adds to the traffic. */
+static inline size_t pw_prefetch_window(size_t capacity) { return capacity / 64; }

@@ -1,0 +1,40 @@
+"""What the tests of offload:all share."""
+
+import contextlib
+
+import torch
+
+import pageweave
+from harness import MIB, OURS
+
+LIMIT = 24 * MIB
+ALL = f"{OURS},offload:all,device_limit:{LIMIT},poison:on"
+
+
+def is_paging():
+    return torch.cuda.get_allocator_backend() == "pageweave"
+
+
+def squeeze(device="cuda"):
+    """A request that cannot be met, even once all that can move has been evicted."""
+    if is_paging():
+        with contextlib.suppress(torch.cuda.OutOfMemoryError):
+            torch.empty(LIMIT + 1, dtype=torch.uint8, device=device)
+
+
+def moved():
+    """Bytes to the device and to the host."""
+    counted = pageweave.stats()["offload"]
+    return counted["bytes_to_device"], counted["bytes_to_host"]
+
+
+@contextlib.contextmanager
+def traffic():
+    found, before = [], moved()
+    yield found
+    found += [now - then for now, then in zip(moved(), before, strict=True)]
+
+
+def noise(size, seed=0):
+    """So many bytes of floats, on the host."""
+    return torch.randn(size // 4, generator=torch.Generator().manual_seed(seed))

@@ -1,0 +1,355 @@
+"""offload:all under raw pointers, streams, threads, exports and a full host."""
+
+import ctypes
+import itertools
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.utils._python_dispatch import _disable_current_modes
+
+import pageweave
+import simgpu
+from harness import MIB, OURS, REAL_GPU, Cases, block, in_child
+from paging import ALL, LIMIT, moved, noise, squeeze, traffic
+
+cases = Cases()
+
+
+def read_raw(address, size):
+    """None if nothing is mapped there."""
+    torch.cuda.synchronize()
+    found = torch.empty(size // 4)
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+    refused = copy(*map(ctypes.c_size_t, (found.data_ptr(), address, size, 0)))
+    torch.cuda.synchronize()
+    return None if refused else found
+
+
+def write_raw(address, values):
+    torch.cuda.synchronize()
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+    assert not copy(*map(ctypes.c_size_t, (address, values.data_ptr(), values.nbytes, 0)))
+    torch.cuda.synchronize()
+
+
+def evicted(size=4 * MIB, seed=0):
+    tensor = noise(size, seed).cuda()
+    squeeze()
+    return tensor
+
+
+@cases.add
+def an_address_taken_before_the_first_shortage_stays_the_tensors():
+    assert moved() == (0, 0)
+    tensor = noise(8 * MIB).cuda()
+    address = tensor.data_ptr()
+    write_raw(address, noise(8 * MIB, 1))
+    squeeze()
+    others = [noise(4 * MIB, 2).cuda() for _ in range(5)]
+    assert read_raw(address, 8 * MIB) is None
+    assert torch.equal(tensor.cpu(), noise(8 * MIB, 1))
+    assert tensor.data_ptr() == address and others
+
+
+@cases.add
+def escaped_tensors_may_outweigh_the_gpu_whatever_their_size():
+    for size in (MIB, 5 * MIB):
+        tensors = [noise(size, seed).cuda() for seed in range(2 * LIMIT // size)]
+        addresses = [each.data_ptr() for each in tensors]
+        assert len(set(addresses)) == len(tensors)
+        for seed, address in enumerate(addresses):
+            found = read_raw(address, size)
+            assert found is None or torch.equal(found, noise(size, seed))
+        for seed, each in enumerate(tensors):
+            assert each.data_ptr() == addresses[seed]
+            assert torch.equal(read_raw(addresses[seed], size), noise(size, seed))
+            write_raw(addresses[seed], noise(size, 100 + seed))
+        assert all(torch.equal(t.cpu(), noise(size, 100 + n)) for n, t in enumerate(tensors))
+        del tensors, each
+
+
+@cases.add
+def a_kept_address_works_while_anything_else_can_go():
+    tensor = evicted()
+    address = tensor.data_ptr()
+    others = [noise(2 * MIB).cuda() for _ in range(24)]
+    for each in others * 12:
+        each.add_(1)
+    assert torch.equal(read_raw(address, 4 * MIB), noise(4 * MIB))
+
+
+@cases.add
+def a_raw_write_to_a_clean_tensor_is_kept():
+    tensor = evicted()
+    tensor.sum()
+    write_raw(tensor.data_ptr(), noise(4 * MIB, 1))
+    squeeze()
+    assert torch.equal(tensor.cpu(), noise(4 * MIB, 1))
+
+
+@cases.add
+def a_launch_holds_its_tensors_and_writes_back_only_what_it_may_change():
+    from pageweave._paging.launches import launching
+
+    def kernel(source, target):
+        addresses = source.data_ptr(), target.data_ptr()
+        squeeze()
+        write_raw(addresses[1], 2 * read_raw(addresses[0], source.nbytes))
+
+    source, target = evicted(), evicted(seed=1)
+    with traffic() as bytes_moved:
+        launching(kernel, lambda source, target: [(source, False)])(source, target)
+        squeeze()
+    assert bytes_moved == [8 * MIB, 4 * MIB]
+    assert torch.equal(target.cpu(), 2 * noise(4 * MIB))
+    with traffic() as bytes_moved:
+        squeeze()
+    assert bytes_moved == [0, 0]
+
+
+@cases.add
+def exported_tensors_stay():
+    exports = [
+        lambda tensor: torch.from_dlpack(tensor).data_ptr(),
+        lambda tensor: torch.from_dlpack(torch.utils.dlpack.to_dlpack(tensor)).data_ptr(),
+        lambda tensor: tensor.__cuda_array_interface__["data"][0],
+        lambda tensor: tensor.untyped_storage()[:64].data_ptr(),
+    ]
+    for export in exports:
+        tensor = evicted()
+        address = export(tensor)
+        squeeze()
+        assert torch.equal(read_raw(address, 4 * MIB), noise(4 * MIB))
+
+
+@cases.add
+def captured_tensors_stay():
+    source, target, graph = evicted(), evicted(seed=1), torch.cuda.CUDAGraph()
+    with _disable_current_modes(), torch.cuda.graph(graph):
+        target.copy_(source)
+    squeeze()
+    others = [noise(4 * MIB, 2).cuda() for _ in range(6)]
+    graph.replay()
+    assert torch.equal(target.cpu(), noise(4 * MIB)) and others
+    assert torch.cuda.memory_allocated() >= 8 * MIB
+
+
+@cases.add
+def storages_can_be_resized_replaced_and_cloned_lazily():
+    tensor = evicted()
+    tensor.untyped_storage().resize_(6 * MIB)
+    squeeze()
+    assert torch.cuda.memory_allocated() < 2 * MIB
+    assert torch.equal(tensor.cpu(), noise(4 * MIB))
+    squeeze()
+    assert torch.equal(tensor.resize_(2 * MIB)[:MIB].cpu(), noise(4 * MIB))
+    tensor.untyped_storage().resize_(0)
+    tensor.data = evicted(seed=1)
+    assert tensor[5].item() == noise(4 * MIB, 1)[5]
+    squeeze()
+    with _disable_current_modes():
+        clone = torch._lazy_clone(tensor)
+        clone.copy_(noise(4 * MIB, 2))
+    squeeze()
+    assert torch.equal(tensor.cpu(), noise(4 * MIB, 1))
+    assert torch.equal(clone.cpu(), noise(4 * MIB, 2))
+
+
+@cases.add
+def a_sparse_tensors_parts_are_fetched():
+    places, values = torch.arange(MIB // 4)[None], noise(MIB)
+    with _disable_current_modes():
+        sparse = torch.sparse_coo_tensor(places, values).cuda()
+        squeeze()
+        assert torch.equal(sparse.cpu()._values(), values)
+
+
+@cases.add
+def a_few_rows_of_an_evicted_table_are_read_on_the_host():
+    table, rows = evicted(8 * MIB).view(-1, 128)[3:], torch.tensor([[7, 0], [16380, 7]])
+    with _disable_current_modes(), traffic() as bytes_moved:
+        found = torch.embedding(table, rows.cuda()).cpu()
+    assert torch.equal(found, noise(8 * MIB).view(-1, 128)[3:][rows])
+    assert bytes_moved == [0, 0]
+
+
+@cases.add
+def lists_larger_than_the_gpu_are_split():
+    def compute(device):
+        first, second = ([noise(MIB, n + k).to(device) for n in range(20)] for k in (0, 50))
+        torch._foreach_addcmul_(first, first, second, torch.arange(20.0))
+        torch._foreach_mul_(second, [float(n) for n in range(20)])
+        torch._foreach_mul_(second, torch.tensor(2.0, device=device))
+        added = torch._foreach_add(first, second, alpha=3)
+        return [each.cpu() for each in (*added, *torch._foreach_norm(added))]
+
+    torch.testing.assert_close(compute("cuda"), compute("cpu"), rtol=1e-4 * REAL_GPU, atol=0)
+
+
+@cases.add
+def an_optimizers_state_crosses_the_link_once_a_step():
+    weights = [noise(MIB // 2, n).cuda().requires_grad_() for n in range(48)]
+    for each in weights:
+        each.grad = torch.ones_like(each)
+    optimizer = torch.optim.AdamW(weights, foreach=True)
+    optimizer.step()
+    with traffic() as bytes_moved:
+        optimizer.step()
+    assert LIMIT < max(bytes_moved) <= 4 * LIMIT
+
+
+@cases.add
+def a_period_is_learned_and_only_the_excess_is_fetched():
+    weights = [noise(MIB, n).cuda() for n in range(30)]
+    late = []
+    for _ in range(5):
+        with traffic() as bytes_moved:
+            for each in weights:
+                each.sum().neg()
+        late.append(pageweave.stats()["offload"]["late_fetches"])
+    assert 6 * MIB <= bytes_moved[0] <= 13 * MIB and bytes_moved[1] <= 2 * MIB
+    assert late[-1] == late[-2]
+
+
+@cases.add
+def an_operator_that_is_too_large_says_so_and_nothing_is_lost():
+    parts = [evicted(10 * MIB, seed) for seed in range(3)]
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="One operator's tensors exceed the GPU"):
+        torch.addcmul(*parts)
+    assert all(torch.equal(each.cpu(), noise(10 * MIB, n)) for n, each in enumerate(parts))
+    del parts
+    assert pageweave.stats()["offload"]["stored_bytes"] == 0
+
+
+def random_program(seed, device, steps=120):
+    """Integers, so that any device gives the same results."""
+    choices, tensors, seen = random.Random(seed), [], []
+    on_card = device != "cpu"
+    streams = [torch.cuda.Stream(device) if on_card else None for _ in range(2)]
+    stream = torch.cuda.current_stream(device) if on_card else None
+    for _ in range(steps):
+        action = choices.choice(["make"] * 3 + ["add", "view", "write", "read", "switch", "free"])
+        size, following = (
+            choices.choice([1 << 12, 1 << 16, 1 << 18, 5 << 17]),
+            choices.choice(streams),
+        )
+        if action == "make" or len(tensors) < 3:
+            with torch.cuda.stream(stream):
+                tensors.append(torch.arange(size, dtype=torch.int32, device=device) * len(seen))
+            continue
+        index, other = choices.randrange(len(tensors)), choices.choice(tensors)
+        length = min(len(tensors[index]), len(other))
+        for each in (tensors[index], other) if on_card else ():
+            each.record_stream(stream)
+        with torch.cuda.stream(stream):
+            if action == "add":
+                tensors.append(tensors[index][:length] + other[:length])
+            elif action == "view":
+                tensors.append(other[len(other) // 3 :: 2])
+            elif action == "write":
+                tensors[index][:length].add_(other[:length].clone()).bitwise_and_(0xFFFF)
+            elif action == "read":
+                seen.append(other.sum().item())
+            elif action == "free":
+                del tensors[index]
+        if action == "switch" and on_card:
+            following.wait_stream(stream)
+            stream = following
+    with torch.cuda.stream(stream):
+        return seen + [each.sum().item() for each in tensors]
+
+
+@cases.add
+def random_programs_equal_the_cpus():
+    with traffic() as bytes_moved:
+        for seed in range(6):
+            assert random_program(seed, "cuda") == random_program(seed, "cpu"), seed
+    assert min(bytes_moved) > 2 * LIMIT
+
+
+@cases.add
+def threads_share_the_gpu():
+    def run(seed):
+        with simgpu.numerics_if(not REAL_GPU):
+            return random_program(seed, "cuda", 60)
+
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(run, range(4)))
+    assert found == [random_program(seed, "cpu", 60) for seed in range(4)]
+
+
+@cases.add
+def all_is_given_back():
+    assert pageweave._library.library().pageweave_validate() == 0
+    assert pageweave.stats()["offload"]["stored_bytes"] == 0
+    assert torch.cuda.memory_allocated() < MIB
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("name", cases.names())
+def test_case(name):
+    cases.check(name, conf=f"{ALL},pinned_limit:32M", numerics=True)
+
+
+@pytest.mark.card
+@in_child(conf=f"{ALL},host_limit:16M", numerics=True)
+def test_a_full_host_says_so_and_nothing_is_lost():
+    tensors = []
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"host is full too: host_limit is 16\."):
+        for seed in range(20):
+            tensors.append(noise(4 * MIB, seed).cuda())
+    assert len(tensors) >= 8
+    del tensors[-2:]
+    assert all(torch.equal(each.cpu(), noise(4 * MIB, n)) for n, each in enumerate(tensors))
+
+
+@in_child(conf=ALL)
+def test_the_error_names_what_cannot_move():
+    exported = [torch.from_dlpack(block(10 * MIB)) for _ in range(2)]
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="20.00 MiB cannot move, because it is"):
+        block(6 * MIB)
+    exported.pop()
+    block(6 * MIB)
+
+
+@pytest.mark.card
+@in_child(conf=f"{OURS},offload:all", numerics=True)
+def test_a_job_that_fits_copies_nothing_and_keeps_its_addresses():
+    weight = noise(MIB).cuda().requires_grad_()
+    address, optimizer = weight.data_ptr(), torch.optim.AdamW([weight], foreach=True)
+    for _ in range(3):
+        weight.sin().exp().sum().backward()
+        optimizer.step()
+    assert moved() == (0, 0) and weight.data_ptr() == address
+
+
+@pytest.mark.two_cards
+@in_child(conf=ALL, card="devices:2", numerics=True)
+def test_each_gpu_pages_by_itself():
+    for device in ("cuda:0", "cuda:1"):
+        assert random_program(0, device) == random_program(0, "cpu")
+    sources = [noise(4 * MIB, seed).to("cuda:0") for seed in range(9)]
+    copies = [each.to("cuda:1") for each in sources]
+    assert all(torch.equal(each.cpu(), noise(4 * MIB, n)) for n, each in enumerate(copies))
+
+
+@pytest.mark.once
+@in_child(conf=ALL, card="data:real")
+def test_a_failing_driver_call_raises_and_loses_nothing():
+    tensors, raised = [noise(4 * MIB, seed).cuda() for seed in range(7)], 0
+    expected = [noise(4 * MIB, seed)[-64:].clone() for seed in range(7)]
+    calls = ["cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuStreamWaitEvent"]
+    for name, nth in itertools.product(calls, range(1, 9)):
+        simgpu.fail(name, nth)
+        try:
+            for each in tensors:
+                each[:64].copy_(each[64:128])
+        except RuntimeError as error:
+            raised += name in str(error)
+        simgpu.fail(None, 0)
+        assert all(map(torch.equal, (each[-64:].cpu() for each in tensors), expected))
+    assert raised >= 10
+    del tensors, each
+    assert not torch.cuda.memory_allocated()
