@@ -11,7 +11,8 @@ static pw_run pages_in(const pw_device *device, const pw_range *piece) {
 }
 
 static pw_stretch vacancy_of(const pw_device *device, const pw_block *block) {
-    if (block->exported || block->pieces->span)
+    bool can_map = device->ability != PW_SEGMENTS || block->vacant || block->vacated_pages;
+    if (block->exported || block->pieces->span || !can_map)
         return (pw_stretch){0};
     if (block->mapping)
         return (pw_stretch){block->address, block->size};

@@ -12,6 +12,34 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 # The fault, its file, the right text, the wrong text, and the tests that must catch it.
 MUTANTS = [
     (
+        "a paged buffer that stays clean when it is written",
+        "offload/residency/buffer.c",
+        "paged && flags & PAGEWEAVE_WRITES",
+        "false",
+        "test_paging.c",
+    ),
+    (
+        "a second stream that does not wait for a paged buffer's fetch",
+        "offload/residency/buffer.c",
+        "joins || missed || !was_last_user",
+        "joins || missed",
+        "test_paging.c",
+    ),
+    (
+        "an escaped buffer written back while an unknown stream uses it",
+        "offload/residency/escape.c",
+        "PW_TRY(pw_context_synchronize(context));",
+        "",
+        "test_paging.c",
+    ),
+    (
+        "an eviction that overtakes work from before the first shortage",
+        "offload/residency/manager.c",
+        "PW_TRY(pw_context_synchronize(manager->context));",
+        "",
+        "test_paging.c",
+    ),
+    (
         "a write-back that does not wait for its producer",
         "offload/copy/host_copy.c",
         "PW_TRY(PW_CALL(stream_wait, channel->direct, own->ready->handle, 0));",

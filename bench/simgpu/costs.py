@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from .control import counter, driver
-from .numerics import extent, has_wrappers, tensors_in, touches_no_element
+from .numerics import extent, has_wrappers, is_pretending, tensors_in, touches_no_element
 
 
 def seconds() -> float:
@@ -24,6 +24,8 @@ class Costs(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_pretending():
+            return operator(*args, **(kwargs or {}))
         if has_wrappers(types):
             return NotImplemented
         result = operator(*args, **kwargs)

@@ -9,7 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from .control import driver
-from .numerics import extent, has_wrappers, tensors_in, touches_no_element, written_by
+from .numerics import (
+    extent,
+    has_wrappers,
+    is_pretending,
+    tensors_in,
+    touches_no_element,
+    written_by,
+)
 
 _SMALLEST = 8 << 20
 
@@ -25,6 +32,8 @@ class HollowHost(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if is_pretending():
+            return operator(*args, **(kwargs or {}))
         if has_wrappers(types) or any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         inputs = tensors_in((args, kwargs))

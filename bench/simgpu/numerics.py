@@ -70,6 +70,11 @@ def has_wrappers(types: Sequence[Any]) -> bool:
     )
 
 
+def is_pretending() -> bool:
+    """Whether shapes are being worked out with fake tensors, as DTensor does for each operator."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 

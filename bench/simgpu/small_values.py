@@ -18,6 +18,7 @@ from torch.utils._pytree import tree_map_only
 from .numerics import (
     RealNumerics,
     has_wrappers,
+    is_pretending,
     on_host,
     tensors_in,
     touches_no_element,
@@ -66,6 +67,8 @@ class SmallValues(RealNumerics):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
+        if is_pretending():
+            return operator(*args, **(kwargs or {}))
         if has_wrappers(types):
             return NotImplemented
         kwargs = kwargs or {}

@@ -30,7 +30,9 @@ class Recorder(TorchDispatchMode):
         if touches_no_element(operator):
             return result
         used = {}
-        for tensor in tensors_in((args, kwargs, result)):
+        # A lookup needs only some rows of its table.
+        needed = args[1:] if operator is torch.ops.aten.embedding.default else args
+        for tensor in tensors_in((needed, kwargs, result)):
             if tensor.is_cuda and tensor.layout == torch.strided:
                 storage = tensor.untyped_storage()
                 used[storage._cdata] = storage.nbytes()

@@ -21,10 +21,22 @@ from rich.text import Text
 import simgpu
 from has_gpu import gpu_name
 
-from . import allocators, context, jobs, offload, patterns, placement, report, tables, traces
+from . import (
+    allocators,
+    context,
+    jobs,
+    offload,
+    paging,
+    patterns,
+    placement,
+    report,
+    tables,
+    traces,
+)
 from .children import ChildError
 
-_WORK = [*jobs.JOBS, "crowded", *patterns.PATTERNS, "offload", "context"]
+_WHOLE_JOBS = ["offload", "context", "paging"]
+_WORK = [*jobs.JOBS, "crowded", *patterns.PATTERNS, *_WHOLE_JOBS]
 _TIMED = ("llama", "crowded")
 Task = tuple[str, Callable[[], object]]
 
@@ -38,6 +50,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--allocator", type=str.lower, choices=names, metavar="NAME", help=", ".join(names))
     add("--plugin", metavar="LIB:ALLOC:FREE", help="functions as CUDAPluggableAllocator takes them")
     add("--shape", choices=["3b", "8b"], help="for the longest context; default: 3b")
+    add("--job", choices=paging.JOBS, help="for paging; default: all")
     parser.add_argument("--device", type=int, help="whose part of a trace; default: the fullest")
     parser.add_argument("--card", type=str.lower, choices=simgpu.CARDS, help="simulate this one")
     parser.add_argument("--steps", type=int, choices=range(2, 1001), default=40, metavar="N")
@@ -129,7 +142,7 @@ def _tasks(
         timed = not isinstance(source, str) or source in _TIMED
         return placement.measure(allocator, trace, card, options.threads, timed)
 
-    for source in [*options.trace, *(each for each in options.work if each not in _WORK[-2:])]:
+    for source in [*options.trace, *(each for each in options.work if each not in _WHOLE_JOBS)]:
         name = getattr(source, "name", source)
         work = {
             "name": name,
@@ -152,6 +165,11 @@ def _tasks(
                 f"context: {name}",
                 functools.partial(_store, found, name, context.measure, name, shape),
             )
+    for name in (options.job or paging.JOBS) if "paging" in options.work else []:
+        found = results["paging"].setdefault(name, {})
+        for how in paging.WAYS:
+            paged = (paging.measure, name, how, card)
+            yield f"{name}: {how}", functools.partial(_store, found, how, *paged)
 
 
 def _show(console: Console, table: tables.Table) -> None:
@@ -177,6 +195,7 @@ def main(arguments: list[str]) -> int:
         "work": [],
         "offload": {},
         "context": {},
+        "paging": {},
     }
     tasks = list(_tasks(options, card, results))
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -205,6 +224,6 @@ def main(arguments: list[str]) -> int:
             _show(console, table)
     print(f"The report is in {options.html}", file=sys.stderr)
     groups = [*(work["allocators"] for work in results["work"]), results["offload"]]
-    groups += results["context"].values()
+    groups += [*results["context"].values(), *results["paging"].values()]
     measured = any("error" not in found for group in groups for found in group.values())
     return status or int(not measured)

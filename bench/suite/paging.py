@@ -12,11 +12,13 @@ from . import children
 from .allocators import OURS
 
 GIB = 2**30
+_FSDP, _DEVICE_MAP = "FSDP2's CPUOffloadPolicy", "accelerate's device_map"
+# The title and the peer.
 JOBS = {
-    "lora": "Qwen2.5-14B, LoRA",
-    "full": "Llama 3.2 3B, fp32 AdamW",
-    "decode": "Llama 3.1 8B, decoding",
-    "cache": "Llama 3.1 8B, large KV cache",
+    "lora": ("Qwen2.5-14B, LoRA", _FSDP),
+    "full": ("Llama 3.2 3B, fp32 AdamW", _FSDP),
+    "decode": ("Llama 3.1 8B, decoding", _DEVICE_MAP),
+    "cache": ("Llama 3.1 8B, 256 sequences with a KV cache of 10 GiB", _DEVICE_MAP),
 }
 WAYS = ("large enough", "offload:all", "peer")
 # The first two steps are for learning the period. The last is recorded only to foresee the others.

@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-_MIB = 2**20
+from . import paging
+
+_MIB, _GIB = 2**20, 2**30
 
 
 @dataclass
@@ -92,6 +94,29 @@ def _offload_table(ways: dict[str, Any], sources: dict[str, str]) -> Table:
     )
 
 
+def _paging_table(name: str, ways: dict[str, Any], sources: dict[str, str]) -> Table:
+    roomy, ours = ways.get("large enough", {}), ways.get("offload:all", {})
+    live, plain = roomy.get("peak_allocated"), roomy.get("step_seconds")
+    title, peer = paging.JOBS[name]
+    return Table(
+        f"Too large for {_cell(ours.get('gpu'), scale=_GIB)} GiB: {title}",
+        f"Peak live {_cell(live, '.2f', _GIB)} GiB. Means over steps or tokens 3 to 6. The peer is "
+        f"{peer}. Traffic: {sources['memory']}. Step: {sources['step_time']}.",
+        ["Way", "In, GiB", "Belady's, GiB", "Out, GiB", "Step, s", "Step / large enough"],
+        _rows(
+            ways,
+            lambda found: [
+                *(
+                    _cell(found.get(key), ".2f", _GIB)
+                    for key in ("bytes_in", "least_in", "bytes_out")
+                ),
+                _cell(found["step_seconds"], ".3f"),
+                _cell(plain and found["step_seconds"] / plain, ".3f"),
+            ],
+        ),
+    )
+
+
 def tables_of(work: dict[str, Any], results: dict[str, Any]) -> Iterator[Table]:
     yield _memory_table(work, results["sources"])
     if any("host_ns" in found for found in work["allocators"].values()):
@@ -101,6 +126,8 @@ def tables_of(work: dict[str, Any], results: dict[str, Any]) -> Iterator[Table]:
 def job_tables(results: dict[str, Any]) -> Iterator[Table]:
     if results["offload"]:
         yield _offload_table(results["offload"], results["sources"])
+    for name, ways in results.get("paging", {}).items():
+        yield _paging_table(name, ways, results["sources"])
     for shape, set_ups in results["context"].items():
         yield Table(
             f"Longest context in 24 GiB, Llama {shape.upper()}",

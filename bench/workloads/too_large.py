@@ -32,7 +32,7 @@ JOBS = {
     "lora": Job("qwen-14b", 24, 2048, trains="lora"),
     "full": Job("3b", 24, 1024, trains="all"),
     "decode": Job("8b", 12, 128, peer_weights=11.5),
-    "cache": Job("8b", 24, 320, batch=256, peer_weights=4),
+    "cache": Job("8b", 24, 320, batch=256, peer_weights=2),
 }
 
 
@@ -79,11 +79,16 @@ def _dispatch(model: Any, weights: float) -> Any:
 def build(job: Job, peer: bool = False, layers: int | None = None) -> Any:
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float32 if job.trains == "all" else torch.float16)
-    with torch.device("cpu" if peer else "cuda"):
-        model: Any = transformers.AutoModelForCausalLM.from_config(
-            _config(job.shape, layers), torch_dtype=torch.get_default_dtype()
+    with torch.device("meta" if peer else "cuda"):
+        config = _config(job.shape, layers)
+        is_qwen = isinstance(config, transformers.Qwen2Config)
+        model: Any = (transformers.Qwen2ForCausalLM if is_qwen else transformers.LlamaForCausalLM)(
+            config
         )
     torch.set_default_dtype(torch.float32)
+    if peer:
+        # Only its time is wanted, and random numbers would take minutes on the host.
+        model.to_empty(device="cpu").tie_weights()
     if not job.trains:
         return _dispatch(model.eval(), job.peer_weights) if peer else model.eval()
     blocks = model.model.layers

@@ -4,31 +4,34 @@
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
 
-/* Asking the owner for as much makes room as any request does, or gives the usual error. */
-static bool make_room(const pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+/* When nothing more can go, asking the owner for as much gives the usual error. */
+static pageweave_status make_room(const pageweave_buffer *buffer, CUstream stream, unsigned flags) {
     const pageweave_owner *owner = &buffer->manager->owner;
     int ordinal = buffer->manager->context->ordinal;
-    size_t size = buffer->entry.size + 2 * pw_device_peek(ordinal)->page_size;
+    size_t size = buffer->entry.size, largest = 0, freed = 0;
+    PW_TRY(pageweave_largest_block(ordinal, &largest));
+    PW_TRY(pw_relieve_shortage(
+        ordinal, pw_excess(size, largest) + pw_device_peek(ordinal)->page_size, &freed));
+    if (freed)
+        return PAGEWEAVE_OK;
     void *memory = owner->allocate(size, ordinal, stream, flags & PAGEWEAVE_PERMANENT_STREAM);
     if (memory)
         owner->free(memory);
-    return memory;
+    return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+                   "CUDA out of memory. There is no room to bring %s back to its address",
+                   PW_SIZE(size));
 }
 
 static pageweave_status restore_if_vacant(pageweave_buffer *buffer, CUstream stream,
                                           unsigned flags) {
-    /* Another thread may take the room first. */
-    enum { ATTEMPTS = 16 };
-    for (int attempt = 1;; attempt++) {
+    for (;;) {
         pw_lease(buffer);
         bool vacant = buffer->entry.kind == PW_ESCAPED && buffer->entry.state == PW_EVICTED;
         pageweave_status status = vacant ? pw_escaped_restore(buffer) : PAGEWEAVE_OK;
         pw_return(buffer);
         if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
             return status;
-        if (attempt == ATTEMPTS || !make_room(buffer, stream, flags))
-            return PW_FAIL(status, "no room to bring %s back to the card",
-                           PW_SIZE(buffer->entry.size));
+        PW_TRY(make_room(buffer, stream, flags));
     }
 }
 

@@ -1,5 +1,6 @@
 #include "offload/residency/escape.h"
 
+#include "allocator/device.h"
 #include "allocator/vacancy.h"
 
 static void *address_of(const pageweave_buffer *buffer, bool only_if_idle) {
@@ -16,7 +17,8 @@ static pw_stretch movable_part(const pageweave_buffer *buffer, const void *addre
 void pw_escape(pageweave_buffer *buffer) {
     pageweave_manager *manager = buffer->manager;
     size_t movable = movable_part(buffer, address_of(buffer, false)).size;
-    buffer->stuck = buffer->entry.size - movable;
+    size_t page_size = pw_device_peek(manager->context->ordinal)->page_size;
+    buffer->stuck = pw_round_up(buffer->entry.size - movable, page_size);
     manager->stuck += buffer->stuck;
     pw_lock(&manager->lock);
     pw_queues_escape(&manager->queues, &buffer->entry);
@@ -63,12 +65,12 @@ pageweave_status pw_escaped_evict(pageweave_buffer *buffer) {
 
 pageweave_status pw_escaped_restore(pageweave_buffer *buffer) {
     const void *address = address_of(buffer, false);
+    void *start = (void *)movable_part(buffer, address).start;
     CUstream anchor = buffer->users.anchor;
     /* A kernel that was given the stale address has to fault before there are pages again. */
     PW_TRY(pw_context_synchronize(buffer->manager->context));
     PW_TRY(pw_block_refill(address));
-    pageweave_status status =
-        pw_host_copy_restore(buffer->copy, (void *)movable_part(buffer, address).start, anchor);
+    pageweave_status status = pw_host_copy_restore(buffer->copy, start, anchor);
     if (status == PAGEWEAVE_OK)
         status = pw_host_copy_join(buffer->copy, anchor);
     if (status == PAGEWEAVE_OK)

@@ -65,7 +65,7 @@ void pw_lease(pageweave_buffer *buffer) {
     pw_lock(&manager->lock);
     while (buffer->entry.leased)
         pw_await(&manager->returned, &manager->lock);
-    pw_queues_lease(&buffer->entry);
+    pw_queues_lease(&manager->queues, &buffer->entry);
     pw_unlock(&manager->lock);
 }
 
@@ -75,7 +75,7 @@ pageweave_buffer *pw_lease_by_serial(pageweave_manager *manager, uint64_t serial
     while ((entry = pw_queues_find(&manager->queues, serial)) && entry->leased)
         pw_await(&manager->returned, &manager->lock);
     if (entry)
-        pw_queues_lease(entry);
+        pw_queues_lease(&manager->queues, entry);
     pw_unlock(&manager->lock);
     return (pageweave_buffer *)entry;
 }
@@ -133,7 +133,7 @@ static void notice_ended_write_backs(pw_queues *queues) {
         pageweave_buffer *oldest =
             (pageweave_buffer *)pw_tree_first(queues->ready[kind][PW_WRITING]);
         if (oldest && pw_host_copy_has_ended(oldest->copy)) {
-            pw_queues_lease(&oldest->entry);
+            pw_queues_lease(queues, &oldest->entry);
             pw_queues_move(queues, &oldest->entry, PW_CLEAN);
             pw_queues_return(queues, &oldest->entry);
         }
@@ -157,6 +157,12 @@ static pw_action next_in_shortage(pw_queues *queues, size_t capacity) {
     return action;
 }
 
+/* What other threads are working on may be about to go, or to become free to. */
+static bool is_hopeless_for_now(const pageweave_manager *manager) {
+    return shortage.manager == manager && manager->owner.wake && manager->queues.leases &&
+           manager->queues.freed_bytes == shortage.freed_before;
+}
+
 pw_action pw_manager_next_action(pageweave_manager *manager) {
     pw_queues *queues = &manager->queues;
     pw_lock(&manager->lock);
@@ -166,8 +172,12 @@ pw_action pw_manager_next_action(pageweave_manager *manager) {
     pw_action action = shortage.manager == manager
                            ? next_in_shortage(queues, manager->forecast.capacity)
                            : decide(queues, pw_forecast_room(&manager->forecast, queues->round));
+    while (!action.kind && is_hopeless_for_now(manager)) {
+        pw_await(&manager->returned, &manager->lock);
+        action = next_in_shortage(queues, manager->forecast.capacity);
+    }
     if (action.kind) {
-        pw_queues_lease(action.entry);
+        pw_queues_lease(queues, action.entry);
         if (action.kind == PW_PREFETCH)
             queues->prefetch_paused = queues->round;
         else

@@ -19,7 +19,7 @@ struct pageweave_buffer {
     pw_host_copy *copy; /* unless it is dirty */
     pw_users users;
     pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
-    size_t stuck;      /* of an escaped buffer: the bytes that it can never give back */
+    size_t stuck;      /* of an escaped buffer: about what it keeps of the card for good */
     bool let_go;       /* it was evicted while in use, so the data may still be on the device */
 };
 

@@ -89,20 +89,23 @@ pw_entry *pw_queues_find(const pw_queues *queues, uint64_t serial) {
     return node && node->key == serial ? PW_RECORD_OF(node, pw_entry, known) : NULL;
 }
 
-void pw_queues_lease(pw_entry *entry) {
+void pw_queues_lease(pw_queues *queues, pw_entry *entry) {
     PW_CHECK(!entry->leased);
     dequeue(entry);
     entry->leased = true;
+    queues->leases++;
 }
 
 void pw_queues_return(pw_queues *queues, pw_entry *entry) {
     entry->leased = false;
+    queues->leases--;
     enqueue(queues, entry);
 }
 
 void pw_queues_remove(pw_queues *queues, pw_entry *entry) {
     count_out(queues, entry);
     pw_tree_remove(&queues->known, &entry->known);
+    queues->leases--;
     pw_history_death(&queues->history, entry->last_use);
 }
 

@@ -65,7 +65,8 @@ typedef struct {
     uint64_t last_miss;       /* the round of the last acquisition, if that was not prefetched */
     uint64_t stale_before;    /* prefetches from earlier rounds guessed wrong */
     uint64_t prefetch_paused; /* the round in which a prefetch was offered and is not yet made */
-    size_t freed_bytes;       /* by evictions, ever */
+    size_t leases;
+    size_t freed_bytes; /* by evictions, ever */
 
     pw_history history; /* with no log, unless the manager pages */
     /* When something comes between two steps, all that was predicted before it comes late alike.
@@ -86,7 +87,7 @@ void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size);
 pw_entry *pw_queues_find(const pw_queues *queues, uint64_t serial);
 
 /* A leased buffer is in no queue. */
-void pw_queues_lease(pw_entry *entry);
+void pw_queues_lease(pw_queues *queues, pw_entry *entry);
 void pw_queues_return(pw_queues *queues, pw_entry *entry);
 
 /* These need the buffer leased. */

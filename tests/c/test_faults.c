@@ -1,6 +1,7 @@
 /* Fails each driver call of a scenario in turn, once and from then on; and so each host call. */
 #include <sys/wait.h>
 
+#include "tests/c/paged.h"
 #include "tests/c/storage.h"
 
 enum { KEPT = 4, TENSORS = 5, HOST_FAULT = 0, NO_FAULT_FIRED = 77 };
@@ -123,6 +124,33 @@ static void copy_without_a_manager(void) {
     OK(pageweave_release(block));
 }
 
+static void page(void) {
+    if (!succeeds(open_pager()))
+        return;
+    for (size_t i = 0; i < 3; i++)
+        succeeds(make_paged(&pageds[i], 1536 * KIB, NULL));
+    for (size_t i = 0; i < 7; i++)
+        if (pageds[i % 3].size)
+            succeeds(use_paged(&pageds[i % 3], 1, NULL, i % 3 ? 0 : PAGEWEAVE_WRITES));
+}
+
+/* One lies in a stitched mapping, and the other is evicted before it escapes. */
+static void page_escaped(void) {
+    void *hole = try_block(2 * MIB, 0, NULL);
+    kept[0] = try_block(4 * MIB, 0, NULL);
+    OK(pageweave_release(hole));
+    if (!succeeds(open_pager()))
+        return;
+    for (size_t i = 0; i < 2; i++)
+        succeeds(make_paged(&pageds[i], 3 * MIB, NULL));
+    for (size_t i = 0; i < 4; i++) {
+        if (pageds[i % 2].size)
+            succeeds(use_paged(&pageds[i % 2], 1, NULL, PAGEWEAVE_ESCAPES));
+        if (i < 3)
+            OK(pageweave_release(try_block(8 * MIB, 0, NULL)));
+    }
+}
+
 static const scenario scenarios[] = {
     {"memory:40M,data:sparse", "", grow_stitch_borrow_wait_and_trim},
     {"memory:40M,data:sparse,alias:refused", "", grow_stitch_borrow_wait_and_trim},
@@ -134,6 +162,8 @@ static const scenario scenarios[] = {
     {"memory:4M", "pinned_limit:2M,headroom:0", spill},
     {"memory:4M", "headroom:0", spill_on_two_streams},
     {"memory:8M", "pinned_limit:2M", copy_without_a_manager},
+    {"memory:4M", "offload:all,headroom:0", page},
+    {"memory:12M", "offload:all,headroom:0", page_escaped},
 };
 
 static void check_and_free_everything(void) {
@@ -148,6 +178,15 @@ static void check_and_free_everything(void) {
         if (each->buffer && acquire(each, NULL) != PAGEWEAVE_OK)
             CONTAINS(pageweave_last_error(), "did not finish");
         discard(each);
+    }
+    /* Resident ones first, since a fault may have wired them. */
+    for (int away = 0; away < 2; away++) {
+        for (paged *each = pageds; each < pageds + MOST_PAGED; each++) {
+            if (!each->size || (!each->words && !away))
+                continue;
+            OK(use_paged(each, 1, NULL, 0));
+            discard_paged(each);
+        }
     }
     OK(pageweave_release(allocate(4 * MIB, NULL)));
     /* An event that could not be recorded is recorded by the first call. */

@@ -301,7 +301,7 @@ static void evict_what_is_dirty(void *unused) {
     pw_entry entry;
     (void)unused;
     pw_queues_add(&queues, &entry, MIB);
-    pw_queues_lease(&entry);
+    pw_queues_lease(&queues, &entry);
     pw_queues_move(&queues, &entry, PW_EVICTED);
 }
 
@@ -322,13 +322,13 @@ TEST(the_policy_alone_moves_what_beladys_rule_does) {
     for (size_t i = 0; i < CHAIN; i++) {
         while (resident == FITTING) {
             pw_action action = pw_policy(&queues, (pw_room){.shortage = MIB});
-            pw_queues_lease(action.entry);
+            pw_queues_lease(&queues, action.entry);
             pw_queues_move(&queues, action.entry, action.entry->state + 1);
             pw_queues_return(&queues, action.entry);
             resident -= action.entry->state == PW_EVICTED;
         }
         pw_queues_add(&queues, &chain[i], MIB);
-        pw_queues_lease(&chain[i]);
+        pw_queues_lease(&queues, &chain[i]);
         pw_queues_save(&queues, &chain[i], PAGEWEAVE_MOVE_WHEN_NEEDED, i);
         pw_queues_return(&queues, &chain[i]);
         resident++;

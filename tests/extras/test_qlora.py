@@ -4,7 +4,8 @@ import torch
 
 import pageweave
 import small_llama
-from harness import OURS, in_child
+from harness import MIB, OURS, in_child
+from paging import ALL, LIMIT, traffic
 
 
 @in_child(conf=f"{OURS},offload:checkpoints", card="card:t4,devices:2", fresh=True)
@@ -27,3 +28,31 @@ def test_a_quantised_model_split_over_two_cards_trains(tmp_path):
     assert {weight.grad.device.index for weight in trained} == {0, 1}
     assert torch.cuda.memory_allocated(1) > 0
     assert pageweave.stats()["offload"]["bytes_to_device"] > 0
+
+
+@in_child(conf=ALL, card="card:t4", fresh=True)
+def test_4_bit_weights_are_not_written_back_and_8_bit_state_is_paged():
+    import bitsandbytes as bnb
+
+    def steps(run):
+        for _ in range(3):
+            with traffic() as bytes_moved:
+                run()
+        return bytes_moved
+
+    layers = torch.nn.Sequential(
+        *(bnb.nn.Linear4bit(1024, 1024, False, torch.float16).cuda() for _ in range(96))
+    )
+    rows = torch.ones(8, 1024, dtype=torch.float16, device="cuda", requires_grad=True)
+    for run in (lambda: layers(rows).sum().backward(), lambda: layers(rows[None, :1].detach())):
+        fetched, written = steps(run)
+        assert fetched > LIMIT and written < 4 * MIB
+    layers = None
+
+    weights = [torch.ones(512, 512, device="cuda", requires_grad=True) for _ in range(24)]
+    for each in weights:
+        each.grad = torch.ones_like(each)
+    fetched, written = steps(bnb.optim.AdamW8bit(weights).step)
+    assert LIMIT < fetched <= 60 * MIB and written > LIMIT
+    # None of their addresses has escaped, which would take a wait for the GPU at each eviction.
+    assert pageweave.stats()["devices"][0]["unmap_calls"] < 100

@@ -151,17 +151,26 @@ def whole_model():
     assert expected.any()
     assert moved() == 0
     assert torch.equal(model_gradients(unsloth, "unsloth"), expected)
-    return moved()
+    return expected, moved()
+
+
+def paged_model():
+    unsloth, _ = import_unsloth()
+    interpret_kernels()
+    return model_gradients(unsloth, "unsloth"), moved()
 
 
 def test_every_route_is_exact_and_pins_nothing_of_its_own(tmp_path):
     call(every_route, card="pinned:64M", cwd=tmp_path, **SETTINGS)
 
 
-def test_an_unchanged_script_gets_the_engine(tmp_path):
-    bytes_moved, said = call(whole_model, card="pinned:64M", cwd=tmp_path, **SETTINGS)
+def test_an_unchanged_script_gets_the_engine_and_may_outgrow_the_gpu(tmp_path):
+    (expected, bytes_moved), said = call(whole_model, card="pinned:64M", cwd=tmp_path, **SETTINGS)
     assert bytes_moved >= 2 * 64 * 512 * 2
     assert not said
+    tight = f"{OURS},offload:all,poison:on,device_limit:6M"
+    (found, bytes_moved), _ = call(paged_model, conf=tight, cwd=tmp_path, **SETTINGS)
+    assert torch.equal(found, expected) and bytes_moved > 6 * MIB
 
 
 def patched_in_mid_run():

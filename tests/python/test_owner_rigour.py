@@ -3,6 +3,7 @@
 One build serves both, since PyTorch's headers take so long: a variable chooses the fault.
 """
 
+import importlib
 import os
 import shutil
 import subprocess
@@ -42,6 +43,18 @@ FAULTS = {
         "true",
         "a_stream_is_destroyed_before_the_graph",
     ),
+    "a pointer that is taken in a launch counts as a read": (
+        "paging/holds.cpp",
+        "held && held->use == Use::READ_RAW",
+        "true",
+        "a_launch_holds_its_tensors_and_writes_back_only_what_it_may_change",
+    ),
+    "a pointer that is taken outside any frame does not escape": (
+        "paging/holds.cpp",
+        "trust == Trust::NONE",
+        "false",
+        "an_address_taken_before_the_first_shortage_stays_the_tensors",
+    ),
 }
 
 
@@ -68,11 +81,15 @@ def run_with(owner, names):
     _adapter.obtain = lambda target, unit: owner if unit == "offload" else obtain(target, unit)
     import simgpu
     import test_owner
+    import test_paging
 
-    pageweave.install(**test_owner.AUTO)
+    pages = names[0] in test_paging.cases.functions
+    paging = {"offload": "all", "device_limit": test_paging.LIMIT, "pinned_limit": "32M"}
+    pageweave.install(**(paging if pages else test_owner.AUTO))
+    functions = (test_paging if pages else test_owner).cases.functions
     assert str(owner) in Path("/proc/self/maps").read_text()
     with simgpu.numerics_if(True):
-        outcomes = run_cases([test_owner.cases.functions[name] for name in names])
+        outcomes = run_cases([functions[name] for name in names])
     assert not simgpu.hazard(), simgpu.hazard()
     assert not any(outcomes.values()), outcomes
 
@@ -94,10 +111,9 @@ def run_sanitized(owner, fault, names):
     )
 
 
-def test_the_sanitizers_find_nothing(built):
-    import test_owner
-
-    run_sanitized(built, 0, test_owner.cases.names())
+@pytest.mark.parametrize("module", ["test_owner", "test_paging"])
+def test_the_sanitizers_find_nothing(built, module):
+    run_sanitized(built, 0, importlib.import_module(module).cases.names())
 
 
 @pytest.mark.parametrize("fault", FAULTS)

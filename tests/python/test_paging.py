@@ -4,6 +4,7 @@ import ctypes
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -78,6 +79,19 @@ def a_kept_address_works_while_anything_else_can_go():
     for each in others * 12:
         each.add_(1)
     assert torch.equal(read_raw(address, 4 * MIB), noise(4 * MIB))
+
+
+@cases.add
+def a_read_that_cannot_be_seen_finds_no_memory():
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
+    const_data_ptr = library["_ZNK2at10TensorBase14const_data_ptrIfLi0EEEPKT_v"]
+    const_data_ptr.restype = ctypes.c_size_t
+    away, resident = evicted(), noise(MIB).cuda()
+    maps = [line.replace("-", " ", 1).split() for line in Path("/proc/self/maps").open()]
+    addresses = {const_data_ptr(ctypes.byref(ctypes.c_size_t(t._cdata))) for t in (away, resident)}
+    assert len(addresses) == 2
+    for address in addresses:
+        assert [m[2] for m in maps if int(m[0], 16) <= address < int(m[1], 16)] == ["---p"]
 
 
 @cases.add
@@ -188,6 +202,15 @@ def lists_larger_than_the_gpu_are_split():
     torch.testing.assert_close(compute("cuda"), compute("cpu"), rtol=1e-4 * REAL_GPU, atol=0)
 
 
+def scripted_sum(first: list[torch.Tensor]):
+    return torch._foreach_add(first, first)
+
+
+@cases.add
+def torchscript_still_knows_the_list_operators():
+    assert "aten::_foreach_add" in str(torch.jit.script(scripted_sum).graph)
+
+
 @cases.add
 def an_optimizers_state_crosses_the_link_once_a_step():
     weights = [noise(MIB // 2, n).cuda().requires_grad_() for n in range(48)]
@@ -262,6 +285,15 @@ def random_program(seed, device, steps=120):
 
 
 @cases.add
+def the_profiler_still_sees_every_operator():
+    tensor = evicted()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        doubled = tensor.view(-1) * 2
+    assert {"aten::view", "aten::mul"} <= {event.name for event in profile.events()}
+    assert torch.equal(doubled.cpu(), noise(4 * MIB) * 2)
+
+
+@cases.add
 def random_programs_equal_the_cpus():
     with traffic() as bytes_moved:
         for seed in range(6):
@@ -323,6 +355,50 @@ def test_a_job_that_fits_copies_nothing_and_keeps_its_addresses():
         weight.sin().exp().sum().backward()
         optimizer.step()
     assert moved() == (0, 0) and weight.data_ptr() == address
+
+
+@pytest.mark.card
+@in_child(conf=ALL, card="card:t4")
+def test_compiled_code_pages_and_lets_no_address_escape():
+    layers = torch.nn.Sequential(*(torch.nn.Linear(512, 512, bias=False) for _ in range(48))).cuda()
+    compiled, rows = torch.compile(layers), torch.ones(64, 512, device="cuda")
+    with torch.no_grad():
+        for _ in range(4):
+            with traffic() as bytes_moved:
+                compiled(rows)
+    assert bytes_moved[0] > LIMIT > 4 * bytes_moved[1]
+
+    @torch.compile(backend="aot_eager", fullgraph=True)
+    def doubled(tensors):
+        return torch._foreach_mul(tensors, 2)
+
+    assert [each.shape for each in doubled([rows, rows[0]])] == [(64, 512), (512,)]
+
+
+@pytest.mark.card_only
+@in_child(conf=ALL)
+def test_triton_kernels_give_the_same_results():
+    step = torch.compile(lambda total, each: total.sin() + each * 2)
+    tensors, totals = [noise(2 * MIB, seed).cuda() for seed in range(24)], []
+    for pressure in (squeeze, lambda: None):
+        totals.append(torch.zeros_like(tensors[0]))
+        for each in tensors:
+            pressure()
+            totals[-1] = step(totals[-1], each)
+    assert torch.equal(*totals)
+    assert totals[0].isfinite().all()
+
+
+@pytest.mark.card
+@in_child(conf=ALL, card="data:real")
+def test_a_tensor_that_is_sent_to_another_process_stays():
+    from torch.multiprocessing.reductions import reduce_tensor
+
+    tensor = evicted()
+    reduce_tensor(tensor)
+    squeeze()
+    assert torch.cuda.memory_allocated() >= 4 * MIB
+    assert torch.equal(tensor.cpu(), noise(4 * MIB))
 
 
 @pytest.mark.two_cards

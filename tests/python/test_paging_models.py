@@ -13,7 +13,7 @@ import torch
 
 import pageweave
 import small_llama
-from harness import NATIVE, REAL_GPU, call
+from harness import NATIVE, REAL_GPU, TORCH, call
 from paging import ALL, LIMIT, is_paging, moved
 
 pytestmark = pytest.mark.card
@@ -90,7 +90,8 @@ def foreach_adamw_with_clipping_and_a_scaler():
 @case
 def fused_adamw_with_tied_weights():
     model = llama(tied=True).cuda()
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    # Before 2.4 it has no twin on the CPU.
+    optimizer = torch.optim.AdamW(model.parameters(), fused=REAL_GPU or TORCH >= (2, 4))
     for step in range(2):
         loss_on(model, step).backward()
         optimizer.step()

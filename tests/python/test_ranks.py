@@ -11,6 +11,7 @@ from torch import nn
 import pageweave
 import simgpu
 from harness import NATIVE, OURS, REAL_GPU, python
+from paging import ALL
 
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2")
 ACCELERATE = (
@@ -35,6 +36,19 @@ def trained_weights(wrap):
     return [*losses, sum(weight.double().abs().sum().item() for weight in net.parameters())]
 
 
+def large_weights():
+    torch.manual_seed(0)
+    net = nn.Sequential(*(nn.Linear(512, 512) for _ in range(48))).cuda()
+    net = nn.parallel.DistributedDataParallel(net, bucket_cap_mb=2)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1, foreach=True)
+    for step in range(3):
+        torch.manual_seed(step + 10 * torch.distributed.get_rank())
+        net(torch.randn(4, 512).cuda()).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return [weight.double().abs().sum().item() for weight in net.parameters()]
+
+
 def sharded(net):
     from torch.distributed.fsdp import FullyShardedDataParallel
 
@@ -51,6 +65,8 @@ def run_rank():
             before = pageweave.stats()["offload"]["bytes_to_host"]
             results[name] = trained_weights(wrap)
             results[f"{name} spilled"] = pageweave.stats()["offload"]["bytes_to_host"] > before
+        if os.environ["LARGE_WEIGHTS"] == "True":
+            results["large"] = large_weights()
     stats = pageweave.stats()
     results["cards"] = list(stats["devices"])
     results["limits"] = [stats["host"]["pinned_limit"], stats["offload"]["host_limit"]]
@@ -60,7 +76,8 @@ def run_rank():
 
 
 def launch(launcher, conf, folder):
-    python(*launcher, __file__, conf=conf, card="card:p40,devices:2", numerics=True, cwd=folder)
+    settings = {"card": "card:p40,devices:2", "numerics": True, "LARGE_WEIGHTS": conf != TIGHT}
+    python(*launcher, __file__, conf=conf, cwd=folder, **settings)
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
@@ -87,6 +104,12 @@ def test_ddp_and_fsdp_train_to_the_same_bits_on_cards_that_are_too_small(
         # Half of what one process would take.
         assert 0 < results["limits"][0] <= ram / 4
         assert 0 < results["limits"][1] <= ram / 3
+
+
+@pytest.mark.two_cards
+def test_ddp_trains_weights_of_twice_the_gpus_size(expected, tmp_path):
+    for rank, results in enumerate(launch(TORCHRUN, ALL, tmp_path)):
+        assert all(results[name] == expected[rank][name] for name in ("ddp", "fsdp", "large"))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@
 
 namespace pageweave {
 
-/* These read and write the pointer that PyTorch's kernels see, with no report and in one store. */
+/* The pointer that PyTorch's kernels see, with no report. */
 inline c10::DataPtr &pointer_of(c10::StorageImpl &storage) {
 #if TORCH_MINOR >= 7
     return storage._mutable_data_ptr_no_checks();
@@ -22,8 +22,10 @@ inline c10::DataPtr &pointer_of(c10::StorageImpl &storage) {
 #endif
 }
 
-inline void point_at(c10::DataPtr &data, void *address) {
-    __atomic_store_n(reinterpret_cast<void **>(&data), address, __ATOMIC_RELAXED);
+/* Does nothing if another thread has just given the storage other memory. */
+inline void repoint(c10::DataPtr &data, void *from, void *to) {
+    __atomic_compare_exchange_n(reinterpret_cast<void **>(&data), &from, to, false,
+                                __ATOMIC_RELAXED, __ATOMIC_RELAXED);
 }
 
 #if !HAS_MATERIALIZER_API
@@ -44,7 +46,7 @@ struct PointerWatch {
 
     static bool install() {
         c10::DataPtr trial(nullptr, c10::Device(c10::kCPU));
-        point_at(trial, &trial);
+        repoint(trial, nullptr, &trial);
 #if HAS_MATERIALIZER_API
         return trial.get() == &trial;
 #else
@@ -57,8 +59,8 @@ struct PointerWatch {
 #endif
     }
 
-    /* The watcher takes over the memory. */
-    static void begin(c10::StorageImpl &storage, void *watcher) {
+    /* The watcher takes over the memory. Returns the context that the pointer has from now on. */
+    static void *begin(c10::StorageImpl &storage, void *watcher) {
         c10::DataPtr &data = pointer_of(storage);
 #if HAS_MATERIALIZER_API
         c10::DataPtr watched(data.get(), watcher, on_death, data.device());
@@ -69,6 +71,7 @@ struct PointerWatch {
         data.release_context();
         storage.set_data_ptr_noswap(std::move(watched));
         renew(storage);
+        return data.get_context();
     }
 
     static void renew([[maybe_unused]] c10::StorageImpl &storage) {

@@ -158,7 +158,7 @@ Paged *Paged::of(c10::StorageImpl &storage) { return of(pointer_of(storage)); }
 Paged::Paged(c10::StorageImpl &storage)
     : storage_(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage)),
       size_(storage.nbytes()), device_(storage.device().index()),
-      memory_(pointer_of(storage).get()) {}
+      memory_(pointer_of(storage).get()), shown_(memory_) {}
 
 Paged *Paged::adopt(c10::StorageImpl &storage, bool escaped) {
     pageweave_block_info block;
@@ -177,12 +177,15 @@ Paged *Paged::adopt(c10::StorageImpl &storage, bool escaped) {
         return earlier;
     if (!device.awake)
         paged->among_dormant_ = device.dormant.insert(device.dormant.end(), paged.get());
-    Watch::begin(storage, paged.get());
+    Guard guard(paged->lock_);
+    paged->context_ = Watch::begin(storage, paged.get());
     return paged.release();
 }
 
 /* The memory can be moved to another storage, but only by taking its pointer. */
-bool Paged::is_attached() { return !dead_ && of(*storage_._unsafe_get_target()) == this; }
+bool Paged::is_attached() {
+    return !dead_ && pointer_of(*storage_._unsafe_get_target()).get_context() == context_;
+}
 
 void Paged::renew_watch() {
     Guard guard(lock_);
@@ -192,7 +195,8 @@ void Paged::renew_watch() {
 
 void Paged::show(void *address) {
     if (is_attached())
-        point_at(pointer_of(*storage_._unsafe_get_target()), address);
+        repoint(pointer_of(*storage_._unsafe_get_target()), std::exchange(shown_, address),
+                address);
 }
 
 void *Paged::identity() {

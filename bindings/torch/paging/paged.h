@@ -77,7 +77,7 @@ class Paged : public c10::intrusive_ptr_target {
 
     /* It is held across no call of the library's that could wait for another thread. */
     std::recursive_mutex lock_;
-    void *memory_, *placeholder_ = nullptr;
+    void *memory_, *shown_, *placeholder_ = nullptr, *context_ = nullptr;
     pageweave_buffer *buffer_ = nullptr;
     int holds_ = 0;
     unsigned exposure_ = 0;

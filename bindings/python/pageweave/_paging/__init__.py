@@ -3,7 +3,7 @@
 import functools
 
 from .._library import say
-from . import foreach, launches, owner, pointers
+from . import ddp, foreach, launches, owner, pointers
 
 
 @functools.cache
@@ -16,3 +16,4 @@ def start() -> None:
     pointers.watch()
     launches.watch()
     foreach.split_lists()
+    ddp.divide_start()

@@ -116,7 +116,9 @@ def _split_groups(group: Callable[..., Any]) -> Callable[..., Any]:
 def split_lists() -> None:
     for name in dir(torch):
         if name.startswith(_PREFIXES):
-            setattr(torch, name, _splitting(getattr(torch, name), name.endswith("_")))
+            split = _splitting(getattr(torch, name), name.endswith("_"))
+            torch.jit._builtins._register_builtin(split, f"aten::{name}")  # type: ignore[no-untyped-call]
+            setattr(torch, name, split)
     optimizer: Any = torch.optim.Optimizer
     grouping = _split_groups(optimizer._group_tensors_by_device_and_dtype)
     optimizer._group_tensors_by_device_and_dtype = staticmethod(grouping)

@@ -88,7 +88,7 @@ def _generated_kernel(tuner: Any, *args: Any, **_: Any) -> Iterable[tuple[Any, b
 def _watch_method(module: str, kind: str, method: str, declare: Declare | None = None) -> None:
     def patch() -> None:
         found = getattr(sys.modules[module], kind, None)
-        if found is not None:
+        if hasattr(found, method):
             setattr(found, method, launching(getattr(found, method), declare))
 
     after_import(module, patch)
@@ -96,6 +96,7 @@ def _watch_method(module: str, kind: str, method: str, declare: Declare | None =
 
 def watch() -> None:
     _watch_method("triton.runtime.jit", "JITFunction", "run")
+    _watch_method("triton.runtime.interpreter", "InterpretedFunction", "run")
     _watch_method("triton.backends.nvidia.driver", "CudaLauncher", "__call__")
     for module in (
         "torch._inductor.runtime.triton_heuristics",

@@ -26,6 +26,7 @@ _COMPARE_ONLY = frozenset(
         "huggingface_hub.serialization._torch",
         "peft.tuners.tuners_utils",
         "safetensors.torch",
+        "torch._dynamo.utils",
         "torch._inductor.utils",
         "torch._tensor",
         "torch.autograd.graph",

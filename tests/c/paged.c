@@ -1,0 +1,121 @@
+#include "tests/c/paged.h"
+
+paged pageds[MOST_PAGED];
+pageweave_manager *pager;
+static bool awake;
+
+static void *locate(void *storage, int only_if_idle) {
+    (void)only_if_idle;
+    return ((paged *)storage)->words;
+}
+
+static void *attach(void *storage, void *memory) {
+    void *before = ((paged *)storage)->words;
+    ((paged *)storage)->words = memory;
+    return before;
+}
+
+static void *detach(void *storage, int let_go) {
+    (void)let_go;
+    return attach(storage, NULL);
+}
+
+static int record_stream(void *storage, pageweave_stream stream, unsigned flags) {
+    (void)flags;
+    return pageweave_record_stream(((paged *)storage)->words, 0, stream) == PAGEWEAVE_OK;
+}
+
+static void *allocate_memory(size_t size, int device, pageweave_stream stream, unsigned flags) {
+    void *block = NULL;
+    pageweave_allocate(&block, size, device, stream, flags);
+    return block;
+}
+
+static void *reclaim(void *storage) {
+    (void)storage;
+    return NULL;
+}
+
+static void free_memory(void *memory) { OK(pageweave_release(memory)); }
+
+static pageweave_status open_buffer(paged *each, uint64_t site, CUstream stream) {
+    pageweave_status status = pageweave_buffer_open(&each->buffer, pager, each->size, each);
+    if (status == PAGEWEAVE_OK)
+        status = pageweave_buffer_access(each->buffer, site, stream,
+                                         PAGEWEAVE_PERMANENT_STREAM | each->exposure);
+    if (status == PAGEWEAVE_OK)
+        pageweave_buffer_leave(each->buffer);
+    return status;
+}
+
+static void wake(int device) {
+    (void)device;
+    awake = true;
+    for (paged *each = pageds; each < pageds + MOST_PAGED; each++)
+        if (each->words && !each->buffer)
+            open_buffer(each, 0, NULL);
+}
+
+pageweave_status open_pager(void) {
+    const pageweave_owner owner = {locate,  attach,      detach, record_stream, allocate_memory,
+                                   reclaim, free_memory, true,   wake};
+    return pageweave_manager_open(&pager, 0, &owner, sizeof owner);
+}
+
+static void run_kernel(paged *used, bool checks, bool writes, CUstream stream) {
+    static uint64_t last_mark;
+    uint64_t mark = writes ? ++last_mark << 32 : used->mark;
+    launch(used->words, used->size, writes, stream);
+    for (size_t i = 0; i < used->size / sizeof *used->words; i += 64) {
+        REQUIRE(!checks || used->words[i] == used->mark + i, "word %zu of buffer %td is wrong", i,
+                used - pageds);
+        used->words[i] = mark + i;
+    }
+    used->mark = mark;
+}
+
+void touch_paged(paged *used, bool writes, CUstream stream) {
+    run_kernel(used, true, writes, stream);
+}
+
+pageweave_status make_paged(paged *made, size_t size, CUstream stream) {
+    void *block = NULL;
+    pageweave_status status =
+        pageweave_allocate(&block, size, 0, stream, PAGEWEAVE_PERMANENT_STREAM);
+    if (status != PAGEWEAVE_OK)
+        return status;
+    *made = (paged){.words = block, .size = size};
+    run_kernel(made, false, true, stream);
+    pageweave_manager_begin_operator(pager, 1);
+    return awake ? open_buffer(made, 1, stream) : PAGEWEAVE_OK;
+}
+
+pageweave_status use_paged(paged *used, uint64_t site, CUstream stream, unsigned flags) {
+    bool writes = flags;
+    if (!used->buffer) {
+        used->exposure |= flags & ~PAGEWEAVE_WRITES;
+        touch_paged(used, writes, stream);
+        return PAGEWEAVE_OK;
+    }
+    pageweave_manager_begin_operator(pager, site);
+    pageweave_status status =
+        pageweave_buffer_access(used->buffer, site, stream, flags | PAGEWEAVE_PERMANENT_STREAM);
+    if (status != PAGEWEAVE_OK)
+        return status;
+    status = pageweave_manager_plan(pager, stream, PAGEWEAVE_PERMANENT_STREAM);
+    touch_paged(used, writes, stream);
+    pageweave_buffer_leave(used->buffer);
+    return status;
+}
+
+void discard_paged(paged *used) {
+    OK(pageweave_buffer_close(used->buffer));
+    OK(pageweave_release(used->words));
+    *used = (paged){0};
+}
+
+void squeeze(void) {
+    size_t available = 0, total = 0;
+    if (cuMemGetInfo(&available, &total) == CUDA_SUCCESS)
+        ck_assert_ptr_null(pageweave_malloc(total, 0, NULL));
+}

@@ -1,0 +1,33 @@
+/* Paged storages for tests, with a known word in every 512 bytes. */
+#pragma once
+
+#include "tests/c/support.h"
+
+enum { MOST_PAGED = 64 };
+
+typedef struct {
+    pageweave_buffer *buffer; /* NULL while dormant */
+    uint64_t *words;          /* NULL while evicted, unless the address has escaped */
+    size_t size;
+    uint64_t mark;
+    unsigned exposure; /* what it asks for as it wakes */
+} paged;
+
+extern paged pageds[MOST_PAGED];
+extern pageweave_manager *pager;
+
+pageweave_status open_pager(void);
+
+/* Allocates and fills one. It stays dormant if the card has never been short. */
+pageweave_status make_paged(paged *made, size_t size, CUstream stream);
+
+/* One operator, whose kernel checks the words, and changes them if it writes or exposes. */
+pageweave_status use_paged(paged *used, uint64_t site, CUstream stream, unsigned flags);
+
+/* A kernel that nobody announces. */
+void touch_paged(paged *used, bool writes, CUstream stream);
+
+void discard_paged(paged *used);
+
+/* A request that cannot be met, even once all that can move has been evicted. */
+void squeeze(void);

@@ -1,0 +1,342 @@
+#include "offload/residency/history.h"
+#include "tests/c/paged.h"
+#include "tests/c/storage.h"
+
+enum { READS = 0, SPACING = 12 };
+
+/* Something small stays, so that no request for the whole card can succeed. */
+static void start_paging(const char *card, const char *options) {
+    OK(pageweave_configure("offload:all,headroom:0,poison:on", NULL, 0));
+    start(card, options);
+    said();
+    OK(open_pager());
+    allocate(100, NULL);
+}
+
+static void make_many(size_t count, size_t size) {
+    for (size_t i = 0; i < count; i++)
+        OK(make_paged(&pageds[i], size, NULL));
+}
+
+static void idle(size_t operators) {
+    for (size_t i = 0; i < operators; i++) {
+        pageweave_manager_begin_operator(pager, 99);
+        OK(pageweave_manager_plan(pager, NULL, PAGEWEAVE_PERMANENT_STREAM));
+    }
+}
+
+typedef struct {
+    int64_t in, out, late;
+} traffic;
+
+static traffic cycle(size_t count, unsigned flags) {
+    pageweave_offload_stats before = offload_stats();
+    for (size_t i = 0; i < count; i++) {
+        OK(use_paged(&pageds[i], 7, NULL, flags));
+        idle(SPACING);
+    }
+    pageweave_offload_stats after = offload_stats();
+    return (traffic){after.bytes_to_device - before.bytes_to_device,
+                     after.bytes_to_host - before.bytes_to_host,
+                     after.late_fetches - before.late_fetches};
+}
+
+static bool is_mapped(const void *address) {
+    uint64_t word = 0;
+    return cuMemcpy((CUdeviceptr)&word, (CUdeviceptr)address, sizeof word) == CUDA_SUCCESS;
+}
+
+TEST(the_first_eviction_follows_work_that_was_never_announced) {
+    start_paging("memory:16M", "");
+    OK(make_paged(pageds, 4 * MIB, new_stream()));
+    squeeze();
+    OK(use_paged(pageds, 1, NULL, READS));
+}
+END_TEST
+
+TEST(a_job_that_fits_gets_no_buffers) {
+    start_paging("memory:32M", "");
+    make_many(8, 2 * MIB);
+    cycle(8, PAGEWEAVE_WRITES);
+    OK(pageweave_manager_yield(pager));
+    ck_assert_ptr_null(pageds[0].buffer);
+    ck_assert_uint_eq(pageweave_manager_portion(pager), SIZE_MAX);
+    ck_assert_int_eq(offload_stats().bytes_to_host, 0);
+}
+END_TEST
+
+/* Of 60 buffers 47 fit. LRU would fetch all of them in each cycle. */
+TEST_LOOP(a_cycle_moves_little_more_than_its_excess_and_nothing_late, 2) {
+    start_paging("memory:96M", "");
+    make_many(60, 2 * MIB);
+    for (int step = 0; step < 8; step++) {
+        traffic moved = cycle(60, _i ? PAGEWEAVE_WRITES : READS);
+        if (step < 2)
+            continue;
+        ck_assert_int_le(moved.in, 18 * 2 * MIB);
+        ck_assert_int_le(moved.out, _i ? 20 * 2 * MIB : 0);
+        ck_assert_int_eq(moved.late, 0);
+    }
+    ck_assert_uint_eq(pageweave_manager_portion(pager), MIB);
+    OK(pageweave_validate());
+}
+END_TEST
+
+TEST(a_pause_between_steps_costs_a_few_misses) {
+    start_paging("memory:96M", "");
+    make_many(60, 2 * MIB);
+    for (int step = 0; step < 3; step++)
+        cycle(60, READS);
+    idle(5000);
+    ck_assert_int_le(cycle(60, READS).late, 3);
+}
+END_TEST
+
+TEST(a_job_that_comes_to_fit_stops_copying) {
+    start_paging("memory:96M", "");
+    make_many(60, 2 * MIB);
+    for (size_t i = 47; i < 60; i++)
+        discard_paged(&pageds[i]);
+    for (int step = 0; step < 4; step++)
+        cycle(47, PAGEWEAVE_WRITES);
+    traffic moved = cycle(47, PAGEWEAVE_WRITES);
+    ck_assert_int_eq(moved.in + moved.out, 0);
+}
+END_TEST
+
+/* A weight, then a new activation that is used 3 operators later and dies after 2 more. */
+TEST(new_buffers_are_predicted_from_their_twins) {
+    static pw_history history;
+    pw_node weight = {.key = 1, .tie = 1};
+    uint64_t weights_last = 0;
+    OK(pw_history_open(&history));
+    for (uint64_t step = 0; step < 200000; step++) {
+        uint64_t last = 0, begun = history.now + 1;
+        pw_history_begin_operator(&history, 10);
+        pw_prediction again = pw_history_use(&history, &weight, 1, &weights_last, 11);
+        pw_prediction used = pw_history_use(&history, &weight, 2 + step, &last, 12);
+        for (uint64_t site = 20; site < 23; site++)
+            pw_history_begin_operator(&history, site);
+        pw_prediction dies = pw_history_use(&history, &weight, 2 + step, &last, 13);
+        for (uint64_t site = 30; site < 32; site++)
+            pw_history_begin_operator(&history, site);
+        pw_history_death(&history, last);
+        REQUIRE(again.is_use == !!step && used.is_use == !!step && !dies.is_use, "a wrong kind");
+        REQUIRE(!step ||
+                    (again.time == begun + 6 && used.time == begun + 3 && dies.time == begun + 5),
+                "a wrong time in step %lu", step);
+    }
+}
+END_TEST
+
+/* In the heap with ends that neighbours share, and in a stitched mapping. */
+TEST_LOOP(an_escaped_buffer_keeps_its_address_and_faults_while_it_is_away, 2) {
+    start_paging("memory:24M,devices:2", "");
+    void *holes[3] = {0};
+    for (int i = 0; _i && i < 3; i++) {
+        holes[i] = allocate(4 * MIB, NULL);
+        allocate(2 * MIB, NULL);
+    }
+    for (int i = 0; i < 3; i++)
+        OK(pageweave_release(holes[i]));
+    allocate(_i ? 4 * MIB : MIB, NULL);
+    paged *escaped = pageds;
+    OK(make_paged(escaped, (_i ? 7 : 8) * MIB, NULL));
+    OK(use_paged(escaped, 1, NULL, PAGEWEAVE_ESCAPES));
+    const char *address = (const char *)escaped->words;
+    ck_assert_int_eq(device_stats().stitched_blocks, _i);
+    DRIVER(cuCtxSynchronize());
+    for (int round = 0; round < 2; round++) {
+        touch_paged(escaped, true, new_stream());
+        squeeze();
+        OK(pageweave_enable_peer(0, 1));
+        OK(make_paged(&pageds[1], 8 * MIB, NULL));
+        ck_assert(!is_mapped(address + 4 * MIB));
+        OK(pageweave_validate());
+        pageweave_extent extents[16];
+        int64_t listed = 0;
+        for (size_t i = pageweave_list_extents(0, extents, 16); i--;)
+            listed += (int64_t)extents[i].size;
+        ck_assert_int_eq(listed, counter("held"));
+        OK(use_paged(escaped, 1, NULL, READS));
+        ck_assert_ptr_eq(escaped->words, address);
+        DRIVER(cuCtxSynchronize());
+        discard_paged(&pageds[1]);
+    }
+    squeeze();
+    discard_paged(escaped);
+    OK(pageweave_validate());
+    OK(make_paged(escaped, 12 * MIB, NULL));
+}
+END_TEST
+
+TEST(a_write_to_the_end_of_an_absent_buffer_is_kept) {
+    start_paging("memory:16M", "");
+    allocate(MIB, NULL);
+    OK(make_paged(pageds, 6 * MIB, NULL));
+    OK(use_paged(pageds, 1, NULL, PAGEWEAVE_ESCAPES));
+    squeeze();
+    pageds->words[1] = 42;
+    OK(use_paged(pageds, 1, NULL, READS));
+    ck_assert_uint_eq(pageds->words[1], 42);
+}
+END_TEST
+
+TEST(small_escaped_buffers_get_pages_of_their_own_before_they_fill_the_card) {
+    start_paging("memory:16M", "");
+    make_many(24, MIB);
+    for (int round = 0; round < 2; round++)
+        for (size_t i = 24; i--;)
+            OK(use_paged(&pageds[i], 1, NULL, PAGEWEAVE_ESCAPES));
+    OK(make_paged(&pageds[24], 6 * MIB, NULL));
+    OK(pageweave_validate());
+}
+END_TEST
+
+TEST(without_mapping_an_escaped_buffer_stays) {
+    start_paging("memory:24M", "vmm:off");
+    make_many(1, 4 * MIB);
+    squeeze();
+    OK(use_paged(pageds, 1, NULL, PAGEWEAVE_ESCAPES));
+    squeeze();
+    touch_paged(pageds, false, NULL);
+}
+END_TEST
+
+TEST(what_a_capture_uses_is_fetched_outside_it_and_stays) {
+    start_paging("memory:16M", "");
+    make_many(2, 6 * MIB);
+    squeeze();
+    OK(use_paged(&pageds[1], 1, NULL, READS));
+    OK(use_paged(&pageds[0], 1, NULL, READS));
+    OK(pageweave_manager_yield(pager));
+    ck_assert_int_le(counter("held"), 8 * MIB);
+    squeeze();
+    CUstream stream = new_stream();
+    CUgraph graph = NULL;
+    DRIVER(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    for (size_t i = 0; i < 2; i++) {
+        OK(pageweave_buffer_access(pageds[i].buffer, 1, stream, 0));
+        pageweave_buffer_leave(pageds[i].buffer);
+    }
+    DRIVER(cuStreamEndCapture(stream, &graph));
+    ck_assert_ptr_null(pageweave_malloc(4 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "12.00 MiB cannot move");
+    touch_paged(pageds, false, stream);
+}
+END_TEST
+
+TEST_LOOP(a_full_host_is_named_and_loses_nothing, 2) {
+    start_paging("memory:16M", "host_limit:10M");
+    size_t count = 0;
+    for (; make_paged(&pageds[count], 4 * MIB, NULL) == PAGEWEAVE_OK; count++)
+        OK(use_paged(&pageds[count], 1, NULL, _i ? PAGEWEAVE_ESCAPES : READS));
+    CONTAINS(pageweave_last_error(), "The host is full too");
+    ck_assert_uint_eq(count, 5);
+    size_t refused = 0, resident = 0;
+    for (size_t i = 0; i < count; i++) {
+        if (use_paged(&pageds[i], 1, NULL, READS) == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+            refused++;
+        else
+            resident = i;
+    }
+    ck_assert_uint_eq(refused, 2);
+    discard_paged(&pageds[resident]);
+    for (size_t i = 0; i < count; i++) {
+        if (i != resident)
+            OK(use_paged(&pageds[i], 1, NULL, READS));
+        discard_paged(&pageds[i]);
+    }
+}
+END_TEST
+
+TEST(an_operator_that_is_too_large_is_named) {
+    start_paging("memory:16M", "");
+    make_many(2, 8 * MIB);
+    OK(pageweave_buffer_access(pageds[1].buffer, 1, NULL, 0));
+    ck_assert_ptr_null(pageweave_malloc(8 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "One operator's tensors exceed the GPU");
+}
+END_TEST
+
+static const char *const pinning[] = {"", "pinned_limit:4M", "pinned_limit:0"};
+
+TEST_LOOP(rows_are_gathered_from_every_kind_of_host_copy, COUNT(pinning)) {
+    start_paging("memory:16M", pinning[_i]);
+    make_many(1, 7 * MIB);
+    squeeze();
+    size_t offsets[] = {0, 7 * MIB - 1024, 4 * MIB - 512, MIB - 512, 2 * MIB - 512};
+    uint64_t rows[COUNT(offsets)][128];
+    ck_assert(pageweave_buffer_prefers_gather(pageds->buffer, sizeof rows));
+    ck_assert(!pageweave_buffer_prefers_gather(pageds->buffer, MIB));
+    OK(pageweave_buffer_gather(pageds->buffer, offsets, COUNT(offsets), sizeof *rows, rows));
+    for (int i = 0; i < COUNT(offsets); i++)
+        for (size_t word = 0; word < 128; word += 64)
+            ck_assert_uint_eq(rows[i][word], pageds->mark + offsets[i] / 8 + word);
+    ck_assert_int_eq(offload_stats().bytes_to_device, 0);
+    ck_assert(pageweave_buffer_gather(pageds->buffer, offsets + 1, 1, 1025, rows));
+    ck_assert(pageweave_buffer_gather(pageds->buffer, &(size_t){SIZE_MAX}, 1, 8, rows));
+    OK(use_paged(pageds, 1, NULL, PAGEWEAVE_WRITES));
+    ck_assert(!pageweave_buffer_prefers_gather(pageds->buffer, sizeof rows));
+    ck_assert(pageweave_buffer_gather(pageds->buffer, offsets, 1, 8, rows));
+}
+END_TEST
+
+TEST(saving_and_paging_do_not_mix) {
+    static tensor saved;
+    start_paging("memory:16M", "");
+    OK(make(&saved, new_manager(), MIB, NULL));
+    ck_assert_int_eq(pageweave_buffer_access(saved.buffer, 1, NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    make_many(1, MIB);
+    squeeze();
+    ck_assert_int_eq(pageweave_buffer_save(pageds->buffer, (pageweave_save){0}, NULL, 0),
+                     PAGEWEAVE_INVALID_ARGUMENT);
+}
+END_TEST
+
+static void follow(CUstream stream, CUstream earlier) {
+    CUevent event = NULL;
+    DRIVER(cuEventCreate(&event, 0));
+    DRIVER(cuEventRecord(event, earlier));
+    DRIVER(cuStreamWaitEvent(stream, event, 0));
+    DRIVER(cuEventDestroy(event));
+}
+
+/* The same program is run again and again, so that there is a period, and with changes, so that
+ * predictions fail. The program orders its own uses of a buffer and no more: readers run at once.
+ */
+TEST_LOOP(random_programs_keep_their_data, 12) {
+    enum { BUFFERS = 24, STREAMS = 3 };
+    start_paging(_i % 2 ? "memory:20M,schedule:random" : "memory:20M", pinning[_i % 3]);
+    CUstream streams[STREAMS] = {NULL, new_stream(), new_stream()}, writers[BUFFERS] = {0};
+    uint64_t noise = (uint64_t)_i;
+    for (int round = 0; round < 4; round++) {
+        uint64_t seed = 1000 + (uint64_t)_i;
+        for (uint64_t site = 0; site < 150; site++) {
+            uint64_t *dice = draw(&noise, 30) ? &seed : &noise;
+            size_t index = draw(dice, BUFFERS), action = draw(dice, 40);
+            size_t size = (1 + draw(dice, 16)) * 192 * KIB;
+            CUstream stream = streams[draw(dice, STREAMS)];
+            paged *each = &pageds[index];
+            if (!each->size) {
+                OK(make_paged(each, size, writers[index] = stream));
+                continue;
+            }
+            for (size_t i = 0; i < STREAMS; i++)
+                if (streams[i] != stream && (action < 12 || streams[i] == writers[index]))
+                    follow(stream, streams[i]);
+            OK(use_paged(each, site, stream,
+                         action == 3 && _i > 5 ? PAGEWEAVE_ESCAPES
+                         : action < 12         ? PAGEWEAVE_WRITES
+                                               : READS));
+            OK(pageweave_record_stream(each->words, 0, stream));
+            writers[index] = action < 12 ? stream : writers[index];
+            if (action < 3)
+                discard_paged(each);
+            idle(4);
+        }
+    }
+    OK(pageweave_validate());
+    ck_assert_int_gt(offload_stats().bytes_to_device, 40 * MIB);
+}
+END_TEST
