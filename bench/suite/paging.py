@@ -18,7 +18,7 @@ JOBS = {
     "lora": ("Qwen2.5-14B, LoRA", _FSDP),
     "full": ("Llama 3.2 3B, fp32 AdamW", _FSDP),
     "decode": ("Llama 3.1 8B, decoding", _DEVICE_MAP),
-    "cache": ("Llama 3.1 8B, 256 sequences with a KV cache of 10 GiB", _DEVICE_MAP),
+    "cache": ("Llama 3.1 8B, 640 sequences with a KV cache of 10 GiB", _DEVICE_MAP),
 }
 WAYS = ("large enough", "offload:all", "peer")
 # The first two steps are for learning the period. The last is recorded only to foresee the others.
@@ -90,7 +90,7 @@ def in_child(name: str, way: str, gpu: int, layers: int | None = None) -> dict[s
 
 def measure(name: str, way: str, card: str | None) -> Any:
     gpu = (12 if name == "decode" else 24) * GIB
-    conf = {"large enough": OURS, "peer": "expandable_segments:True"}.get(way, f"{OURS},{way}")
+    conf = f"{OURS},{way}" if way == "offload:all" else "expandable_segments:True"
     if card and way == "offload:all":
         # Simulated host memory is sparse, so this needs no RAM.
         conf += ",host_limit:128G,pinned_limit:128G"

@@ -32,7 +32,7 @@ JOBS = {
     "lora": Job("qwen-14b", 24, 2048, trains="lora"),
     "full": Job("3b", 24, 1024, trains="all"),
     "decode": Job("8b", 12, 128, peer_weights=11.5),
-    "cache": Job("8b", 24, 320, batch=256, peer_weights=2),
+    "cache": Job("8b", 24, 128, batch=640, peer_weights=2),
 }
 
 

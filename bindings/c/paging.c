@@ -33,7 +33,7 @@ int pageweave_buffer_prefers_gather(pageweave_buffer *buffer, size_t bytes) {
         return false;
     pw_lock(&manager->lock);
     bool prefers = is_on_host(entry) && bytes <= entry->size / 16 &&
-                   entry->size > pw_prefetch_window(manager->forecast.capacity);
+                   4 * entry->size > pw_paging_window(manager->forecast.capacity);
     pw_unlock(&manager->lock);
     return prefers;
 }
@@ -72,7 +72,7 @@ static size_t capacity_of(pageweave_manager *manager) {
  * portion that changed with the capacity would change the order of the operators. */
 size_t pageweave_manager_portion(pageweave_manager *manager) {
     size_t capacity = capacity_of(manager), portion = PW_MIB;
-    while (2 * portion <= pw_prefetch_window(capacity))
+    while (4 * portion <= pw_paging_window(capacity))
         portion *= 2;
     return capacity ? portion : SIZE_MAX;
 }

@@ -57,7 +57,7 @@ static bool host_is_full(const pw_queues *queues) {
 
 /* A step towards freeing `wanted` bytes, at the cost of buffers not needed within `beyond`. */
 static pw_action displace(const pw_queues *queues, pw_room room, size_t wanted, uint64_t beyond) {
-    size_t largest = wanted + pw_prefetch_window(room.capacity);
+    size_t largest = wanted + pw_paging_window(room.capacity);
     pw_entry *clean = best_victim(queues, PW_CLEAN, largest);
     pw_entry *dirty = host_is_full(queues) ? NULL : best_victim(queues, PW_DIRTY, largest);
     pw_entry *written = first_written(queues, beyond);
@@ -115,7 +115,7 @@ static pw_action prefetch(const pw_queues *queues, pw_room room) {
     if (!entry && !(entry = due_around(queues, now)))
         return nothing;
     size_t ahead = queues->totals[PW_PAGED][PW_FETCHING].bytes;
-    if (ahead && ahead + entry->size > pw_prefetch_window(room.capacity))
+    if (ahead && ahead + entry->size > pw_paging_window(room.capacity))
         return nothing;
     if (room.allocated + entry->size <= room.capacity)
         return (pw_action){PW_PREFETCH, entry};
@@ -144,7 +144,7 @@ static bool others_go_first(const pw_queues *queues, const pw_entry *dirty, size
  */
 static pw_action write_behind(const pw_queues *queues, pw_room room) {
     const pw_history *history = &queues->history;
-    size_t window = 2 * pw_prefetch_window(room.capacity);
+    size_t window = pw_paging_window(room.capacity);
     pw_entry *dirty = best_victim(queues, PW_DIRTY, window);
     bool wanted = room.allocated + window > room.capacity && !host_is_full(queues) &&
                   history->now - queues->last_eviction <= history->period + PW_HORIZON &&

@@ -6,5 +6,5 @@
 
 pw_action pw_replacement(const pw_queues *queues, pw_room room);
 
-/* How much may be on its way back. What is prefetched takes room, so this adds to the traffic. */
-static inline size_t pw_prefetch_window(size_t capacity) { return capacity / 64; }
+/* How much may be on its way in each direction. A larger window adds traffic and no overlap. */
+static inline size_t pw_paging_window(size_t capacity) { return capacity / 32; }

@@ -160,3 +160,22 @@ def test_simulate_has_no_answer_for_a_script_that_breaks_or_uses_no_gpu(tmp_path
     done = command("simulate", "--wsl", sys.executable, "-c", "1 / 0", cwd=tmp_path, status=2)
     assert "there is no answer" in done.stdout
     assert "ZeroDivisionError" in done.stderr
+
+
+def test_beladys_rule_fetches_the_excess_of_a_cycle_and_nothing_that_is_dead():
+    from suite.belady import least_fetched
+
+    cycle = [{storage: 10} for storage in range(4)]
+    assert sum(least_fetched(cycle * 2, 25)) == 15
+    assert not any(least_fetched([{storage: 10} for storage in range(9)], 10))
+
+
+@pytest.mark.parametrize("job, gpu, layers", [("decode", 3, 10), ("full", 10, 8)])
+def test_a_shallow_model_moves_little_more_than_beladys_optimum(job, gpu, layers):
+    from suite import children
+
+    conf = "backend:pageweave,offload:all,host_limit:64G,pinned_limit:64G,headroom:0"
+    card = f"card:p40,context:0,memory:{gpu}G,schedule:clock"
+    found = children.run("suite.paging", [job, "offload:all", gpu * GIB, layers], conf, card)
+    assert 0 < found["least_in"] <= found["bytes_in"] <= 1.3 * found["least_in"]
+    assert job == "full" or found["bytes_out"] < 16 * MIB
