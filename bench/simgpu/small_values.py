@@ -27,6 +27,7 @@ from .numerics import (
 
 aten = torch.ops.aten
 _LARGEST_INTEGERS, _LARGEST_FLOATS = 4 << 20, 4 << 10
+_LARGEST_COPIED = 256 << 10
 _BENCH = Path(__file__).parents[1]
 _PLUMBING = tuple(
     f"{folder}/" for folder in (Path(torch.__file__).parent, _BENCH / "simgpu", _BENCH / "simulate")
@@ -100,6 +101,10 @@ class SmallValues(RealNumerics):
         return [each for each in tensors_in(result) if each.is_cuda and _storage(each) not in old]
 
     def _mark(self, tensors: list[torch.Tensor], known: bool) -> None:
+        for tensor in tensors if known else ():
+            # A large copy moves no data here. A slice of a storage keeps it from being paged.
+            if _LARGEST_COPIED < tensor.untyped_storage().nbytes() <= _LARGEST_INTEGERS:
+                tensor.untyped_storage()[:1]
         (self._known.update if known else self._known.difference_update)(map(_storage, tensors))
 
     def _note_read(self, tensor: torch.Tensor) -> None:

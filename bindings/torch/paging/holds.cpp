@@ -142,7 +142,9 @@ void Holds::created(c10::StorageImpl *storage) {
     tensors_++;
     if (storage->nbytes() < SMALLEST_PAGED || Paged::of(*storage))
         return;
-    if (Paged *paged = Paged::adopt(*storage, false))
+    /* As the outermost frame ends, only the library could still want to hear of it. */
+    Paged *paged = Paged::adopt(*storage, false);
+    if (paged && (frames_.size() > 1 || awake_manager(paged->device())))
         hold(*paged, Use::WRITE);
 }
 
