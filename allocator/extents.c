@@ -15,11 +15,12 @@ static void add(listing *out, pageweave_extent extent) {
 static void add_block(listing *out, const pw_block *block, pageweave_extent_state state) {
     CUstream stream = block->stream->handle;
     size_t size = pw_backed_size(block), backed = 0;
+    bool small = block->pieces->span;
     for (const pw_range *piece = block->pieces; piece; piece = piece->next_piece)
         backed += piece->vacant ? 0 : piece->size;
     if (size)
         add(out, (pageweave_extent){block->address, size, pw_min(size, block->requested), stream,
-                                    state, block->pieces->span != NULL});
+                                    state, small});
     if (backed > size)
         add(out,
             (pageweave_extent){block->address + block->size, backed - size, 0, stream, 0, false});

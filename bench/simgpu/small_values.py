@@ -57,7 +57,7 @@ def _storage(tensor: torch.Tensor) -> int:
 
 
 class SmallValues(RealNumerics):
-    """Needs `schedule:eager` or `clock`, since it writes to the device's bytes behind the streams' backs."""
+    """Needs `schedule:eager` or `clock`, since it writes behind the streams' backs."""
 
     def __init__(self) -> None:
         # Skips RealNumerics' own, which turns the fused attention kernels off.

@@ -1,4 +1,4 @@
-"""Jobs that are too large for the GPU, under offload:all and rewritten for a peer: traffic and time."""
+"""Traffic and time of jobs that are too large for the GPU: under offload:all, and with a peer."""
 
 import contextlib
 import itertools
@@ -58,7 +58,7 @@ def in_child(name: str, way: str, gpu: int, layers: int | None = None) -> dict[s
 
     job, simulated = too_large.JOBS[name], simgpu.is_active()
     recorder = belady.Recorder() if way == "offload:all" and simulated else None
-    marks = []
+    marks: list[Any] = []
     if not simulated and way != "large enough":
         torch.cuda.set_per_process_memory_fraction(min(1, gpu / torch.cuda.mem_get_info()[1]))
     with contextlib.ExitStack() as modes:

@@ -55,7 +55,9 @@ def _config(shape: str, layers: int | None) -> Any:
 
 
 def _shard(model: Any, layers: Any) -> None:
-    from torch.distributed import HashStore, init_device_mesh, init_process_group
+    from torch._C._distributed_c10d import HashStore
+    from torch.distributed import init_process_group
+    from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 
     # One rank sends nothing, so it needs no NCCL.
@@ -66,7 +68,7 @@ def _shard(model: Any, layers: Any) -> None:
 
 
 def _dispatch(model: Any, weights: float) -> Any:
-    from accelerate import dispatch_model, infer_auto_device_map
+    from accelerate import dispatch_model, infer_auto_device_map  # type: ignore[import-untyped]
 
     places = infer_auto_device_map(
         model,

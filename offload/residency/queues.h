@@ -28,6 +28,7 @@ typedef struct {
     pw_kind kind;
     pageweave_urgency urgency;
     pw_state state;
+    int users; /* who hold it acquired or accessed */
     /* Its place among the saves, of which the highest is needed first; or if it is paged, the time
      * of its next use. 0 if there is none. */
     uint64_t order;
@@ -35,15 +36,14 @@ typedef struct {
     uint64_t retry;         /* having been passed over, it is offered no action before this round */
     uint64_t acquired_pass; /* the last backward pass that acquired it */
     int saves, acquisitions; /* the second are of those saves, in this pass */
-    int users;               /* who hold it acquired */
     bool leased;             /* some thread is working on it */
     bool awaits_flush;       /* it was saved to move now, and is in use until then */
     bool wired; /* it never moves again: a graph has its address, or a stream went unnoted */
 
-    uint64_t last_use; /* in the history */
-    uint64_t lead;     /* how many operators ahead of its use it is prefetched */
     bool awaited;      /* its order is that of a real use, so it is worth a prefetch */
     bool shifted;      /* it was prefetched because of the drift */
+    uint64_t last_use; /* in the history */
+    uint64_t lead;     /* how many operators ahead of its use it is prefetched */
 } pw_entry;
 
 typedef struct {

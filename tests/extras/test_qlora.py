@@ -46,13 +46,15 @@ def test_4_bit_weights_are_not_written_back_and_8_bit_state_is_paged():
     rows = torch.ones(8, 1024, dtype=torch.float16, device="cuda", requires_grad=True)
     for run in (lambda: layers(rows).sum().backward(), lambda: layers(rows[None, :1].detach())):
         fetched, written = steps(run)
-        assert fetched > LIMIT and written < 4 * MIB
+        assert fetched > LIMIT
+        assert written < 4 * MIB
     layers = None
 
     weights = [torch.ones(512, 512, device="cuda", requires_grad=True) for _ in range(24)]
     for each in weights:
         each.grad = torch.ones_like(each)
     fetched, written = steps(bnb.optim.AdamW8bit(weights).step)
-    assert LIMIT < fetched <= 60 * MIB and written > LIMIT
+    assert LIMIT < fetched <= 60 * MIB
+    assert written > LIMIT
     # None of their addresses has escaped, which would take a wait for the GPU at each eviction.
     assert pageweave.stats()["devices"][0]["unmap_calls"] < 100

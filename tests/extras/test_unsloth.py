@@ -170,7 +170,8 @@ def test_an_unchanged_script_gets_the_engine_and_may_outgrow_the_gpu(tmp_path):
     assert not said
     tight = f"{OURS},offload:all,poison:on,device_limit:6M"
     (found, bytes_moved), _ = call(paged_model, conf=tight, cwd=tmp_path, **SETTINGS)
-    assert torch.equal(found, expected) and bytes_moved > 6 * MIB
+    assert torch.equal(found, expected)
+    assert bytes_moved > 6 * MIB
 
 
 def patched_in_mid_run():

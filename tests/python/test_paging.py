@@ -51,7 +51,8 @@ def an_address_taken_before_the_first_shortage_stays_the_tensors():
     others = [noise(4 * MIB, 2).cuda() for _ in range(5)]
     assert read_raw(address, 8 * MIB) is None
     assert torch.equal(tensor.cpu(), noise(8 * MIB, 1))
-    assert tensor.data_ptr() == address and others
+    assert tensor.data_ptr() == address
+    assert others
 
 
 @cases.add
@@ -87,7 +88,8 @@ def a_read_that_cannot_be_seen_finds_no_memory():
     const_data_ptr = library["_ZNK2at10TensorBase14const_data_ptrIfLi0EEEPKT_v"]
     const_data_ptr.restype = ctypes.c_size_t
     away, resident = evicted(), noise(MIB).cuda()
-    maps = [line.replace("-", " ", 1).split() for line in Path("/proc/self/maps").open()]
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    maps = [line.replace("-", " ", 1).split() for line in lines]
     addresses = {const_data_ptr(ctypes.byref(ctypes.c_size_t(t._cdata))) for t in (away, resident)}
     assert len(addresses) == 2
     for address in addresses:
@@ -146,7 +148,8 @@ def captured_tensors_stay():
     squeeze()
     others = [noise(4 * MIB, 2).cuda() for _ in range(6)]
     graph.replay()
-    assert torch.equal(target.cpu(), noise(4 * MIB)) and others
+    assert torch.equal(target.cpu(), noise(4 * MIB))
+    assert others
     assert torch.cuda.memory_allocated() >= 8 * MIB
 
 
@@ -232,7 +235,8 @@ def a_period_is_learned_and_only_the_excess_is_fetched():
             for each in weights:
                 each.sum().neg()
         late.append(pageweave.stats()["offload"]["late_fetches"])
-    assert 6 * MIB <= bytes_moved[0] <= 13 * MIB and bytes_moved[1] <= 2 * MIB
+    assert 6 * MIB <= bytes_moved[0] <= 13 * MIB
+    assert bytes_moved[1] <= 2 * MIB
     assert late[-1] == late[-2]
 
 
@@ -330,8 +334,7 @@ def test_case(name):
 def test_a_full_host_says_so_and_nothing_is_lost():
     tensors = []
     with pytest.raises(torch.cuda.OutOfMemoryError, match=r"host is full too: host_limit is 16\."):
-        for seed in range(20):
-            tensors.append(noise(4 * MIB, seed).cuda())
+        tensors.extend(noise(4 * MIB, seed).cuda() for seed in range(20))
     assert len(tensors) >= 8
     del tensors[-2:]
     assert all(torch.equal(each.cpu(), noise(4 * MIB, n)) for n, each in enumerate(tensors))
@@ -340,7 +343,7 @@ def test_a_full_host_says_so_and_nothing_is_lost():
 @in_child(conf=ALL)
 def test_the_error_names_what_cannot_move():
     exported = [torch.from_dlpack(block(10 * MIB)) for _ in range(2)]
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="20.00 MiB cannot move, because it is"):
+    with pytest.raises(torch.cuda.OutOfMemoryError, match=r"20\.00 MiB cannot move, because"):
         block(6 * MIB)
     exported.pop()
     block(6 * MIB)
@@ -354,7 +357,8 @@ def test_a_job_that_fits_copies_nothing_and_keeps_its_addresses():
     for _ in range(3):
         weight.sin().exp().sum().backward()
         optimizer.step()
-    assert moved() == (0, 0) and weight.data_ptr() == address
+    assert moved() == (0, 0)
+    assert weight.data_ptr() == address
 
 
 @pytest.mark.card

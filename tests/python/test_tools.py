@@ -170,7 +170,7 @@ def test_beladys_rule_fetches_the_excess_of_a_cycle_and_nothing_that_is_dead():
     assert not any(least_fetched([{storage: 10} for storage in range(9)], 10))
 
 
-@pytest.mark.parametrize("job, gpu, layers", [("decode", 3, 10), ("full", 10, 8)])
+@pytest.mark.parametrize(("job", "gpu", "layers"), [("decode", 3, 10), ("full", 10, 8)])
 def test_a_shallow_model_moves_little_more_than_beladys_optimum(job, gpu, layers):
     from suite import children
 

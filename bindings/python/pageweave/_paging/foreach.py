@@ -1,7 +1,7 @@
 """Operators on lists of tensors, in portions, since all of an operator's tensors must be resident.
 
-Each position of such a list is computed by itself, so the results are the same. An optimizer's whole
-update is done portion by portion, and its state therefore crosses the link once.
+Each position of such a list is computed by itself, so the results are the same. An optimizer's
+whole update is done portion by portion, and its state therefore crosses the link once.
 """
 
 import functools
@@ -37,7 +37,7 @@ def _kind(tensor: torch.Tensor, model: torch.Tensor) -> tuple[object, ...]:
 
 def _lists_to_split(values: Sequence[Any]) -> list[Sequence[torch.Tensor]]:
     """None if PyTorch could choose another kernel for a part than for the whole."""
-    lists = [each for each in values if isinstance(each, list | tuple) and each]
+    lists: list[Any] = [each for each in values if isinstance(each, list | tuple) and each]
     tensors = [each for each in lists if isinstance(each[0], torch.Tensor)]
     if not tensors or len(set(map(len, lists))) > 1 or not tensors[0][0].is_cuda:
         return []
@@ -117,7 +117,7 @@ def split_lists() -> None:
     for name in dir(torch):
         if name.startswith(_PREFIXES):
             split = _splitting(getattr(torch, name), name.endswith("_"))
-            torch.jit._builtins._register_builtin(split, f"aten::{name}")  # type: ignore[no-untyped-call]
+            torch.jit._builtins._register_builtin(split, f"aten::{name}")
             setattr(torch, name, split)
     optimizer: Any = torch.optim.Optimizer
     grouping = _split_groups(optimizer._group_tensors_by_device_and_dtype)

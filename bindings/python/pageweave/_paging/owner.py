@@ -44,4 +44,4 @@ def install() -> None:
 def storage_of(value: torch.Tensor | torch.UntypedStorage) -> int | None:
     if isinstance(value, torch.Tensor):
         return native.pageweave_paging_storage(value._cdata)  # type: ignore[no-any-return]
-    return value._cdata
+    return int(value._cdata)
