@@ -314,7 +314,9 @@ PAGEWEAVE_API void pageweave_manager_begin_operator(pageweave_manager *manager, 
 /* The buffer never moves again. A stream that is being captured implies it. */
 #define PAGEWEAVE_WIRES 64U
 
-/* Makes the data ready for `stream`. After a success it stays so until the second is called. */
+/* Makes the data ready for `stream`. After a success it stays so until the second is called. On a
+ * stream that is not permanent, access it again once the work is queued: nothing later is covered.
+ */
 PAGEWEAVE_API pageweave_status pageweave_buffer_access(pageweave_buffer *buffer, uint64_t site,
                                                        pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API void pageweave_buffer_leave(pageweave_buffer *buffer);

@@ -180,7 +180,7 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
                                    unsigned flags) {
     pageweave_manager *manager = buffer->manager;
     bool joins = has_transfer(buffer), paged = pw_is_paged(&buffer->entry);
-    bool was_last_user = paged && buffer->users.anchored && buffer->users.anchor == stream;
+    bool was_last_user = buffer->anchor_used_last && buffer->users.anchor == stream;
     /* A prefetch that failed is simply made again. */
     if (buffer->entry.state == PW_FETCHING)
         join_transfer(buffer, stream, flags);
@@ -195,9 +195,11 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
         make_dirty(buffer, stream, flags);
     else if (buffer->copy)
         join_transfer(buffer, stream, flags);
+    buffer->anchor_used_last = false;
     if (joins || missed || !was_last_user)
         PW_TRY(settle(buffer, joins || missed, stream, flags));
     PW_TRY(pw_buffer_use(buffer, stream, flags));
+    buffer->anchor_used_last = paged && buffer->users.anchor == stream;
     if (paged)
         return PAGEWEAVE_OK;
 

@@ -20,7 +20,8 @@ struct pageweave_buffer {
     pw_users users;
     pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
     size_t stuck;      /* of an escaped buffer: about what it keeps of the card for good */
-    bool let_go;       /* it was evicted while in use, so the data may still be on the device */
+    bool anchor_used_last; /* so that it need not wait for `settled` again */
+    bool let_go;           /* it was evicted while in use, so the data may still be on the device */
 };
 
 struct pageweave_manager {

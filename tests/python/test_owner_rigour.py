@@ -43,6 +43,12 @@ FAULTS = {
         "true",
         "a_stream_is_destroyed_before_the_graph",
     ),
+    "an operator on an external stream is not waited for": (
+        "paging/holds.cpp",
+        "!hold.announcements",
+        "true",
+        "external_streams_are_waited_for_and_wait",
+    ),
     "a pointer that is taken in a launch counts as a read": (
         "paging/holds.cpp",
         "held && held->use == Use::READ_RAW",

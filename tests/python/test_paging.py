@@ -306,14 +306,20 @@ def random_programs_equal_the_cpus():
 
 
 @cases.add
-def threads_share_the_gpu():
-    def run(seed):
-        with simgpu.numerics_if(not REAL_GPU):
-            return random_program(seed, "cuda", 60)
-
-    with ThreadPoolExecutor(2) as pool:
-        found = list(pool.map(run, range(4)))
-    assert found == [random_program(seed, "cpu", 60) for seed in range(4)]
+def external_streams_are_waited_for_and_wait():
+    driver, handle = ctypes.CDLL("libcuda.so.1"), ctypes.c_void_p()
+    assert not driver.cuStreamCreate(ctypes.byref(handle), 1)
+    external, tensor = torch.cuda.ExternalStream(handle.value), evicted()
+    with torch.cuda.stream(external):
+        first = tensor[:8] * 1
+    second = tensor[:8] * 1
+    torch.cuda.synchronize()
+    with torch.cuda.stream(external):
+        tensor.mul_(2)
+    assert not driver.cuStreamDestroy_v2(handle)
+    squeeze()
+    assert torch.equal(tensor.cpu(), noise(4 * MIB) * 2)
+    assert first.tolist() == second.tolist() == noise(4 * MIB)[:8].tolist()
 
 
 @cases.add
@@ -327,6 +333,20 @@ def all_is_given_back():
 @pytest.mark.parametrize("name", cases.names())
 def test_case(name):
     cases.check(name, conf=f"{ALL},pinned_limit:32M", numerics=True)
+
+
+# Each stream's small tensors take a slab, which cannot move.
+@pytest.mark.card
+@in_child(conf=f"{ALL},device_limit:48M", card="data:real,schedule:random")
+def test_threads_share_the_gpu():
+    def run(seed):
+        with simgpu.numerics_if(not REAL_GPU):
+            return random_program(seed, "cuda", 200)
+
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(run, range(4)))
+    assert found == [random_program(seed, "cpu", 200) for seed in range(4)]
+    assert min(moved()) > 2 * LIMIT
 
 
 @pytest.mark.card

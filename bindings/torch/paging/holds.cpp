@@ -55,6 +55,18 @@ void Holds::enter(const void *key, Trust trust, uint64_t site) {
     renew_watches();
 }
 
+/* An external stream may be destroyed, so the library cannot ask it later what it has been given.
+ */
+void Holds::cover(Hold &hold) noexcept {
+    if (!hold.announcements || !hold.stream.stream() || flags_for(hold.stream) ||
+        is_capturing(hold.stream) || !hold.paged->buffer())
+        return;
+    if (reason_for_failure([&] { hold.paged->announce(~hold.site, hold.stream, 0); }))
+        cudaStreamSynchronize(hold.stream);
+    else
+        hold.announcements++;
+}
+
 void Holds::leave() noexcept {
     frames_.pop_back();
     renew_watches();
@@ -62,6 +74,7 @@ void Holds::leave() noexcept {
         return;
     for (Hold &each : holds_) {
         begin_on(each.paged->device());
+        cover(each);
         each.paged->release(each.announcements, each.site, each.stream);
     }
     holds_.clear();
@@ -111,6 +124,7 @@ void Holds::hold(Paged &paged, Use use) {
         if (held->stream != stream && !held->has_buffer && awake_manager(paged.device()) &&
             !is_capturing(held->stream))
             held->stream.synchronize();
+        cover(*held);
         held->stream = stream;
         held->pending = true;
     }

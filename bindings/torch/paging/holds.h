@@ -64,6 +64,7 @@ class Holds {
     Hold *find(Paged &paged);
     void hold(Paged &paged, Use use);
     void expose(Paged &paged, unsigned flags);
+    static void cover(Hold &hold) noexcept;
     void begin_on(c10::DeviceIndex device);
     void renew_watches();
 
