@@ -91,8 +91,8 @@ MUTANTS = [
     (
         "an eviction under a stream that said nothing",
         "offload/residency/actions.c",
-        "return unannounced ?",
-        "return unannounced && !company ?",
+        "return unannounced &&",
+        "return unannounced && !company &&",
         "test_residency.c",
     ),
     (

@@ -68,7 +68,7 @@ def _shard(model: Any, layers: Any) -> None:
 
 
 def _dispatch(model: Any, weights: float) -> Any:
-    from accelerate import dispatch_model, infer_auto_device_map  # type: ignore[import-untyped]
+    from accelerate import dispatch_model, infer_auto_device_map
 
     places = infer_auto_device_map(
         model,

@@ -212,9 +212,14 @@ TEST(mutated_options_never_do_harm) {
                                          "\t",
                                          "\xff",
                                          "%s%n"};
+#ifdef COVERAGE
+    enum { ROUNDS = 5000 }; /* counting branches makes each far slower */
+#else
+    enum { ROUNDS = 100000 };
+#endif
     uint64_t seed = 7;
     int accepted = 0;
-    for (int round = 0; round < 100000; round++) {
+    for (int round = 0; round < ROUNDS; round++) {
         char text[512] = "", again[512];
         for (size_t count = 1 + draw(&seed, 9); count--;)
             strncat(text, pieces[draw(&seed, COUNT(pieces))], 32);
@@ -231,7 +236,7 @@ TEST(mutated_options_never_do_harm) {
         }
         free(theirs);
     }
-    ck_assert_int_gt(accepted, 1000);
+    ck_assert_int_gt(accepted, ROUNDS / 100);
 }
 END_TEST
 
@@ -260,7 +265,7 @@ TEST(a_bad_variable_fails_the_first_reading_of_an_option) {
     setenv("PAGEWEAVE_CONF", "offload:on", 1);
     ck_assert_int_eq(pageweave_get_offload_mode(&mode), PAGEWEAVE_INVALID_ARGUMENT);
     ck_assert_int_eq(pageweave_get_memory_fraction(0, &(double){0}), PAGEWEAVE_INVALID_ARGUMENT);
-    CONTAINS(pageweave_last_error(), "offload needs asked, checkpoints, auto or off");
+    CONTAINS(pageweave_last_error(), "offload needs asked, checkpoints, auto, all or off");
     setenv("PAGEWEAVE_CONF", "offload:auto", 1);
     OK(pageweave_get_offload_mode(&mode));
     ck_assert_int_eq(mode, PAGEWEAVE_OFFLOAD_AUTO);
