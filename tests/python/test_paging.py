@@ -85,7 +85,8 @@ def a_kept_address_works_while_anything_else_can_go():
 @cases.add
 def a_read_that_cannot_be_seen_finds_no_memory():
     library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    const_data_ptr = library["_ZNK2at10TensorBase14const_data_ptrIfLi0EEEPKT_v"]
+    names = (f"_ZNK2at10TensorBase14const_data_ptrIf{part}EEPKT_v" for part in ("Li0E", ""))
+    const_data_ptr = next(library[name] for name in names if hasattr(library, name))
     const_data_ptr.restype = ctypes.c_size_t
     away, resident = evicted(), noise(MIB).cuda()
     lines = Path("/proc/self/maps").read_text().splitlines()
@@ -209,9 +210,12 @@ def scripted_sum(first: list[torch.Tensor]):
     return torch._foreach_add(first, first)
 
 
-@cases.add
 def torchscript_still_knows_the_list_operators():
     assert "aten::_foreach_add" in str(torch.jit.script(scripted_sum).graph)
+
+
+if hasattr(torch.jit, "script"):
+    cases.add(torchscript_still_knows_the_list_operators)
 
 
 @cases.add

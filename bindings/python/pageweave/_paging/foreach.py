@@ -117,7 +117,8 @@ def split_lists() -> None:
     for name in dir(torch):
         if name.startswith(_PREFIXES):
             split = _splitting(getattr(torch, name), name.endswith("_"))
-            torch.jit._builtins._register_builtin(split, f"aten::{name}")
+            if hasattr(torch.jit, "script"):
+                torch.jit._builtins._register_builtin(split, f"aten::{name}")
             setattr(torch, name, split)
     optimizer: Any = torch.optim.Optimizer
     grouping = _split_groups(optimizer._group_tensors_by_device_and_dtype)
