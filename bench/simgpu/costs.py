@@ -25,7 +25,7 @@ class Costs(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if is_pretending():
-            return operator(*args, **(kwargs or {}))
+            return operator(*args, **kwargs)
         if has_wrappers(types):
             return NotImplemented
         result = operator(*args, **kwargs)

@@ -33,7 +33,7 @@ class HollowHost(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         if is_pretending():
-            return operator(*args, **(kwargs or {}))
+            return operator(*args, **kwargs)
         if has_wrappers(types) or any(hasattr(kind, "__tensor_flatten__") for kind in types):
             return NotImplemented
         inputs = tensors_in((args, kwargs))

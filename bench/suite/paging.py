@@ -42,8 +42,12 @@ def _traffic() -> tuple[int, int] | None:
 def _clock() -> float:
     import torch
 
+    from simgpu import costs
+
+    if simgpu.is_active():
+        return costs.seconds()
     torch.cuda.synchronize()
-    return simgpu.counter("nanoseconds") / 1e9 if simgpu.is_active() else time.perf_counter()
+    return time.perf_counter()
 
 
 def in_child(name: str, way: str, gpu: int, layers: int | None = None) -> dict[str, Any]:

@@ -21,7 +21,6 @@ GIB = 2**30
 @dataclass(frozen=True)
 class Job:
     shape: str
-    gpu: int  # GiB
     tokens: int
     batch: int = 1
     trains: str | None = None  # "lora" or "all"
@@ -29,10 +28,10 @@ class Job:
 
 
 JOBS = {
-    "lora": Job("qwen-14b", 24, 2048, trains="lora"),
-    "full": Job("3b", 24, 1024, trains="all"),
-    "decode": Job("8b", 12, 128, peer_weights=11.5),
-    "cache": Job("8b", 24, 128, batch=640, peer_weights=2),
+    "lora": Job("qwen-14b", 2048, trains="lora"),
+    "full": Job("3b", 1024, trains="all"),
+    "decode": Job("8b", 128, peer_weights=11.5),
+    "cache": Job("8b", 128, batch=640, peer_weights=2),
 }
 
 

@@ -43,11 +43,8 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
     pageweave_status status = on_card_after_freeing(asked, ordinal, PAGEWEAVE_OPTIONAL);
     while (spills && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
            asked->size <= asked->device->total) {
-        size_t largest = 0, freed = 0;
-        PW_TRY(pageweave_largest_block(ordinal, &largest));
-        /* Only whole pages count, so freeing the exact shortfall would often fall short. */
-        size_t wanted = pw_excess(asked->size, largest) + asked->device->page_size;
-        PW_TRY(pw_relieve_shortage(ordinal, wanted, &freed));
+        size_t freed = 0;
+        PW_TRY(pw_relieve_for_block(ordinal, asked->size, &freed));
         if (!freed)
             break;
         status = on_card(asked, PAGEWEAVE_OPTIONAL);

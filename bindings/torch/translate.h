@@ -34,6 +34,11 @@ inline unsigned flags_for(c10::cuda::CUDAStream stream) {
     return stream.id() % 2 ? PAGEWEAVE_PERMANENT_STREAM : 0;
 }
 
+inline pageweave_status record_stream(void *pointer, c10::cuda::CUDAStream stream) {
+    auto record = flags_for(stream) ? pageweave_record_stream : pageweave_record_transient_stream;
+    return record(pointer, stream.device_index(), stream);
+}
+
 inline bool is_capturing(cudaStream_t stream) {
     cudaStreamCaptureStatus status{};
     cudaStreamIsCapturing(stream, &status);

@@ -1,6 +1,5 @@
 #include "offload/residency/access.h"
 
-#include "allocator/device.h"
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
 
@@ -8,10 +7,8 @@
 static pageweave_status make_room(const pageweave_buffer *buffer, CUstream stream, unsigned flags) {
     const pageweave_owner *owner = &buffer->manager->owner;
     int ordinal = buffer->manager->context->ordinal;
-    size_t size = buffer->entry.size, largest = 0, freed = 0;
-    PW_TRY(pageweave_largest_block(ordinal, &largest));
-    PW_TRY(pw_relieve_shortage(
-        ordinal, pw_excess(size, largest) + pw_device_peek(ordinal)->page_size, &freed));
+    size_t size = buffer->entry.size, freed = 0;
+    PW_TRY(pw_relieve_for_block(ordinal, size, &freed));
     if (freed)
         return PAGEWEAVE_OK;
     void *memory = owner->allocate(size, ordinal, stream, flags & PAGEWEAVE_PERMANENT_STREAM);

@@ -56,6 +56,10 @@ static void make_dirty(pageweave_buffer *buffer, CUstream stream, unsigned flags
     pw_move(buffer, PW_DIRTY);
 }
 
+void pw_buffer_make_dirty(pageweave_buffer *buffer) {
+    make_dirty(buffer, buffer->users.anchor, PAGEWEAVE_PERMANENT_STREAM);
+}
+
 /* Leaves the buffer clean. If the transfer failed, the data is where it was before that. */
 static pageweave_status join_transfer(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
     pw_state state = buffer->entry.state;
@@ -119,7 +123,7 @@ pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save) {
     if (buffer->entry.state == PW_FETCHING)
         PW_TRY(join_transfer(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM));
     if (!(save.flags & PAGEWEAVE_UNCHANGED))
-        make_dirty(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM);
+        pw_buffer_make_dirty(buffer);
 
     pw_lock(&manager->lock);
     pw_queues *queues = &manager->queues;

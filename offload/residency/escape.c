@@ -36,12 +36,6 @@ bool pw_escape_wants_own_pages(pageweave_buffer *buffer) {
            movable_part(buffer, address_of(buffer, false)).size < buffer->entry.size;
 }
 
-static void forget_copy(pageweave_buffer *buffer) {
-    pw_host_copy_free(buffer->copy);
-    buffer->copy = NULL;
-    pw_move(buffer, PW_DIRTY);
-}
-
 pageweave_status pw_escaped_evict(pageweave_buffer *buffer) {
     pw_context *context = buffer->manager->context;
     const void *address = address_of(buffer, true);
@@ -55,8 +49,7 @@ pageweave_status pw_escaped_evict(pageweave_buffer *buffer) {
     if ((status = pw_buffer_quiesce(buffer)) == PAGEWEAVE_OK)
         status = pw_context_synchronize(context);
     if (status != PAGEWEAVE_OK) {
-        if (buffer->copy)
-            forget_copy(buffer);
+        pw_buffer_make_dirty(buffer);
         return status;
     }
     pw_move(buffer, PW_EVICTED);
@@ -82,6 +75,6 @@ pageweave_status pw_escaped_restore(pageweave_buffer *buffer) {
     }
     pw_move(buffer, PW_FETCHING);
     pw_move(buffer, PW_CLEAN);
-    forget_copy(buffer);
+    pw_buffer_make_dirty(buffer);
     return PAGEWEAVE_OK;
 }

@@ -1,5 +1,6 @@
 #include "offload/residency/manager.h"
 
+#include "allocator/device.h"
 #include "offload/residency/replacement.h"
 
 static pageweave_manager *_Atomic newest[PW_MAX_DEVICES];
@@ -227,6 +228,14 @@ pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed) {
         if (manager->relieve)
             PW_TRY(relieve(manager, bytes - *freed, freed));
     return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_relieve_for_block(int device, size_t size, size_t *freed) {
+    size_t largest = 0;
+    PW_TRY(pageweave_largest_block(device, &largest));
+    /* Only whole pages count, so freeing the exact shortfall would often fall short. */
+    return pw_relieve_shortage(device, pw_excess(size, largest) + pw_device_peek(device)->page_size,
+                               freed);
 }
 
 pw_account pw_account_of(int device) {

@@ -74,6 +74,9 @@ bool pw_in_shortage(void);
 /* Has those managers free about `bytes`, and sets `freed` to what they did. Hold no lock. */
 pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed);
 
+/* The same for what a block of `size` lacks. */
+pageweave_status pw_relieve_for_block(int device, size_t size, size_t *freed);
+
 typedef struct {
     size_t evicted;     /* for lack of room */
     size_t wired;       /* of paged buffers, what can never move */

@@ -39,6 +39,14 @@ CUstream new_stream(void) {
     return stream;
 }
 
+void order(CUstream earlier, CUstream later) {
+    CUevent event = NULL;
+    DRIVER(cuEventCreate(&event, 0));
+    DRIVER(cuEventRecord(event, earlier));
+    DRIVER(cuStreamWaitEvent(later, event, 0));
+    DRIVER(cuEventDestroy(event));
+}
+
 void expect_hazard(const char *part) {
     CONTAINS(simgpu_hazard(), part);
     hazard_expected = true;

@@ -39,6 +39,9 @@ void use_device(int device);
 int device_in_use(void);
 CUstream new_stream(void);
 
+/* Makes the later stream wait for all that the earlier has been given. */
+void order(CUstream earlier, CUstream later);
+
 /* The first hazard is expected to contain `part`. Any other hazard fails the test at its end. */
 void expect_hazard(const char *part);
 

@@ -294,14 +294,6 @@ TEST(saving_and_paging_do_not_mix) {
 }
 END_TEST
 
-static void follow(CUstream stream, CUstream earlier) {
-    CUevent event = NULL;
-    DRIVER(cuEventCreate(&event, 0));
-    DRIVER(cuEventRecord(event, earlier));
-    DRIVER(cuStreamWaitEvent(stream, event, 0));
-    DRIVER(cuEventDestroy(event));
-}
-
 /* The same program is run again and again, so that there is a period, and with changes, so that
  * predictions fail. The program orders its own uses of a buffer and no more: readers run at once.
  */
@@ -324,7 +316,7 @@ TEST_LOOP(random_programs_keep_their_data, 12) {
             }
             for (size_t i = 0; i < STREAMS; i++)
                 if (streams[i] != stream && (action < 12 || streams[i] == writers[index]))
-                    follow(stream, streams[i]);
+                    order(streams[i], stream);
             OK(use_paged(each, site, stream,
                          action == 3 && _i > 5 ? PAGEWEAVE_ESCAPES
                          : action < 12         ? PAGEWEAVE_WRITES

@@ -25,14 +25,6 @@ static void squeeze(CUstream stream) {
     OK(pageweave_release(all));
 }
 
-static void order(CUstream earlier, CUstream later) {
-    CUevent event = NULL;
-    DRIVER(cuEventCreate(&event, 0));
-    DRIVER(cuEventRecord(event, earlier));
-    DRIVER(cuStreamWaitEvent(later, event, 0));
-    DRIVER(cuEventDestroy(event));
-}
-
 /* The side stream saves it first, or says nothing but that it was current. It reads or writes. */
 TEST_LOOP(eviction_follows_every_stream_and_every_user_waits, 4 * COUNT(caps)) {
     bool announced = _i & 1, writes = _i & 2;

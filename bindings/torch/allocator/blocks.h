@@ -23,9 +23,4 @@ void make_context_current(c10::DeviceIndex device);
 pageweave_device_stats device_stats(c10::DeviceIndex device);
 void add_out_of_memory_observer(caching::OutOfMemoryObserver observer);
 
-inline pageweave_status record_stream(void *pointer, c10::cuda::CUDAStream stream) {
-    auto record = flags_for(stream) ? pageweave_record_stream : pageweave_record_transient_stream;
-    return record(pointer, stream.device_index(), stream);
-}
-
 } // namespace pageweave

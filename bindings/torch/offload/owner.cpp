@@ -151,7 +151,7 @@ void record_on(void *address, c10::Device device, CUDAStream stream) {
     caching::get()->recordStream(borrowed.data, stream);
 }
 
-int record_stream(Record &record, pageweave_stream stream, unsigned flags) {
+int record_on_memory(Record &record, pageweave_stream stream, unsigned flags) {
     void *address = record.storage ? record.storage->data_ptr().get() : nullptr;
     c10::DeviceIndex device = record.device.index();
     /* By its handle alone, PyTorch cannot tell that a stream is one of its own. */
@@ -235,7 +235,7 @@ pageweave_manager *manager_of(c10::DeviceIndex device) {
     const pageweave_owner owner{guarded<locate, int>,
                                 guarded<attach, void *>,
                                 guarded<detach, int>,
-                                guarded<record_stream, pageweave_stream, unsigned>,
+                                guarded<record_on_memory, pageweave_stream, unsigned>,
                                 allocate,
                                 guarded<reclaim>,
                                 [](void *memory) { take_memory(memory); },

@@ -1,6 +1,5 @@
 #include "paging/paged.h"
 
-#include <c10/core/DeviceGuard.h>
 #include <pthread.h>
 
 #include <cstdio>
@@ -188,8 +187,10 @@ bool Paged::is_attached() {
 }
 
 void Paged::renew_watch() {
+    if (!Watch::CLEARS_ITSELF)
+        return;
     Guard guard(lock_);
-    if (Watch::CLEARS_ITSELF && is_attached())
+    if (is_attached())
         Watch::renew(*storage_._unsafe_get_target());
 }
 
@@ -292,8 +293,7 @@ void Paged::disown() {
 /* Memory that it gets later is recorded on each stream that is announced. */
 void Paged::record_stream(c10::cuda::CUDAStream stream) {
     Guard guard(lock_);
-    auto record = flags_for(stream) ? pageweave_record_stream : pageweave_record_transient_stream;
-    check(record(memory_, stream.device_index(), stream));
+    check(pageweave::record_stream(memory_, stream));
 }
 
 } // namespace pageweave::paging

@@ -36,7 +36,7 @@ def _kind(tensor: torch.Tensor, model: torch.Tensor) -> tuple[object, ...]:
 
 
 def _lists_to_split(values: Sequence[Any]) -> list[Sequence[torch.Tensor]]:
-    """None if PyTorch could choose another kernel for a part than for the whole."""
+    """Empty if PyTorch could choose another kernel for a part than for the whole."""
     lists: list[Any] = [each for each in values if isinstance(each, list | tuple) and each]
     tensors = [each for each in lists if isinstance(each[0], torch.Tensor)]
     if not tensors or len(set(map(len, lists))) > 1 or not tensors[0][0].is_cuda:
