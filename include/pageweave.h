@@ -29,7 +29,7 @@ PAGEWEAVE_API const char *pageweave_version(void);
 
 /* Rises whenever something is added, and nothing is ever taken away. So a library serves a program
  * if its number is at least that of the program's header. The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 3
+#define PAGEWEAVE_ABI_VERSION 4
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -51,6 +51,9 @@ typedef enum {
 
 /* The offload option, for a binding to act on. Reading it does not fix the options. */
 PAGEWEAVE_API pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode);
+
+/* The lean option, likewise. */
+PAGEWEAVE_API pageweave_status pageweave_get_lean(int *on);
 
 /* Device memory
  *
@@ -152,6 +155,10 @@ PAGEWEAVE_API pageweave_status pageweave_divide_limit(int device, size_t held_el
 
 /* The largest block that would leave headroom free. */
 PAGEWEAVE_API pageweave_status pageweave_largest_block(int device, size_t *size);
+
+/* The bytes that a caller who can work in tiles should plan on: what is free, cached or not, within
+ * the limits. Under offload:all other tensors make way, so it is at least half of the capacity. */
+PAGEWEAVE_API pageweave_status pageweave_working_room(int device, size_t *room);
 
 /* Sharing with other processes of the same user
  *

@@ -91,6 +91,7 @@ static const option table[] = {
     {FIELD(host_pool), read_pool, "pageweave or jemalloc"},
     {FIELD(offload), read_offload, "asked, checkpoints, auto, all or off"},
     {FIELD(overflow), read_overflow, "a size, such as 8G or 0"},
+    {FIELD(lean), read_switch, "on or off"},
     {FIELD(poison), read_switch, "on or off"},
     {FIELD(trace), read_path, "a file name"},
     {FIELD(verbose), read_switch, "on or off"},
@@ -282,16 +283,30 @@ pageweave_status pageweave_configure(const char *options, char *torch_options, s
     return status;
 }
 
-pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode) {
+static pageweave_status peek(const void *field, void *value, size_t size) {
     /* A forked child must not wait for a thread that it does not have. */
     if (fixed) {
-        *mode = (pageweave_offload_mode)current.offload;
+        memcpy(value, field, size);
         return PAGEWEAVE_OK;
     }
     pw_lock(&lock);
     pageweave_status status = configured ? PAGEWEAVE_OK : configure("", NULL, 0);
-    *mode = (pageweave_offload_mode)current.offload;
+    memcpy(value, field, size);
     pw_unlock(&lock);
+    return status;
+}
+
+pageweave_status pageweave_get_offload_mode(pageweave_offload_mode *mode) {
+    int offload = 0;
+    pageweave_status status = peek(&current.offload, &offload, sizeof offload);
+    *mode = (pageweave_offload_mode)offload;
+    return status;
+}
+
+pageweave_status pageweave_get_lean(int *on) {
+    bool lean = false;
+    pageweave_status status = peek(&current.lean, &lean, sizeof lean);
+    *on = lean;
     return status;
 }
 

@@ -16,7 +16,7 @@ typedef struct {
     size_t device_limit, headroom, page_size, pinned_limit, host_limit, overflow;
     int pinned_reuse, host_pool, offload;
     double memory_fraction; /* from PyTorch's key for it */
-    bool vmm, stitch, poison, verbose;
+    bool vmm, stitch, lean, poison, verbose;
     char trace[PATH_MAX];
 } pw_options;
 

@@ -4,6 +4,16 @@
 #include "offload/residency/actions.h"
 #include "offload/residency/replacement.h"
 
+pageweave_status pageweave_working_room(int device, size_t *room) {
+    pw_device *target = NULL;
+    size_t budget = 0;
+    PW_TRY(pw_device_get(device, &target));
+    PW_TRY(pw_device_budget(device, &budget));
+    bool pages = pw_options_if_fixed()->offload == PAGEWEAVE_OFFLOAD_ALL;
+    *room = pw_max(pw_excess(budget, pw_device_allocated(device)), pages ? budget / 2 : 0);
+    return PAGEWEAVE_OK;
+}
+
 void pageweave_manager_begin_operator(pageweave_manager *manager, uint64_t site) {
     if (pw_forked || !manager->owner.wake)
         return;

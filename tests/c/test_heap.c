@@ -176,6 +176,26 @@ TEST(headroom_is_no_reason_to_fail_and_comes_back) {
 }
 END_TEST
 
+TEST(the_working_room_is_what_is_free_or_cached_within_the_limit) {
+    size_t room = 0;
+    start("memory:256M", "device_limit:128M");
+    OK(pageweave_release(allocate(100 * MIB, NULL)));
+    allocate(96 * MIB, NULL);
+    OK(pageweave_working_room(0, &room));
+    ck_assert_uint_eq(room, 32 * MIB);
+    ck_assert_int_ne(pageweave_working_room(7, &room), PAGEWEAVE_OK);
+}
+END_TEST
+
+TEST(under_paging_the_working_room_is_at_least_half) {
+    size_t room = 0;
+    start("memory:256M", "device_limit:128M,offload:all");
+    allocate(96 * MIB, NULL);
+    OK(pageweave_working_room(0, &room));
+    ck_assert_uint_eq(room, 64 * MIB);
+}
+END_TEST
+
 TEST(three_quarters_can_be_freed_and_seven_eighths_then_allocated) {
     void *blocks[96];
     start("memory:1G,data:sparse", "");

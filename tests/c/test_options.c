@@ -121,6 +121,17 @@ TEST(words_have_their_usual_synonyms) {
 }
 END_TEST
 
+TEST(lean_is_off_until_it_is_named) {
+    int on = 1;
+    OK(pageweave_get_lean(&on));
+    ck_assert_int_eq(on, 0);
+    start("", "lean");
+    allocate(1, NULL);
+    OK(pageweave_get_lean(&on));
+    ck_assert_int_eq(on, 1);
+}
+END_TEST
+
 TEST(a_long_trace_is_written_as_it_goes_and_may_be_at_home) {
     enter_scratch_folder();
     setenv("HOME", ".", 1);

@@ -18,12 +18,14 @@ _loaded: ctypes.CDLL | None = None
 # Each function's result, and then its arguments.
 Signatures = dict[str, tuple[Any, ...]]
 
-ABI_VERSION = 3
+ABI_VERSION = 4
 SIGNATURES: Signatures = {
     "pageweave_abi_version": (c_int,),
     "pageweave_last_error": (c_char_p,),
     "pageweave_configure": (c_int, c_char_p, c_char_p, c_size_t),
     "pageweave_get_offload_mode": (c_int, c_void_p),
+    "pageweave_get_lean": (c_int, c_void_p),
+    "pageweave_working_room": (c_int, c_int, c_void_p),
     "pageweave_set_cure": (c_int, c_int, c_char_p),
     "pageweave_allocate": (c_int, c_void_p, c_size_t, c_int, c_void_p, c_uint),
     "pageweave_release": (c_int, c_void_p),
@@ -106,6 +108,18 @@ def offload_mode() -> str:
     mode = c_int()
     check(library().pageweave_get_offload_mode(ctypes.byref(mode)))
     return ("off", "asked", "checkpoints", "auto", "all")[mode.value]
+
+
+def is_lean() -> bool:
+    on = c_int()
+    check(library().pageweave_get_lean(ctypes.byref(on)))
+    return bool(on.value)
+
+
+def working_room(device: int) -> int:
+    room = c_size_t()
+    check(library().pageweave_working_room(device, ctypes.byref(room)))
+    return room.value
 
 
 def empty_host_cache() -> None:
