@@ -17,6 +17,18 @@ def seconds() -> float:
     return counter("nanoseconds") / 1e9
 
 
+def _ungrouped(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
+    """PyTorch counts attention only with as many key heads as query heads."""
+    if "flash_attention" not in operator.name():
+        return args
+    return [
+        torch.empty(len(each), args[0].shape[1], *each.shape[2:], device="meta")
+        if isinstance(each, torch.Tensor) and each.dim() == 4
+        else each
+        for each in args
+    ]
+
+
 class Costs(TorchDispatchMode):
     """An operator takes the longer of its arithmetic and its memory traffic."""
 
@@ -40,7 +52,7 @@ class Costs(TorchDispatchMode):
             driver().simgpu_charge(
                 stream.device_index,
                 stream.cuda_stream,
-                count(*args, **kwargs, out_val=result) if count else 0,
+                count(*_ungrouped(operator, args), **kwargs, out_val=result) if count else 0,
                 on_card[0].element_size() == 2,
                 sum(min(extent(t), t.numel() * t.element_size()) for t in on_card),
             )

@@ -53,12 +53,8 @@ def touches_no_element(operator: Any) -> bool:
 
 
 def _may_copy(operator: Any) -> bool:
-    """Views such as `reshape` and `to`, which inference mode does not take apart."""
-    return bool(
-        operator.is_view
-        and torch.is_inference_mode_enabled()
-        and operator.has_kernel_for_dispatch_key(_COMPOSITE)
-    )
+    """Views such as `reshape` and `to`, which arrive whole in inference mode and below autograd."""
+    return bool(operator.is_view and operator.has_kernel_for_dispatch_key(_COMPOSITE))
 
 
 def has_wrappers(types: Sequence[Any]) -> bool:

@@ -28,6 +28,7 @@ from .numerics import (
 aten = torch.ops.aten
 _LARGEST_INTEGERS, _LARGEST_FLOATS = 4 << 20, 4 << 10
 _LARGEST_COPIED = 256 << 10
+_PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
 _BENCH = Path(__file__).parents[1]
 _PLUMBING = tuple(
     f"{folder}/" for folder in (Path(torch.__file__).parent, _BENCH / "simgpu", _BENCH / "simulate")
@@ -78,10 +79,20 @@ class SmallValues(RealNumerics):
             result = operator(*args, **kwargs)
             self._mark(self.new_tensors(result, inputs), known=False)
             return result
+        if operator.overloadpacket in _PUTS and args[2].numel() > 1 and any(map(_is_mask, args[1])):
+            return self.__torch_dispatch__(
+                operator, types, (args[0], self._without_masks(args[1]), *args[2:]), kwargs
+            )
         small = all(map(is_small, inputs))
         known = small and all(_storage(each) in self._known or not each.numel() for each in inputs)
         if torch.Tag.dynamic_output_shape in operator.tags and inputs:
             return self._sized_by_data(operator, args, kwargs, small, known)
+        if known and inputs and operator.overloadpacket is aten.prod:
+            # Vision models multiply out their grids. PyTorch compiles this kernel at run time,
+            # which CUDA 13 cannot do for Maxwell or Pascal.
+            result = self._compute(operator, inputs[0].device, args, kwargs)
+            self._mark([result], known)
+            return result
 
         result = operator(*args, **kwargs)
         changed = [*self.new_tensors(result, inputs), *written_by(operator, args, kwargs)]
@@ -135,12 +146,7 @@ class SmallValues(RealNumerics):
     ) -> Any:
         """A kernel that does nothing would report a size of nothing."""
         if operator is aten.index.Tensor and not small:
-            indices = [
-                each
-                for index in args[1]
-                for each in (self._positions(index) if _is_mask(index) else [index])
-            ]
-            result = operator(args[0], indices)
+            result = operator(args[0], self._without_masks(args[1]))
             self._mark([result], known=False)
             return result
         if not known:
@@ -150,6 +156,13 @@ class SmallValues(RealNumerics):
         result = self._compute(operator, tensors_in(args)[0].device, args, kwargs)
         self._mark(tensors_in(result), known)
         return result
+
+    def _without_masks(self, indices: Sequence[Any]) -> list[Any]:
+        return [
+            each
+            for index in indices
+            for each in (self._positions(index) if _is_mask(index) else [index])
+        ]
 
     def _positions(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
         found = self.__torch_dispatch__(aten.nonzero.default, (), (mask,)) if mask.is_cuda else None
