@@ -120,8 +120,21 @@ def watch_for_unsloth() -> None:
     after_import("unsloth_zoo.gradient_checkpointing", _patch_unsloth)
 
 
-def _start_offload() -> None:
+def _make_models_lean() -> None:
+    from . import _lean
+
+    _lean.apply_to_every_model()
+
+
+@functools.cache
+def _watch_for_models() -> None:
+    after_import("transformers.modeling_utils", _make_models_lean)
+
+
+def _start_integrations() -> None:
     watch_for_unsloth()
+    if _library.is_lean():
+        _watch_for_models()
     if _library.offload_mode() == "checkpoints":
         from . import _checkpoints
 
@@ -145,7 +158,7 @@ def attach() -> None:
         except RuntimeError as error:
             _gave_up = True
             _library.say(f"off, and PyTorch's own allocator is in use, because {error}")
-    _start_offload()
+    _start_integrations()
 
 
 def _pass_on(theirs: str) -> None:
@@ -200,4 +213,4 @@ def install(**options: object) -> None:
             _install_adapter()
         except RuntimeError as error:
             raise RuntimeError(f"pageweave is off, because {error}") from None
-    _start_offload()
+    _start_integrations()

@@ -13,8 +13,9 @@ from ._library import check, library
 
 CURES = {
     "attention": "attention matrices, which grow with the square of the length. "
-    "pageweave.lean(model) uses a kernel that never builds them.",
-    "logits": "logits over the whole vocabulary. pageweave.lean(model) chunks the loss.",
+    "pageweave.lean(model), or lean:on in PYTORCH_CUDA_ALLOC_CONF, never builds them.",
+    "logits": "logits over the whole vocabulary. pageweave.lean(model), or lean:on in "
+    "PYTORCH_CUDA_ALLOC_CONF, chunks the loss.",
 }
 # In the order of pageweave_cause.
 _TRAINER_CURES = (
@@ -22,8 +23,6 @@ _TRAINER_CURES = (
     b"eval_accumulation_steps=1.",
     b"In Trainer's evaluation, that is per_device_eval_batch_size.",
 )
-_FAMILIES = ("Llama", "Mistral", "Qwen", "Gemma")
-_FOLDERS = ("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3")
 _FUNCTIONS = {
     "sdpa_attention_forward": "attention",
     "eager_attention_forward": "attention",
@@ -36,8 +35,6 @@ _NODES = {
     "LogSoftmaxBackward0": "logits",
     "NllLossBackward0": "logits",
 }
-# These want the logits, or already have the cure.
-_BEYOND_HELP = {"prediction_step", "generate", "_attend", "summed"}
 _TEXTS = {
     kind: ctypes.create_string_buffer(f"This request is for {text}".encode())
     for kind, text in CURES.items()
@@ -56,24 +53,21 @@ def _kind_of_request() -> str | None:
     modules = [
         frame.f_locals.get("self") for frame in _frames() if frame.f_code.co_name == "forward"
     ]
-    models = [type(each).__name__ for each in modules if hasattr(each, "config")]
-    if _BEYOND_HELP.intersection(names):
-        return None
     if not names[names.index("_advise") + 1 :]:
         # Backward's own thread, with no Python under it.
         node = torch._C._current_autograd_node()
         return _NODES.get(node.name()) if node else None
-    if models and not any(name.startswith(_FAMILIES) for name in models):
-        return None
-    if len(modules) >= 2 and getattr(modules[1], "lm_head", None) is modules[0]:
-        return "logits"
-    return next((_FUNCTIONS[name] for name in names if name in _FUNCTIONS), None)
+    is_head = len(modules) >= 2 and getattr(modules[1], "lm_head", None) is modules[0]
+    kinds = (_FUNCTIONS[name] for name in names if name in _FUNCTIONS)
+    kind = "logits" if is_head else next(kinds, None)
+    # These want the logits.
+    return None if kind == "logits" and {"prediction_step", "generate"} & set(names) else kind
 
 
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_size_t)
 def _advise(size: int) -> int | None:
-    in_use = any(f"transformers.models.{name}.modeling_{name}" in sys.modules for name in _FOLDERS)
-    kind = _kind_of_request() if in_use and 32 * size >= torch.cuda.memory_reserved() else None
+    may_help = "transformers.modeling_utils" in sys.modules and "pageweave._lean" not in sys.modules
+    kind = _kind_of_request() if may_help and 32 * size >= torch.cuda.memory_reserved() else None
     return ctypes.addressof(_TEXTS[kind]) if kind else None
 
 

@@ -1,142 +1,136 @@
-"""A model's head over one batch of hidden states, run in chunks and able to run again."""
+"""A model's head, whose logits are deferred so that the model's own loss runs in chunks."""
 
-import contextlib
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils.checkpoint import _get_autocast_kwargs, checkpoint
 
-_Randomness = list[torch.Tensor]
+from . import modules, notices, room, tiles
+from .deferred import computed, defer
+from .rows import Rows, Source, by_blocks, pick
+
+# The usual loss holds this many times the logits' bytes in 16 bits.
+_COPIES_IN_A_LOSS = 8
 
 
-def rows_per_chunk(vocabulary: int) -> int:
-    """A chunk of fp32 logits is 256 MiB."""
-    return max(1, 2**26 // vocabulary)
-
-
-class _StandIn(torch.autograd.Function):
-    """Holds a chunk's place in the graph, and none of its values."""
+class _Keep(torch.autograd.Function):
+    """For logits that fit. The loss still makes no copy of them, and nothing is run twice."""
 
     @staticmethod
-    def forward(ctx: Any, logits: torch.Tensor) -> torch.Tensor:
+    def forward(ctx: Any, source: Source, logits: torch.Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        return logits.new_empty_strided(logits.shape, (0, 0))
+        values = logits.detach().flatten(0, -2)
+        count, width = values.shape
+        like = values.new_empty(0, width)
+        return defer(
+            Rows(count, like, lambda n: pick(values, n), (source,), 4 * width), logits.shape
+        )
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        return gradient
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        return None, gradient if gradient is None else computed(gradient)
 
 
-class HeadPass:
-    """Running the head again is right only if it is still the same function. Fused optimizers,
-    adapters and `.data` all change it without a trace, so that is tested: it must give the same
-    bits for a fixed, dense input."""
-
-    def __init__(self, module: torch.nn.Module, cap: float | None, hidden: torch.Tensor, size: int):
-        self._module, self._cap, self._size = module, cap, size
-        rows = hidden.detach().flatten(0, -2)
+class _Recomputed(Source):
+    def __init__(self, plan: tiles.Plan, hidden: torch.Tensor) -> None:
+        self.plan = plan
+        rows = hidden.detach()
         # An inference tensor does not count its changes.
         with torch.inference_mode(False):
             self._hidden = rows.clone() if rows.is_inference() else rows
         self._version = self._hidden._version
-        devices = {hidden.device, *(weight.device for weight in module.parameters())}
-        self._generators = [
-            torch.cuda.default_generators[each.index] for each in devices if each.type == "cuda"
-        ] or [torch.default_generator]
-        self._autocast = _get_autocast_kwargs("cuda")[not hidden.is_cuda]
-        self._excluded_keys = torch._C._dispatch_tls_local_exclude_set()
-        self._first_randomness = self._randomness()
-        self._chunk_randomness: list[_Randomness] = []
-        self._fingerprint, self._is_random = self._probe()
+        # The chunk that backward is at, with its logits, which its gradient is computed from.
+        self.in_hand: tuple[slice, torch.Tensor] | None = None
 
-    @contextlib.contextmanager
-    def dispatching_as_in_forward(self) -> Iterator[None]:
-        """Below autograd, operators such as `linear` could otherwise take another path."""
-        included = torch._C._dispatch_tls_local_include_set()
-        with torch._C._ForceDispatchKeyGuard(included, self._excluded_keys), torch.no_grad():
-            yield
+    def require_unchanged(self) -> None:
+        if self._hidden._version != self._version:
+            modules.refuse("the head's input", "read them")
+        if not self.in_hand:
+            self.plan.require_unchanged("read them")
 
-    def _logits(self, rows: torch.Tensor) -> torch.Tensor:
-        logits: torch.Tensor = self._module(rows)
-        return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
+    def take(self, numbers: torch.Tensor) -> torch.Tensor:
+        if self.in_hand:
+            chunk, logits = self.in_hand
+            if chunk.start <= numbers.min() and numbers.max() < chunk.stop:
+                return pick(logits, numbers - chunk.start)
+        with self.plan.conditions.dispatching_as_in_forward():
+            if self.plan.is_random:
+                return by_blocks(numbers, self.plan.size, self._as_first_drawn)
+            return self.plan.call(self.plan.tile_at(0), [pick(self._hidden, numbers)])
 
-    def _randomness(self) -> _Randomness:
-        return [generator.get_state() for generator in self._generators]
+    def _as_first_drawn(self, number: int, positions: torch.Tensor) -> torch.Tensor:
+        chunk = self.plan.tile_at(number * self.plan.size)
+        return pick(self.plan.call(chunk, [self._hidden[chunk]]), positions)
 
-    @contextlib.contextmanager
-    def _as_in_forward(self, randomness: _Randomness) -> Iterator[None]:
-        # Autocast would go on using a weight that it had cast here, with no gradient.
-        autocast = self._autocast | {"cache_enabled": False}
-        with contextlib.ExitStack() as undo:
-            for generator, state in zip(self._generators, randomness, strict=True):
-                undo.callback(generator.set_state, generator.get_state())
-                generator.set_state(state)
-            with torch.autocast(self._hidden.device.type, **autocast), torch.no_grad():
-                yield
 
-    def _probe(self) -> tuple[torch.Tensor, bool]:
-        """The head's answer, and whether it drew random numbers for it."""
-        hidden = self._hidden
-        with self._as_in_forward(self._first_randomness):
-            steps = torch.arange(1, hidden.shape[-1] + 1, device=hidden.device)
-            answer = self._module(steps.float().square().sin().to(hidden.dtype)[None])
-            states = zip(self._randomness(), self._first_randomness, strict=True)
-            drew = any(not torch.equal(now, then) for now, then in states)
-            return answer.nan_to_num(), drew
+class _Recompute(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, source: Any, like: Any, hidden: torch.Tensor, *_trained: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(hidden)
+        # The graph outlives its backward pass, and the hidden states should not.
+        ctx.plan, ctx.source = source.plan, weakref.ref(source)
+        rows = Rows(len(hidden), like, source.take, (source,), 4 * like.shape[1])
+        return defer(rows, (rows.count, rows.width))
 
-    def _require_unchanged(self, advice: str) -> None:
-        if self._hidden.is_cuda and torch.cuda.is_current_stream_capturing():
-            return
-        now, then = self._probe()[0], self._fingerprint
-        changed = torch.tensor(self._hidden._version != self._version, device=then.device)
-        changed |= now.shape != then.shape or (now.to(then.device) != then).any()
-        if changed:
-            raise RuntimeError(
-                "pageweave.lean computes logits again when they are needed, and the head or the "
-                f"hidden states have changed since the forward pass; {advice} before the "
-                "optimizer's step, and with the same adapters on"
-            )
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        if gradient is None:
+            return (None,) * len(ctx.needs_input_grad)
+        source = ctx.source()
 
-    def run(
-        self,
-        hidden: torch.Tensor,
-        targets: torch.Tensor,
-        loss_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-    ) -> tuple[torch.Tensor, list[torch.Tensor]]:
-        """The sum of the chunks' losses, and a stand-in for each chunk's logits."""
-        unchecked = False
+        def gradient_for(chunk: slice, logits: torch.Tensor) -> Any:
+            if not source:
+                return computed(gradient[chunk])
+            source.in_hand = chunk, logits.detach()
+            try:
+                return computed(gradient[chunk])
+            finally:
+                source.in_hand = None
 
-        def one_chunk(rows: torch.Tensor, wanted: torch.Tensor) -> tuple[torch.Tensor, Any]:
-            nonlocal unchecked
-            if unchecked:
-                self._require_unchanged("call backward")
-                unchecked = False
-            logits = self._logits(rows)
-            return loss_of(logits, wanted), _StandIn.apply(logits)
+        needed = ctx.needs_input_grad[2:]
+        return None, None, *tiles.gradients(ctx.plan, ctx.saved_tensors, needed, gradient_for)
 
-        results = []
-        size = self._size
-        for chunk in zip(hidden.flatten(0, -2).split(size), targets.split(size), strict=True):
-            self._chunk_randomness += [self._randomness()] if self._is_random else []
-            results.append(checkpoint(one_chunk, *chunk, use_reentrant=False))
-        unchecked = True
-        losses, stand_ins = zip(*results, strict=True)
-        return torch.stack(losses).sum(), list(stand_ins)
 
-    def pieces(self, rows: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """The logits of the rows with these numbers, a chunk at a time, each after its positions
-        in `rows`. Under dropout they are the very ones that the loss saw."""
-        self._require_unchanged("read them")
-        size, positions = self._size, torch.arange(len(rows), device="cpu")
-        if not self._is_random:
-            for wanted in positions.split(size):
-                with self._as_in_forward(self._first_randomness):
-                    logits = self._logits(self._hidden[rows[wanted]])
-                yield wanted, logits
-            return
-        for chunk in (rows // size).unique().tolist():
-            wanted = positions[rows // size == chunk]
-            with self._as_in_forward(self._chunk_randomness[chunk]):
-                logits = self._logits(self._hidden[chunk * size :][:size])
-            yield wanted, logits[rows[wanted] % size]
+def _recomputed(
+    head: torch.nn.Module, call: Callable[..., Any], hidden: torch.Tensor
+) -> tuple[torch.Tensor, Source] | None:
+    rows = hidden.flatten(0, -2)
+    examined = None if modules.is_watched(head) else modules.Examined(head, call, [rows], 0)
+    if not examined or not examined.findings or examined.findings.output.dim() != 2:
+        reason = modules.UNPROVEN if examined else modules.WATCHED
+        notices.left_alone("chunks for the head", reason)
+        return None
+    sample = examined.findings.output
+    width = sample.shape[1]
+    source = _Recomputed(examined.plan(room.rows_per_chunk(4 * width, sample.device)), rows)
+    logits = _Recompute.apply(source, sample.new_empty(0, width), rows, *source.plan.trained)
+    return logits.view(*hidden.shape[:-1], width), source
+
+
+def size_of_logits(head: Any, hidden: torch.Tensor) -> int:
+    """An estimate, from before the head has run."""
+    width = getattr(head, "out_features", None) or next(
+        (each.out_features for each in head.modules() if hasattr(each, "out_features")), 0
+    )
+    return int(hidden.numel() // hidden.shape[-1] * width * hidden.element_size())
+
+
+def run(
+    head: torch.nn.Module, call: Callable[..., Any], hidden: torch.Tensor, has_labels: bool
+) -> tuple[Any, Source | None]:
+    """The logits, and what they come from if they are deferred."""
+    size = size_of_logits(head, hidden)
+    is_tight = room.is_exceeded(_COPIES_IN_A_LOSS * size, hidden.device, "head")
+    if not is_tight and not has_labels:
+        return call(hidden), None
+    # With no loss in sight they are probably there to be read, perhaps after the head has changed.
+    is_for_a_loss = has_labels or torch.is_grad_enabled()
+    too_large = is_tight if is_for_a_loss else room.is_exceeded(2 * size, hidden.device, "head")
+    if too_large and (deferred := _recomputed(head, call, hidden)):
+        return deferred
+    logits, source = call(hidden), Source()
+    if not modules.is_plain(logits) or logits.dim() < 2 or not logits.numel():
+        return logits, None
+    return _Keep.apply(source, logits), source

@@ -1,0 +1,49 @@
+"""Which modules are lean, and where each thread is: inside one, inside a tile, or elsewhere."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .rows import Source
+
+# The attribute that marks a module of a lean model, and its values.
+ROLE = "_lean_role"
+MODEL, HEAD, PART = "model", "head", "part"
+
+
+def holds_a_head(module: torch.nn.Module) -> bool:
+    return any(vars(each).get(ROLE) == HEAD for each in module.modules())
+
+
+class _Thread(threading.local):
+    is_in_a_module = False
+    is_in_a_pass = False  # the call of a lean model, or of a module that holds one
+    is_lean = False
+    is_in_a_tile = False
+    has_labels = False
+
+    def __init__(self) -> None:
+        self.forget_the_pass()
+
+    def forget_the_pass(self) -> None:
+        self.has_run_lean_code = False
+        self.sources: list[Source] = []  # of the logits that it deferred
+        self.reasons: dict[str, str] = {}  # for what it left alone
+
+
+thread = _Thread()
+
+
+def is_lean() -> bool:
+    return thread.is_lean and not thread.is_in_a_tile
+
+
+def within(flag: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    before = getattr(thread, flag)
+    setattr(thread, flag, True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        setattr(thread, flag, before)
