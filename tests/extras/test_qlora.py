@@ -5,10 +5,11 @@ import torch
 import pageweave
 import small_llama
 from harness import MIB, OURS, in_child
+from lean_support import fresh_notices, little_room
 from paging import ALL, LIMIT, traffic
 
 
-@in_child(conf=f"{OURS},offload:checkpoints", card="card:t4,devices:2", fresh=True)
+@in_child(conf=f"{OURS},lean:on,offload:checkpoints", card="card:t4,devices:2", fresh=True)
 def test_a_quantised_model_split_over_two_cards_trains(tmp_path):
     from peft import prepare_model_for_kbit_training
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
@@ -23,7 +24,9 @@ def test_a_quantised_model_split_over_two_cards_trains(tmp_path):
     model = small_llama.with_lora(prepare_model_for_kbit_training(model)).train()
     assert any(type(weight).__name__ == "Params4bit" for weight in model.parameters())
     tokens = small_llama.tokens(0, 128)[None].cuda()
-    model(input_ids=tokens, labels=tokens).loss.backward()
+    with little_room(1 << 20), fresh_notices() as said:
+        model(input_ids=tokens, labels=tokens).loss.backward()
+    assert said[0].endswith("Not applied: nothing")
     trained = [weight for weight in model.parameters() if weight.requires_grad]
     assert {weight.grad.device.index for weight in trained} == {0, 1}
     assert torch.cuda.memory_allocated(1) > 0

@@ -1,6 +1,11 @@
+import os
+
 import torch
 
 from harness import REAL_GPU, TORCH
+
+# Tests run side by side, and on small tensors threads only wait for each other.
+torch.set_num_threads(1)
 
 
 def pytest_collection_modifyitems(config, items):
@@ -9,6 +14,8 @@ def pytest_collection_modifyitems(config, items):
     def belongs(item):
         if any(mark.args > TORCH for mark in item.iter_markers("since")):
             return False
+        if item.get_closest_marker("downloads"):
+            return "PAGEWEAVE_ALL_MODELS" in os.environ
         if item.get_closest_marker("card_only"):
             return REAL_GPU
         if item.get_closest_marker("two_cards"):

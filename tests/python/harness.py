@@ -129,6 +129,7 @@ def in_child(**settings):
             chosen = {name: parameters[name] for name in ("conf", "card") if name in parameters}
             call(test, keywords=parameters, **{**settings, **chosen})
 
+        launch.in_child = test
         return launch
 
     return decorate
@@ -169,7 +170,7 @@ def run_cases(functions):
 def serve(path):
     module, name, args, keywords, numerics = pickle.loads(path.read_bytes())
     function = getattr(importlib.import_module(module), name)
-    function = getattr(function, "__wrapped__", function)
+    function = getattr(function, "in_child", function)
     with simgpu.numerics_if(numerics):
         result = function(*args, **keywords)
     assert REAL_GPU or not simgpu.hazard(), simgpu.hazard()

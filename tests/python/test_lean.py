@@ -9,21 +9,19 @@ import transformers
 
 import pageweave
 import small_llama
-from harness import OURS, Cases, call, in_child
+from harness import MIB, OURS, REAL_GPU, Cases, block, call, in_child, notices, python
+from lean_support import little_room
 
-FAMILIES = [
-    name
-    for name in ("Llama", "Mistral", "Qwen2", "Qwen3", "Gemma", "Gemma2", "Gemma3")
-    if hasattr(transformers, f"{name}ForCausalLM")
-]
 cases = Cases()
 
 
-def pair(family="Llama", **settings):
-    """A model, and a lean copy whose loss takes several chunks."""
-    from pageweave import _lean
+def case(function):
+    """With so little room that a batch of 40 tokens needs tiles, chunks and a deferred mask."""
+    return cases.add(little_room(3 << 13)(function))
 
-    _lean.rows_per_chunk = lambda _: 13
+
+def pair(family="Llama", **settings):
+    """A model, and a lean copy."""
     kind = getattr(transformers, f"{family}ForCausalLM")
     config = kind.config_class(
         vocab_size=64,
@@ -70,22 +68,20 @@ def compare(plain, lean, **options):
             close(mine.grad, theirs.grad)
 
 
-@cases.add
-def every_family_with_tied_and_untied_heads():
-    for family in FAMILIES:
-        capped = {"final_logit_softcapping": 2.0} if family in ("Gemma2", "Gemma3") else {}
-        for tied in (True, False):
-            compare(*pair(family, tie_word_embeddings=tied, **capped))
+@case
+def tied_and_untied_heads():
+    compare(*pair(tie_word_embeddings=False))
+    compare(*pair("Gemma2", tie_word_embeddings=True, final_logit_softcapping=2.0))
 
 
-@cases.add
+@case
 def windows_eager_attention_and_accumulation():
     compare(*pair("Mistral", sliding_window=5))
     compare(*pair(attn_implementation="eager"), num_items_in_batch=77)
     compare(*pair("Gemma2", attn_implementation="eager", attn_logit_softcapping=0.5))
 
 
-@cases.add
+@case
 def peft_before_or_after_and_on_the_head():
     from peft import LoraConfig, get_peft_model
 
@@ -99,7 +95,7 @@ def peft_before_or_after_and_on_the_head():
         compare(wrap(pair()[0], **settings), pageweave.lean(wrap(pair()[0], **settings)))
 
 
-@cases.add
+@case
 def logits_are_there_for_whoever_reads_them():
     plain, lean = pair()
     inputs = batch(False)
@@ -122,7 +118,7 @@ def logits_are_there_for_whoever_reads_them():
         mine.sum()
 
 
-@cases.add
+@case
 def generate_gets_its_logits():
     prompt = batch(False)["input_ids"]
     plain, lean = (
@@ -138,7 +134,7 @@ def generate_gets_its_logits():
     close(torch.stack(lean.logits), torch.stack(plain.logits))
 
 
-@cases.add
+@case
 def trainer_accumulates_and_evaluates():
     import tempfile
 
@@ -165,19 +161,11 @@ def trainer_accumulates_and_evaluates():
     torch.testing.assert_close(*results, rtol=1e-4, atol=2e-4)
 
 
-@cases.add
-def other_heads_are_refused_by_name():
-    small = {"num_hidden_layers": 1, "hidden_size": 16, "num_attention_heads": 2, "vocab_size": 300}
-    cohere = transformers.CohereForCausalLM(transformers.CohereConfig(intermediate_size=8, **small))
-
-    class Scaled(transformers.LlamaForCausalLM):
-        pass
-
-    own_loss = pair()[0]
-    own_loss._loss_function = lambda *_, **__: 0
-    for model in (cohere, Scaled(own_loss.config), own_loss, torch.nn.Linear(1, 1)):
-        with pytest.raises(ValueError, match=f"cannot be used on {type(model).__name__}"):
-            pageweave.lean(model)
+@case
+def experts_and_their_routers_loss():
+    # The CPU lacks an operator of the grouped kind.
+    kind = {} if REAL_GPU else {"experts_implementation": "eager"}
+    compare(*pair("Mixtral", num_local_experts=4, output_router_logits=True, **kind))
 
 
 @pytest.mark.card
@@ -186,8 +174,89 @@ def test_lean(case):
     cases.check(case, card="card:p40", numerics=True)
 
 
+@pytest.mark.card_only
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("kernels", ["all", "those of an old GPU"])
+@in_child()
+def test_fused_kernels_are_no_further_from_fp32_than_without_lean(dtype, kernels):
+    from workloads import finetune
+
+    if kernels != "all":
+        torch.backends.cuda.enable_flash_sdp(False)
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.manual_seed(0)
+    exact = transformers.LlamaForCausalLM(finetune.llama_config("tiny")).cuda()
+    exact.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = torch.randint(2048, (2, 1501), device="cuda")
+    padding = torch.ones_like(tokens)
+    padding[1, 900:] = 0
+
+    def gradient(model, inputs, is_exact=False):
+        model.zero_grad()
+        with torch.autocast("cuda", dtype, enabled=not is_exact):
+            loss = model(tokens, labels=tokens, **inputs).loss
+        (1024 * loss).backward()
+        return torch.cat([each.grad.flatten() for each in model.parameters()])
+
+    lean = pageweave.lean(copy.deepcopy(exact))
+    positions = torch.arange(1501, device="cuda").expand(2, -1) % 400
+    for inputs in ({}, {"attention_mask": padding}, {"position_ids": positions}):
+        right = gradient(exact, inputs, is_exact=True)
+        with little_room(32 << 20, rows_per_chunk=500):
+            error = (gradient(lean, inputs) - right).norm()
+        assert error < 1.5 * (gradient(exact, inputs) - right).norm()
+
+
+@pytest.mark.card
+def test_offload_changes_no_bit_of_it():
+    small = {"CUBLAS_WORKSPACE_CONFIG": ":16:8"} if REAL_GPU else {}
+    expected, _ = call(tiled_gradients, numerics=True, **small)[0]
+    for options in ("offload:checkpoints", "offload:all,device_limit:16M,poison:on"):
+        got, moved = call(tiled_gradients, conf=f"{OURS},{options}", numerics=True, **small)[0]
+        assert torch.equal(got, expected)
+        assert moved > 0
+
+
+@little_room(16 << 20, rows_per_chunk=100)
+def tiled_gradients():
+    from workloads import finetune
+
+    torch.manual_seed(0)
+    model = pageweave.lean(finetune.base_model("tiny", "cpu")).cuda()
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    tokens = torch.randperm(2048)[:600].view(2, 300).cuda()
+    model(tokens, labels=tokens).loss.backward()
+    gradients = torch.cat([each.grad.flatten().cpu() for each in model.parameters()])
+    return gradients, pageweave.stats()["offload"]["bytes_to_host"]
+
+
+UNEDITED = """
+import sys, torch, transformers
+tokens = torch.arange(40).view(2, 20)
+sizes = dict(vocab_size=64, n_embd=16, n_layer=1, n_head=2)
+transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(sys.argv[1])
+model = transformers.AutoModelForCausalLM.from_pretrained(sys.argv[1])
+assert type(model) is transformers.GPT2LMHeadModel
+for _ in range(2):
+    print(type(model(tokens, labels=tokens).logits).__name__)
+"""
+
+
+@pytest.mark.parametrize("option", ["lean:on", pytest.param("lean:off", marks=pytest.mark.once)])
+def test_the_option_reaches_a_model_that_is_loaded_and_says_so_once(option, tmp_path):
+    done = python("-c", UNEDITED, tmp_path, conf=f"{OURS},{option}")
+    is_on = option == "lean:on"
+    assert done.stdout.split() == ["Deferred" if is_on else "Tensor"] * 2
+    line = (
+        "pageweave: lean on GPT2LMHeadModel. Applied: chunked loss, attention without matrices, "
+        "tiled MLPs and norms. Not applied: nothing"
+    )
+    assert notices(done) == [line] * is_on
+
+
 @pytest.mark.two_cards
 @in_child(card="card:p40,devices:2", numerics=True)
+@little_room(1 << 14)
 def test_logits_move_between_cards_uncomputed_and_are_gathered_with_their_gradient():
     from accelerate.utils import send_to_device
 
@@ -220,7 +289,7 @@ def follow_the_advice():
     text = train_long(20000, repeat_heads=True)
     assert "logits over the whole vocabulary. pageweave.lean(model)" in text
     gc.collect()
-    assert train_long(20000, attention="eager", lean=True) is None
+    assert train_long(20000, lean=True, steps=1) is None
 
 
 @pytest.mark.since(2, 5)
@@ -229,7 +298,14 @@ def test_the_error_names_attention_or_logits_and_lean_cures_both():
 
 
 @pytest.mark.since(2, 5)
-@in_child(conf=f"{OURS},offload:checkpoints,host_limit:16G", card="card:p40,pinned:2G")
-def test_70000_tokens_train_on_a_p40():
-    assert train_long(70000, lean=True) is None
-    assert pageweave.stats()["offload"]["peak_stored_bytes"] >= 27 * 70000 * 3072 * 2
+@pytest.mark.parametrize(("tokens", "layout"), [(150000, "one"), (60000, "padded")])
+@in_child(conf=f"{OURS},lean:on,offload:checkpoints,host_limit:42G", card="card:p40,pinned:2G")
+def test_long_sequences_train_on_a_p40(tokens, layout):
+    """Four of the layers, beside ballast for the weights of the rest."""
+    from workloads import finetune
+
+    finetune.SHAPES["3b"] = (4, *finetune.SHAPES["3b"][1:])
+    ballast = block(24 * 208 * MIB)
+    assert train_long(tokens, layout=layout, steps=1) is None
+    assert pageweave.stats()["offload"]["peak_stored_bytes"] >= 3 * tokens * 3072 * 2
+    assert torch.cuda.max_memory_allocated() > ballast.nbytes

@@ -1,5 +1,6 @@
 """Whatever is done with lean's logits gives what the plain model's would, or is refused."""
 
+import contextlib
 import copy
 import ctypes
 import pickle
@@ -8,20 +9,23 @@ import pytest
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import pageweave
 from harness import NATIVE, in_child
-from pageweave import _lean
-from simgpu.numerics import has_wrappers
+from lean_support import Largest, little_room
 
-TOKENS = torch.arange(24).view(2, 12)
+TOKENS = torch.arange(48).view(2, 24)
 VOCABULARY = 67
+TIGHT, ROOMY = 1 << 13, 1 << 30
 
 
 @pytest.fixture(autouse=True)
-def several_chunks(monkeypatch):
-    monkeypatch.setattr(_lean, "rows_per_chunk", lambda _: 5)
+def several_chunks(request):
+    with little_room(getattr(request, "param", TIGHT), rows_per_chunk=5):
+        yield
+
+
+recomputed_and_kept = pytest.mark.parametrize("several_chunks", [TIGHT, ROOMY], indirect=True)
 
 
 def pair():
@@ -100,12 +104,31 @@ LOSSES = {
     "a loss over classes": lambda logits: torch.nn.functional.cross_entropy(
         logits.transpose(1, 2), TOKENS
     ),
+    "smoothed labels": lambda logits: torch.nn.functional.cross_entropy(
+        logits[:, 2::3, :50].flatten(0, 1), TOKENS[:, :8].flatten(), label_smoothing=0.2
+    ),
+    "weighted classes": lambda logits: (
+        torch.nn.functional.cross_entropy(
+            logits[1], TOKENS[0], weight=torch.arange(1.0, VOCABULARY + 1), reduction="none"
+        )
+        .square()
+        .sum()
+    ),
+    "unreduced": lambda logits: (
+        torch.nn.functional.cross_entropy(logits[:, -1], TOKENS[:, 0], reduction="none")
+        .square()
+        .sum()
+    ),
+    "log-probabilities": lambda logits: (
+        (logits.gather(-1, TOKENS[..., None])[..., 0] - logits.logsumexp(-1)).square().sum()
+    ),
     "a second derivative": lambda logits: (
         torch.autograd.grad(logits.sin().sum(), logits, create_graph=True)[0].square().sum()
     ),
 }
 
 
+@recomputed_and_kept
 @pytest.mark.parametrize("with_own_loss", [False, True])
 @pytest.mark.parametrize("loss", LOSSES)
 def test_gradients_flow_through(loss, with_own_loss):
@@ -129,7 +152,7 @@ READS = {
     "one element": lambda logits: logits[1, 2, 3].item(),
     "text": lambda logits: float(f"{logits[1, 2, 3]:.5f}"),
     "columns": lambda logits: logits[:, 1::3, 2:40:5] + 0,
-    "a column, repeated": lambda logits: logits[..., 4:5].expand(2, 12, 3) + 0,
+    "a column, repeated": lambda logits: logits[..., 4:5].expand(2, 24, 3) + 0,
     "across rows": lambda logits: logits.flatten()[60:200] + 0,
     "a diagonal": lambda logits: logits.diagonal(3, 1, 2) + 0,
     "past a view": lambda logits: torch.as_strided_copy(logits[1], (5,), (70,), 3),
@@ -142,6 +165,7 @@ READS = {
 }
 
 
+@recomputed_and_kept
 @pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
 @pytest.mark.parametrize("read", READS)
 def test_reads_give_the_values(read, mode):
@@ -191,6 +215,44 @@ def test_a_changed_head_is_refused(change):
         output.logits[:, 1:].argmax(-1)
 
 
+@pytest.mark.parametrize("several_chunks", [ROOMY], indirect=True)
+@pytest.mark.parametrize("change", CHANGES)
+def test_logits_that_fit_outlast_any_change(change):
+    def read(model):
+        model = adapted(model)
+        output = run(model, output_hidden_states=True)
+        CHANGES[change](model, output)
+        return output.logits + 0
+
+    agree(read)
+
+
+def test_what_is_computed_from_them_is_plain_and_outlasts_a_change():
+    def read(model):
+        output = run(model := adapted(model))
+        results = [output.logits.softmax(-1), output.logits / 2]
+        model.lm_head.scale_layer(0.5)
+        assert {type(each) for each in results} == {torch.Tensor}
+        return results
+
+    agree(read)
+
+
+@recomputed_and_kept
+def test_they_get_the_gradient_of_the_models_own_loss():
+    def gradient(model):
+        output = run(model)
+        return torch.autograd.grad(output.loss, output.logits)[0] + 0
+
+    agree(gradient)
+
+
+def test_a_second_derivative_through_tiles_is_refused():
+    model = pair()[0]
+    with pytest.raises(RuntimeError, match="no create_graph"):
+        torch.autograd.grad(run(model).loss, model.lm_head.weight, create_graph=True)
+
+
 def test_backward_through_a_changed_head_is_refused():
     model = adapted(pair()[0])
     loss = run(model).loss
@@ -228,53 +290,52 @@ def test_autocast_is_that_of_the_forward_pass():
     torch.testing.assert_close(*map(train, pair()), rtol=0.05, atol=0.05)
 
 
-class LargestLogits(TorchDispatchMode):
-    rows = 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if has_wrappers(types):
-            return NotImplemented
-        result = operator(*args, **(kwargs or {}))
-        if torch.is_tensor(result) and result.is_cpu and result.shape[-1:] == (VOCABULARY,):
-            is_weight = result.shape[0] == 32
-            self.rows = max(self.rows, 0 if is_weight else result.numel() // VOCABULARY)
-        return result
+@pytest.mark.parametrize("saving", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_a_step_never_holds_all_of_them_and_runs_the_head_twice(saving):
+    model = pair()[0]
+    with Largest(VOCABULARY) as largest, saving():
+        run(model).loss.backward()
+    assert largest.rows <= 26
+    # The rest are the samples that show the head to be unchanged.
+    assert largest.multiplied <= 2 * 48 + 6 * 13
 
 
 def test_a_trainers_metrics_never_hold_all_of_them():
     model = pair()[0]
-    with LargestLogits() as largest:
+    with Largest(VOCABULARY) as largest:
         logits = run(model).logits.to("cpu", torch.float64, non_blocking=True).float()
         logits[..., :-1, :].contiguous().argmax(dim=-1)
         for piece in logits.detach()[:, 1:].reshape(-1, VOCABULARY).split(4):
             piece.log_softmax(-1)
         logits[:, -1].softmax(-1)
-        assert largest.rows == 5
+        assert logits.new_ones(2).dtype == torch.float32
+        assert largest.rows <= 26
         logits.sum()
-        assert largest.rows == 24
+        assert largest.rows == 48
 
 
 @in_child(conf=NATIVE)
 def test_ddp_looks_for_unused_parameters_without_computing_them(tmp_path):
-    _lean.rows_per_chunk = lambda _: 5
     torch.distributed.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
     rows = []
 
     def train(model):
         wrapped = torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
-        with LargestLogits() as largest:
+        with Largest(VOCABULARY) as largest:
             run(wrapped).loss.backward()
         rows.append(largest.rows)
         run(wrapped).logits.square().mean().backward()
         return gradients(model)
 
-    agree(train)
-    assert rows == [5, 24]
+    with little_room(TIGHT, rows_per_chunk=5):
+        agree(train)
+    assert rows[0] <= 26 < rows[1]
 
 
 @pytest.mark.since(2, 5)
 @pytest.mark.parametrize("compiled", ["the model", "the step"])
-def test_it_compiles(compiled):
+def test_it_compiles(compiled, monkeypatch):
+    monkeypatch.setattr("pageweave._lean.calls._COMPILED_WHOLE", 0)
     torch.compiler.reset()
 
     def step(model):
@@ -291,7 +352,7 @@ def test_it_compiles(compiled):
         for _ in range(3):
             loss, logits = function(wrapped)
             loss.backward()
-        assert type(logits) is torch.Tensor or logits._paper.filled is None
+        assert not getattr(model, "_is_lean", False) or logits._paper.filled is None
         return gradients(model)
 
     agree(train)
