@@ -5,6 +5,7 @@ STACKS := 2.5.1 2.11.0
 MATRIX ?= 2.3.1 2.5.1 2.7.1 2.11.0 2.16.0
 DEMO_STACK ?= 2.5.1
 UPSTREAM_STACK ?= 2.11.0
+MODELS_STACK ?= 2.11.0
 export PYTHON
 export PIP_DISABLE_PIP_VERSION_CHECK := 1
 # Without cached bytecode, each of some hundred test processes would compile PyTorch anew.
@@ -16,7 +17,7 @@ CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(C
 	-DPython_EXECUTABLE="$(ENVS)/tools/bin/python" --log-level=WARNING
 
 .PHONY: build tools test-tools build-tests package demo test test-c test-rigour test-sanitizers \
-	test-coverage soak test-matrix test-gpu upstream test-upstream adapters wheel test-wheel \
+	test-coverage soak test-models test-matrix test-gpu upstream test-upstream adapters wheel test-wheel \
 	lint lint-c lint-python format clean
 .NOTPARALLEL:
 
@@ -56,8 +57,9 @@ build-tests: test-tools
 	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
 	cmake --build build
 
+# The fault sweeps on pageweave's own host pool are left to test-rigour, which runs them twice.
 test-c: build-tests
-	$(call both,build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
+	$(call both,CK_EXCLUDE_TAGS=sweep build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
 
 # The C tests again, built with these flags.
 FLAGS_asan = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -105,6 +107,10 @@ upstream: tools
 
 test-upstream: build upstream install-$(UPSTREAM_STACK)
 	"$(ENVS)/$(UPSTREAM_STACK)/bin/python" -m pytest -q -s tests/upstream
+
+# lean on every causal language model of transformers, and on pretrained ones.
+test-models: build install-$(MODELS_STACK)
+	PAGEWEAVE_ALL_MODELS=1 "$(ENVS)/$(MODELS_STACK)/bin/python" -m pytest -q -s tests/python/test_lean_models.py
 
 test-matrix: adapters $(MATRIX:%=test-torch-%)
 

@@ -177,10 +177,19 @@ MUTANTS = [
 
 def passes(folder, tests):
     subprocess.run(["ninja", "-C", folder / "build", "c_tests"], check=True, capture_output=True)
-    variables = dict(os.environ, CK_RUN_CASE=tests, CK_VERBOSITY="silent")
-    return not subprocess.run(
-        [folder / "build" / "c_tests"], env=variables, capture_output=True
-    ).returncode
+    variables = dict(os.environ, CK_RUN_CASE=tests, CK_VERBOSITY="silent", CK_TAP_LOG_FILE_NAME="-")
+    with subprocess.Popen(
+        [folder / "build" / "c_tests"],
+        env=variables,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        # Check passes a SIGTERM on to its whole process group.
+        start_new_session=True,
+    ) as run:
+        # One failure is enough, and a sweep takes minutes.
+        if any(line.startswith(b"not ok") for line in run.stdout):
+            run.terminate()
+    return not run.returncode
 
 
 def main():

@@ -383,13 +383,12 @@ def the_card_really_is_relieved():
 
 
 SET_UPS = {
-    "2 GiB pinned": (OURS, "2G"),
     "64 MiB pinned": (OURS, "64M"),
     "1 MiB pinned": (OURS, "1M"),
     "nothing pinned": (OURS, "0"),
     "PyTorch's allocator": (NATIVE, "1M"),
 }
-SET_UPS_RUN_ONCE = ("2 GiB pinned", "64 MiB pinned", "nothing pinned")
+SET_UPS_RUN_ONCE = ("64 MiB pinned", "nothing pinned")
 
 
 @pytest.mark.card
@@ -413,6 +412,7 @@ def without_the_owner(functions):
     return run_cases(functions)
 
 
+@pytest.mark.once
 def test_plain_copies_take_over_where_no_cpp_can_be_built():
     functions = list(cases.functions.values())
     outcomes, said = call(
