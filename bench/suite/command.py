@@ -25,6 +25,7 @@ from . import (
     allocators,
     context,
     jobs,
+    lean,
     offload,
     paging,
     patterns,
@@ -35,7 +36,7 @@ from . import (
 )
 from .children import ChildError
 
-_WHOLE_JOBS = ["offload", "context", "paging"]
+_WHOLE_JOBS = ["offload", "context", "lean", "paging"]
 _WORK = [*jobs.JOBS, "crowded", *patterns.PATTERNS, *_WHOLE_JOBS]
 _TIMED = ("llama", "crowded")
 Task = tuple[str, Callable[[], object]]
@@ -165,6 +166,11 @@ def _tasks(
                 f"context: {name}",
                 functools.partial(_store, found, name, context.measure, name, shape),
             )
+    for name in lean.JOBS if "lean" in options.work else []:
+        yield name, functools.partial(_store, results["lean"], name, lean.measure, name)
+    for name in lean.SHORT_LAYOUTS if "lean" in options.work else []:
+        short = (lean.measure_step, name, card)
+        yield f"a short step: {name}", functools.partial(_store, results["lean_step"], name, *short)
     for name in (options.job or paging.JOBS) if "paging" in options.work else []:
         found = results["paging"].setdefault(name, {})
         for how in paging.WAYS:
@@ -195,6 +201,8 @@ def main(arguments: list[str]) -> int:
         "work": [],
         "offload": {},
         "context": {},
+        "lean": {},
+        "lean_step": {},
         "paging": {},
     }
     tasks = list(_tasks(options, card, results))
@@ -225,5 +233,6 @@ def main(arguments: list[str]) -> int:
     print(f"The report is in {options.html}", file=sys.stderr)
     groups = [*(work["allocators"] for work in results["work"]), results["offload"]]
     groups += [*results["context"].values(), *results["paging"].values()]
+    groups += [results["lean"], results["lean_step"]]
     measured = any("error" not in found for group in groups for found in group.values())
     return status or int(not measured)

@@ -1,14 +1,15 @@
-"""The longest sequence that trains on a simulated P40 of 24 GiB, whose context takes nothing."""
+"""The longest sequence that trains on a simulated P40 of 24 GiB, whose context takes nothing,
+with 64 GiB of RAM."""
 
 from collections.abc import Callable
 from typing import Any
 
 from . import children
 from .allocators import OURS
+from .lean import HOST
 
 _UNIT = 128
-# Simulated host memory is sparse, so this needs no RAM.
-_CHECKPOINTS = f"{OURS},offload:checkpoints,host_limit:1T"
+_CHECKPOINTS = f"{OURS},offload:checkpoints,{HOST}"
 
 SET_UPS = {
     "native": ("", False),

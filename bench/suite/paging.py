@@ -39,7 +39,7 @@ def _traffic() -> tuple[int, int] | None:
     return counted["bytes_to_device"], counted["bytes_to_host"]
 
 
-def _clock() -> float:
+def clock() -> float:
     import torch
 
     from simgpu import costs
@@ -75,7 +75,7 @@ def in_child(name: str, way: str, gpu: int, layers: int | None = None) -> dict[s
             model,
             job,
             _STEPS,
-            lambda: marks.append((_clock(), _traffic(), recorder and len(recorder.accesses))),
+            lambda: marks.append((clock(), _traffic(), recorder and len(recorder.accesses))),
         )
     steady = list(itertools.pairwise(marks[_LEARNING - 1 : -1]))
     found = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from . import paging
+from . import lean, paging
 
 _MIB, _GIB = 2**20, 2**30
 
@@ -117,6 +117,35 @@ def _paging_table(name: str, ways: dict[str, Any], sources: dict[str, str]) -> T
     )
 
 
+def _lean_tables(results: dict[str, Any]) -> Iterator[Table]:
+    if results.get("lean"):
+        yield Table(
+            "Long sequences with lean:on, in 24 GiB and 64 GiB of RAM",
+            "Trainer, fp16, LoRA, checkpointing. The simulator's counters, for a P40.",
+            ["Job", "Tokens", "Reserved, GiB", "On the host, GiB"],
+            _rows(
+                results["lean"],
+                lambda found: [
+                    _cell(found["tokens"]),
+                    *(_cell(found[key], ".1f", _GIB) for key in ("peak_reserved", "peak_on_host")),
+                ],
+            ),
+        )
+    if results.get("lean_step"):
+        yield Table(
+            f"A step of Llama 3.2 3B at {lean.SHORT} tokens",
+            f"One sequence, or a padded batch of two. Step: {results['sources']['step_time']}.",
+            ["Batch", "Plain, s", "lean:on, s", "lean:on / plain"],
+            _rows(
+                results["lean_step"],
+                lambda found: [
+                    *(_cell(found[key], ".3f") for key in ("plain_seconds", "step_seconds")),
+                    _cell(found["step_seconds"] / found["plain_seconds"], ".3f"),
+                ],
+            ),
+        )
+
+
 def tables_of(work: dict[str, Any], results: dict[str, Any]) -> Iterator[Table]:
     yield _memory_table(work, results["sources"])
     if any("host_ns" in found for found in work["allocators"].values()):
@@ -128,6 +157,7 @@ def job_tables(results: dict[str, Any]) -> Iterator[Table]:
         yield _offload_table(results["offload"], results["sources"])
     for name, ways in results.get("paging", {}).items():
         yield _paging_table(name, ways, results["sources"])
+    yield from _lean_tables(results)
     for shape, set_ups in results["context"].items():
         yield Table(
             f"Longest context in 24 GiB, Llama {shape.upper()}",
