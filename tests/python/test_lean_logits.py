@@ -182,6 +182,13 @@ def test_what_cannot_follow_the_values_is_refused():
         logits.transpose_(0, 1)
     with pytest.raises(RuntimeError, match="other data"):
         logits.data = torch.ones(3)
+    other = torch.ones(3)
+    with pytest.raises(RuntimeError, match="another tensor's data"):
+        other.data = logits
+    assert other.tolist() == [1, 1, 1]
+    with Largest(VOCABULARY):
+        other.data = torch.zeros(2)
+    assert other.tolist() == [0, 0]
 
 
 @pytest.mark.since(2, 5)

@@ -235,6 +235,18 @@ def _run_on_values(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -
     return next((tensor for tensor, values in aliased if values is result), result)
 
 
+def _may_take_data(tensor: torch.Tensor, source: torch.Tensor) -> Any:
+    """`tensor.data = source` asks this, and tells no subclass. It would take a null pointer."""
+    if isinstance(source, Deferred):
+        raise RuntimeError("pageweave.lean's logits cannot be another tensor's data; use copy_")
+    return aten._has_compatible_shallow_copy_type.default._op_dk(_COMPOSITE, tensor, source)
+
+
+# Only subclasses and modes have this key, and it comes before the composite kernel.
+_overrides = torch.library.Library("aten", "IMPL")
+_overrides.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")
+
+
 def defer(rows: Rows, shape: Sequence[int]) -> torch.Tensor:
     return Deferred(_Storage(rows), torch.empty(tuple(shape), device="meta"))
 
