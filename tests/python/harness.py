@@ -171,6 +171,7 @@ def serve(path):
     module, name, args, keywords, numerics = pickle.loads(path.read_bytes())
     function = getattr(importlib.import_module(module), name)
     function = getattr(function, "in_child", function)
+    gc.freeze()
     with simgpu.numerics_if(numerics):
         result = function(*args, **keywords)
     assert REAL_GPU or not simgpu.hazard(), simgpu.hazard()

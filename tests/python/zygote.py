@@ -5,6 +5,7 @@ notebook can. That saves several seconds a test.
 """
 
 import ctypes
+import gc
 import json
 import os
 import sys
@@ -41,7 +42,11 @@ def become_child(order):
 def main():
     replies = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
+    gc.disable()
     preload()
+    # Or each child's collections, and its exit, would copy and walk all that was imported.
+    gc.freeze()
+    gc.enable()
     # Some optional packages start the driver as they are imported.
     trial = os.fork()
     if not trial:

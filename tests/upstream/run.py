@@ -6,6 +6,7 @@ Each test has a process of its own, since a failure can leave a capture open or 
 import ast
 import contextlib
 import functools
+import gc
 import importlib
 import json
 import os
@@ -90,6 +91,8 @@ def main():
     torch.cuda.memory._segments = functools.partial(
         torch.cuda.memory._segments, format_flamegraph=str
     )
+    # The tests collect often, and would walk all that was imported each time.
+    gc.freeze()
     names = list(chosen(folder / "test_cuda.py"))
     shared = [name for name in names if not ALONE.search(name)]
     width = min(8, max(1, len(os.sched_getaffinity(0)) // 2))
