@@ -57,9 +57,9 @@ build-tests: test-tools
 	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
 	cmake --build build
 
-# The fault sweeps on pageweave's own host pool are left to test-rigour, which runs them twice.
+# The fault sweeps are left to test-rigour: ASan has our own host pool's, and coverage jemalloc's.
 test-c: build-tests
-	$(call both,CK_EXCLUDE_TAGS=sweep build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
+	export CK_EXCLUDE_TAGS=sweep; $(call both,build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
 
 # The C tests again, built with these flags.
 FLAGS_asan = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -82,8 +82,8 @@ test-sanitizers: build-asan build-tsan
 
 test-coverage: build-coverage
 	find build/coverage -name '*.gcda' -delete
-	$(call both,python tests/mutants.py,build/coverage/c_tests)
-	CK_EXCLUDE_TAGS=sweep LD_PRELOAD=libjemalloc.so.2 build/coverage/c_tests
+	$(call both,python tests/mutants.py,LD_PRELOAD=libjemalloc.so.2 build/coverage/c_tests)
+	CK_EXCLUDE_TAGS=sweep build/coverage/c_tests
 	gcovr build/coverage --filter allocator/ --filter offload/ --filter bindings/c/ --txt-metric branch \
 		--merge-mode-functions merge-use-line-min --gcov-suspicious-hits-threshold 0 --fail-under-branch 95
 
