@@ -36,6 +36,15 @@ def block(size, device="cuda"):
     return torch.empty(size, dtype=torch.uint8, device=device)
 
 
+def collect():
+    """Autograd's thread drops its last task only after backward returns, so it is given another."""
+    import torch
+
+    nothing = torch.empty(0, device="cuda", requires_grad=True)
+    nothing.clone().backward(nothing.detach())
+    gc.collect()
+
+
 def environment(conf=OURS, card="", numerics=False, **extra):
     variables = {
         name: value

@@ -15,7 +15,7 @@ from torch.utils import checkpoint as stock
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, Cases, call, run_cases
+from harness import MIB, NATIVE, OURS, REAL_GPU, Cases, call, collect, run_cases
 from pageweave import _adapter
 
 cases = Cases()
@@ -359,7 +359,7 @@ def an_exception_in_mid_step():
             net.zero_grad()
             # The engine holds on to a failed backward until the next.
             net(0).backward()
-            gc.collect()
+            collect()
             if count == 1:
                 warm = memory()
         assert memory() == warm

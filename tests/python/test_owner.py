@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import functools
-import gc
 import random
 
 import pytest
@@ -12,7 +11,7 @@ from torch.utils import checkpoint as stock
 
 import pageweave
 import simgpu
-from harness import MIB, OURS, REAL_GPU, Cases, block
+from harness import MIB, OURS, REAL_GPU, Cases, block, collect
 
 LIMIT = 24 * MIB
 AUTO = {"offload": "auto", "device_limit": LIMIT, "pinned_limit": "3M"}
@@ -308,7 +307,7 @@ if not REAL_GPU:
 def nothing_is_left():
     # The engine holds on to a failed backward until the next.
     leaf().sum().backward()
-    gc.collect()
+    collect()
     assert pageweave.stats()["offload"]["stored_bytes"] == torch.cuda.memory_allocated() == 0
 
 

@@ -3,7 +3,6 @@ PyTorch's allocator, and then on pageweave with everything idle forced off the c
 
 import contextlib
 import functools
-import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -13,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, call
+from harness import MIB, NATIVE, OURS, REAL_GPU, call, collect
 
 LIMIT = 24 * MIB
 AUTO = f"{OURS},offload:auto,device_limit:{LIMIT},pinned_limit:2M"
@@ -186,7 +185,7 @@ def four_threads_on_their_own_streams():
 @case
 def dropped_graphs_leave_nothing():
     x = leaf()
-    gc.collect()
+    collect()
     before = torch.cuda.memory_allocated()
     for _ in range(5):
         loss = (x * 2).sin().exp().sum()
