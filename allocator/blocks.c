@@ -4,6 +4,7 @@
 #include "allocator/base/trace.h"
 #include "allocator/device.h"
 #include "allocator/exports.h"
+#include "allocator/live.h"
 #include "allocator/place.h"
 #include "allocator/retire.h"
 #include "allocator/streams.h"
@@ -33,8 +34,9 @@ static void watch_shrinking(pw_growth *growth, const pw_block *freed) {
 static pageweave_status allocate(pw_device *device, pw_block *block, unsigned flags) {
     PW_ASSERT_LOCKED(&device->lock);
     bool own_pages = flags & PAGEWEAVE_OWN_PAGES && device->ability != PW_SEGMENTS;
-    pageweave_status status =
-        (own_pages ? pw_place_on_own_pages : pw_place)(device, block, flags & PAGEWEAVE_OPTIONAL);
+    bool optional = flags & PAGEWEAVE_OPTIONAL;
+    pageweave_status status = own_pages ? pw_place_on_own_pages(device, block, optional)
+                                        : pw_place(device, block, optional);
     if (status != PAGEWEAVE_OK) {
         block->stream->references--;
         pw_free_list_put(&device->blocks, block);
@@ -43,10 +45,8 @@ static pageweave_status allocate(pw_device *device, pw_block *block, unsigned fl
     int size_class = pw_size_class(block);
     pw_class_up(device->stats.active_blocks, size_class, 1);
     pw_class_up(device->stats.active_bytes, size_class, block->size);
-    /* Only now: placing may have let other threads use up an earlier reservation. */
-    status = pw_table_reserve(&device->live) ? PAGEWEAVE_OK : PW_NO_METADATA();
     /* The next request with this handle may come from another stream. */
-    if (status == PAGEWEAVE_OK && block->stream->kind == PW_ANONYMOUS)
+    if (block->stream->kind == PW_ANONYMOUS)
         status = pw_uses_add(&block->uses, device->context, block->stream->handle, true,
                              &device->pending, 1);
     if (status != PAGEWEAVE_OK) {
@@ -54,7 +54,7 @@ static pageweave_status allocate(pw_device *device, pw_block *block, unsigned fl
         pw_retire(device, block);
         return status;
     }
-    pw_table_add(&device->live, block->address, block);
+    pw_live_add(&device->live, block);
     pw_class_up(device->stats.blocks, size_class, 1);
     pw_class_up(device->stats.requested_bytes, size_class, block->requested);
     pw_class_up(device->stats.allocated_bytes, size_class, block->size);
@@ -77,9 +77,12 @@ pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stre
         return PW_NO_METADATA();
     }
     pw_block *block = pw_free_list_take(&device->blocks);
-    *block = (pw_block){.requested = size,
-                        .size = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
-                        .stream = owner};
+    /* Copied, because a compound literal of this size is cleared by a slow string instruction. */
+    static const pw_block blank;
+    *block = blank;
+    block->requested = size;
+    block->size = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT);
+    block->stream = owner;
     pageweave_status status = allocate(device, block, flags);
     if (status == PAGEWEAVE_OK)
         *pointer = (void *)block->address;
@@ -94,7 +97,7 @@ pageweave_status pw_block_release(void *pointer) {
     pw_block *block = NULL;
     PW_TRY(pw_block_lock(pointer, &device, &block));
 
-    pw_table_remove(&device->live, block->address);
+    pw_live_remove(&device->live, block);
     int size_class = pw_size_class(block);
     pw_class_down(device->stats.blocks, size_class, 1);
     pw_class_down(device->stats.requested_bytes, size_class, block->requested);

@@ -1,6 +1,7 @@
 /* The public calls that act on a whole device. */
 #include "allocator/device.h"
 #include "allocator/heap.h"
+#include "allocator/mappings.h"
 #include "allocator/pages.h"
 #include "allocator/trim.h"
 
@@ -43,9 +44,7 @@ static pageweave_status grant_everywhere(const pw_device *device) {
             PW_TRY(pw_grant_access(device, start, pw_range_end(range) - start));
     }
     for (const pw_mapping *mapping = device->newest_mapping; mapping; mapping = mapping->older)
-        if (mapping->usable_pages)
-            PW_TRY(pw_grant_access(device, mapping->address,
-                                   mapping->usable_pages * device->page_size));
+        PW_TRY(pw_mapping_grant_access(device, mapping));
     return PAGEWEAVE_OK;
 }
 

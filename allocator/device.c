@@ -1,6 +1,8 @@
 #include "allocator/device.h"
 
 #include "allocator/base/trace.h"
+#include "allocator/gaps.h"
+#include "allocator/live.h"
 #include "allocator/probe.h"
 
 static pw_mutex opening = PW_MUTEX(PW_RANK_DEVICE_START);
@@ -10,10 +12,10 @@ static atomic_int ordinals_used;
 /* A job wastes some twenty pages that are partly used, and every page costs driver calls. With
  * about as many pages, a small card loses no larger a share than a large one. */
 static size_t choose_page_size(const pw_device *device) {
-    enum { FEWEST_PAGES = 3500 };
+    enum { FEWEST_PAGES = 2800 };
     size_t size = device->options->page_size;
     if (size == PW_AUTO) {
-        size = 6 * PW_MIB;
+        size = 8 * PW_MIB;
         while (size > PW_SLAB_SIZE && device->limit / size < FEWEST_PAGES)
             size -= 2 * PW_MIB;
     }
@@ -27,15 +29,21 @@ static pageweave_status reserve_heap(pw_device *device) {
     size_t count = needed * (device->ability == PW_STITCHING ? 2 : 4);
     if (device->options->offload == PAGEWEAVE_OFFLOAD_ALL)
         count += 4 * needed;
+    /* A growing tensor's two versions are live together, so each is at most half of the card. */
+    size_t side_pages = device->ability == PW_STITCHING ? needed / 2 + 2 : 0;
+    count += PW_MAIN_ZONE * side_pages;
     device->pages = calloc(count, sizeof *device->pages);
     device->free_runs = calloc(count, sizeof *device->free_runs);
-    if (!device->pages || !device->free_runs || !pw_ranges_reserve(&device->ranges, 1))
+    if (!device->pages || !device->free_runs ||
+        !pw_ranges_reserve(&device->ranges, (size_t)2 * PW_ZONES) ||
+        !pw_directory_open(&device->directory, count * device->page_size, device->page_size))
         return PW_NO_METADATA();
 
     CUdeviceptr base = 0;
     while (PW_CALL(reserve, &base, count * device->page_size, device->granularity, 0, 0) !=
            PAGEWEAVE_OK) {
         count /= 2;
+        side_pages = 0;
         if (count < needed) {
             pw_say("GPU %d has no addresses left for a heap (%s); running without stitching, so "
                    "memory can fragment",
@@ -45,14 +53,19 @@ static pageweave_status reserve_heap(pw_device *device) {
         }
     }
     device->page_count = count;
+    pw_directory_place(&device->directory, base, count * device->page_size);
+    device->common.directory = &device->directory;
     device->heap =
         pw_span_open(&device->ranges, &device->gaps, base, count * device->page_size, NULL);
+    pw_gaps_divide(device, side_pages);
     return PAGEWEAVE_OK;
 }
 
 static pageweave_status set_up(pw_device *device) {
     const pw_options *options = device->options;
     size_t driver_free = 0;
+    if (!pw_live_open(&device->live))
+        return PW_NO_METADATA();
     PW_TRY(PW_CALL(memory_info, &driver_free, &device->total));
     if (options->vmm)
         PW_TRY(pw_probe(device, &device->granularity));
@@ -82,7 +95,7 @@ static pageweave_status open_device(pw_context *context, const pw_options *optio
         return PAGEWEAVE_OK;
     if (options->trace[0])
         PW_TRY(pw_trace_open(options->trace));
-    pw_device *device = malloc(sizeof *device);
+    pw_device *device = aligned_alloc(_Alignof(pw_device), sizeof *device);
     if (!device)
         return PW_NO_METADATA();
     *device = (pw_device){.context = context, .options = options};
@@ -93,24 +106,22 @@ static pageweave_status open_device(pw_context *context, const pw_options *optio
         pw_context_leave();
     }
     if (status != PAGEWEAVE_OK) {
+        free((void *)device->live.chains);
         free(device->pages);
         free(device->free_runs);
+        pw_directory_close(&device->directory);
         free(device);
         return status;
     }
-    device->lock = (pw_mutex)PW_MUTEX(PW_RANK_DEVICE);
+    device->lock = (pw_mutex)PW_POLLED_MUTEX(PW_RANK_DEVICE);
     devices[context->ordinal] = device;
     if (ordinals_used <= context->ordinal)
         ordinals_used = context->ordinal + 1;
     return PAGEWEAVE_OK;
 }
 
-pageweave_status pw_device_get(int ordinal, pw_device **device) {
+PW_OFF_PATH static pageweave_status open_on_first_use(int ordinal, pw_device **device) {
     PW_REFUSE_IN_CHILD();
-    *device = pw_device_peek(ordinal);
-    if (*device)
-        return PAGEWEAVE_OK;
-
     const pw_options *options = NULL;
     pw_context *context = NULL;
     PW_TRY(pw_options_fix(&options));
@@ -120,6 +131,11 @@ pageweave_status pw_device_get(int ordinal, pw_device **device) {
     pw_unlock(&opening);
     *device = devices[ordinal];
     return status;
+}
+
+pageweave_status pw_device_get(int ordinal, pw_device **device) {
+    *device = pw_device_peek(ordinal);
+    return *device ? PAGEWEAVE_OK : open_on_first_use(ordinal, device);
 }
 
 pw_device *pw_device_peek(int ordinal) {
@@ -138,7 +154,7 @@ pw_device *pw_device_next(int *ordinal) {
 pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block) {
     for (int ordinal = 0; (*device = pw_device_next(&ordinal));) {
         pw_lock(&(*device)->lock);
-        *block = pw_table_find(&(*device)->live, (uintptr_t)pointer);
+        *block = pw_live_find(&(*device)->live, (uintptr_t)pointer);
         if (*block)
             return PAGEWEAVE_OK;
         pw_unlock(&(*device)->lock);

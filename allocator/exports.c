@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "allocator/device.h"
+#include "allocator/live.h"
 #include "allocator/ticket.h"
 
 /* A block's pages are consecutive in its mapping, or else in the heap. */
@@ -54,7 +55,7 @@ static pageweave_status answer(const pw_question *question, int *descriptor) {
     if (!device)
         return status;
     pw_lock(&device->lock);
-    const pw_block *block = pw_table_find(&device->live, asked[PW_ASKED_ADDRESS]);
+    const pw_block *block = pw_live_find(&device->live, asked[PW_ASKED_ADDRESS]);
     if (block && block->exported && (uint64_t)block->serial == asked[PW_ASKED_SERIAL]) {
         footprint pages = footprint_of(device, block);
         if (asked[PW_ASKED_POSITION] < pages.count)
@@ -134,7 +135,7 @@ pageweave_status pageweave_export_descriptors(const void *pointer, int *descript
     return PAGEWEAVE_OK;
 }
 
-void pw_export_end(pw_device *device, const pw_block *block) {
+PW_OFF_PATH void pw_export_end(pw_device *device, const pw_block *block) {
     footprint pages = footprint_of(device, block);
     for (size_t position = 0; position < pages.count; position++) {
         pw_page *page = page_at(device, pages, position);

@@ -1,5 +1,6 @@
 /* The memory reserved, piece by piece, for snapshots. */
 #include "allocator/device.h"
+#include "allocator/live.h"
 
 typedef struct {
     pageweave_extent *extents;
@@ -14,16 +15,11 @@ static void add(listing *out, pageweave_extent extent) {
 
 static void add_block(listing *out, const pw_block *block, pageweave_extent_state state) {
     CUstream stream = block->stream->handle;
-    size_t size = pw_backed_size(block), backed = 0;
+    size_t size = pw_backed_size(block);
     bool small = block->pieces->span;
-    for (const pw_range *piece = block->pieces; piece; piece = piece->next_piece)
-        backed += piece->vacant ? 0 : piece->size;
     if (size)
         add(out, (pageweave_extent){block->address, size, pw_min(size, block->requested), stream,
                                     state, small});
-    if (backed > size)
-        add(out,
-            (pageweave_extent){block->address + block->size, backed - size, 0, stream, 0, false});
 }
 
 static void add_holes(listing *out, const pw_holes *holes, CUstream stream, bool small) {
@@ -38,9 +34,8 @@ size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capa
     if (!owner)
         return 0;
     pw_lock(&owner->lock);
-    for (size_t at = 0; at < owner->live.capacity; at++)
-        if (owner->live.slots[at].record)
-            add_block(&out, owner->live.slots[at].record, PAGEWEAVE_LIVE);
+    for (const pw_block *block = NULL; (block = pw_live_next(&owner->live, block));)
+        add_block(&out, block, PAGEWEAVE_LIVE);
     for (const pw_uses *uses = owner->pending.first; uses; uses = uses->next_pending)
         add_block(&out, (const pw_block *)uses, PAGEWEAVE_WAITING);
     add_holes(&out, &owner->common, NULL, false);

@@ -1,30 +1,40 @@
-/* Finding room in the heap, and growing it. A stream may use its own holes and common ones. */
+/* Finding room among the heap's holes. A stream may use its own holes and common ones. */
 #pragma once
 
 #include "allocator/types.h"
 
-#define PW_HEAP_IS_FULL() PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "the heap has no addresses left")
+static inline bool pw_is_usable(const pw_device *device, const pw_stream *stream,
+                                const pw_range *range) {
+    return range && (range->holes == &stream->holes || range->holes == &device->common);
+}
 
-/* Places the block in the best-fitting hole. No driver call and no per-page work; needs one
- * range record reserved. */
+static inline bool pw_is_gap(const pw_device *device, const pw_range *range) {
+    return range && range->holes == &device->gaps;
+}
+
+static inline size_t pw_usable_bytes(const pw_device *device, const pw_stream *stream) {
+    return stream->holes.bytes + device->common.bytes;
+}
+
+/* Places the block in the best-fitting hole. No driver call and no per-page work. */
 bool pw_heap_take(pw_device *device, pw_block *block);
+
+/* Adjacent bytes that a stream may use, and the range that holds the first of them. */
+typedef struct {
+    uintptr_t start, end;
+    pw_range *from; /* NULL if there are none */
+} pw_free_bytes;
+
+/* The first of them between two addresses. Those with no hole as long as a page may be missed. */
+pw_free_bytes pw_heap_free_bytes(pw_device *device, const pw_stream *stream, uintptr_t start,
+                                 uintptr_t end);
 
 /* Lists the stream's whole free pages in device->free_runs, and returns how many there are. */
 size_t pw_heap_survey(pw_device *device, const pw_stream *stream);
 
-/* Adds free bytes at or after `from` to the block's pieces. Needs two records reserved. */
+/* Makes free bytes at or after `from` one more piece of the block. Needs two records reserved. */
 void pw_heap_claim(pw_device *device, pw_block *block, pw_range *from, uintptr_t start,
                    size_t size);
 
-/* Adjacent holes and gaps that would hold a block once `missing_pages` were added. */
-typedef struct {
-    pw_range *first; /* NULL if there is no such place */
-    size_t missing_pages;
-} pw_window;
-
-pw_window pw_heap_cheapest_window(const pw_device *device, const pw_block *block);
-pageweave_status pw_heap_fill_window(pw_device *device, pw_block *block, pw_window window,
-                                     size_t keep_free);
-
-/* Adds pages for the stream wherever there are gaps: all of them, or none. */
-pageweave_status pw_heap_grow(pw_device *device, pw_stream *stream, size_t pages, size_t keep_free);
+/* Returns the pieces of a freed block, and its mapping. */
+void pw_heap_give(pw_device *device, const pw_block *block);

@@ -1,6 +1,6 @@
 #include "allocator/mappings.h"
 
-#include "allocator/heap.h"
+#include "allocator/pages.h"
 #include "allocator/streams.h"
 
 /* Training steps cycle through mappings spanning up to about three times the memory reserved.
@@ -21,7 +21,8 @@ static void link_as_newest(pw_device *device, pw_mapping *mapping) {
 
 pageweave_status pw_mapping_create(pw_device *device, pw_stream *stream, size_t pages,
                                    pw_mapping **made) {
-    pw_mapping *mapping = calloc(1, sizeof *mapping + pages * sizeof *mapping->pages);
+    pw_mapping *mapping =
+        calloc(1, sizeof *mapping + pages * (sizeof *mapping->pages + sizeof *mapping->runs));
     if (!mapping)
         return PW_NO_METADATA();
     CUdeviceptr address = 0;
@@ -33,6 +34,7 @@ pageweave_status pw_mapping_create(pw_device *device, pw_stream *stream, size_t 
     }
     mapping->address = address;
     mapping->address_pages = pages;
+    mapping->runs = (pw_mapped_run *)(mapping->pages + pages);
     memset(mapping->pages, 0xFF, pages * sizeof *mapping->pages);
     mapping->stream = stream;
     stream->references++;
@@ -47,6 +49,7 @@ pageweave_status pw_mapping_unmap(pw_device *device, pw_mapping *mapping, size_t
         return PAGEWEAVE_OK;
     PW_TRY(PW_CALL(unmap, mapping->address + position * device->page_size, device->page_size));
     mapping->pages[position] = PW_NO_PAGE;
+    mapping->mapped_pages--;
     device->mapping_pages--;
     device->stats.unmap_calls++;
     return PAGEWEAVE_OK;
@@ -58,23 +61,40 @@ pageweave_status pw_mapping_map(pw_device *device, pw_mapping *mapping, size_t p
     PW_TRY(PW_CALL(map, mapping->address + position * device->page_size, device->page_size, 0,
                    device->pages[page].handle, 0));
     mapping->pages[position] = page;
+    mapping->mapped_pages++;
     device->mapping_pages++;
     device->stats.map_calls++;
     return PAGEWEAVE_OK;
 }
 
-/* Unmaps all but `keep` pages. An idle mapping with none left is destroyed. */
-static pageweave_status shorten(pw_device *device, pw_mapping *mapping, size_t keep) {
-    mapping->usable_pages = pw_min(mapping->usable_pages, keep);
-    for (size_t position = mapping->address_pages; position-- > keep;)
+void pw_mapping_list_runs(pw_mapping *mapping, bool usable) {
+    mapping->broken = !usable;
+    mapping->run_count = 0;
+    for (uint32_t position = 0; usable && position < mapping->address_pages; position++) {
+        uint32_t page = mapping->pages[position];
+        if (page == PW_NO_PAGE)
+            continue;
+        if (!position || !page || mapping->pages[position - 1] != page - 1)
+            mapping->runs[mapping->run_count++] = (pw_mapped_run){position, page, 0};
+        mapping->runs[mapping->run_count - 1].count++;
+    }
+}
+
+pageweave_status pw_mapping_grant_access(const pw_device *device, const pw_mapping *mapping) {
+    for (const pw_mapped_run *run = mapping->runs; run < mapping->runs + mapping->run_count; run++)
+        PW_TRY(pw_grant_access(device, mapping->address + run->position * device->page_size,
+                               run->count * device->page_size));
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status destroy(pw_device *device, pw_mapping *mapping) {
+    pw_mapping_list_runs(mapping, false);
+    for (size_t position = 0; position < mapping->address_pages; position++)
         PW_TRY(pw_mapping_unmap(device, mapping, position));
-    if (keep || mapping->busy)
-        return PAGEWEAVE_OK;
     PW_TRY(PW_CALL(unreserve, mapping->address, mapping->address_pages * device->page_size));
     unlink_mapping(device, mapping);
     pw_count_down(&device->stats.views, 1);
     mapping->stream->references--;
-    free(mapping->runs);
     free(mapping);
     return PAGEWEAVE_OK;
 }
@@ -87,7 +107,7 @@ bool pw_mapping_is_quiet(pw_device *device, const pw_mapping *mapping) {
 }
 
 static bool is_over_budget(const pw_device *device, size_t percent) {
-    size_t reserved = (size_t)device->stats.handles.current;
+    size_t reserved = pw_reserved_pages(device);
     size_t pages =
         pw_max(pw_min(MAX_SPAN_OVER_RESERVED * reserved, MAX_MAPPED_PAGES), 2 * reserved);
     return 100 * device->mapping_pages > percent * pages ||
@@ -103,7 +123,7 @@ static bool evict_settled(pw_device *device) {
             continue;
         if (!pw_mapping_is_quiet(device, mapping))
             return true;
-        shorten(device, mapping, 0);
+        destroy(device, mapping);
     }
     return false;
 }
@@ -114,63 +134,7 @@ void pw_mappings_enforce_budget(pw_device *device) {
         evict_settled(device);
 }
 
-static int locate_page(const void *page, const void *free_run) {
-    const pw_run *pages = &((const pw_free_run *)free_run)->pages;
-    size_t wanted = *(const size_t *)page;
-    return wanted < pages->first ? -1 : wanted >= pages->first + pages->count;
-}
-
-static const pw_free_run *free_run_holding(const pw_device *device, pw_run run) {
-    const pw_free_run *found = bsearch(&run.first, device->free_runs, device->free_run_count,
-                                       sizeof *device->free_runs, locate_page);
-    return found && run.first + run.count <= found->pages.first + found->pages.count ? found : NULL;
-}
-
-/* The part of a mapping's next run that a block with `left` pages to go needs. */
-static pw_run leading(pw_run run, size_t *left) {
-    run.count = pw_min(run.count, *left);
-    *left -= run.count;
-    return run;
-}
-
-static bool can_hold(const pw_device *device, const pw_mapping *mapping, size_t pages) {
-    if (mapping->busy || mapping->usable_pages < pages)
-        return false;
-    for (const pw_run *run = mapping->runs; pages; run++)
-        if (!free_run_holding(device, leading(*run, &pages)))
-            return false;
-    return true;
-}
-
-void pw_mapping_occupy(pw_device *device, pw_mapping *mapping, pw_block *block) {
-    size_t left = pw_pages_for(device, block->size);
-    for (const pw_run *next = mapping->runs; left; next++) {
-        pw_run run = leading(*next, &left);
-        pw_heap_claim(device, block, free_run_holding(device, run)->from,
-                      pw_page_address(device, run.first), run.count * device->page_size);
-    }
-    mapping->busy = true;
-    block->mapping = mapping;
-    block->address = mapping->address;
-    device->stats.stitched_blocks++;
-}
-
-bool pw_mappings_reuse(pw_device *device, pw_block *block) {
-    size_t pages = pw_pages_for(device, block->size);
-    for (pw_mapping *mapping = device->newest_mapping; mapping; mapping = mapping->older) {
-        if (can_hold(device, mapping, pages)) {
-            if (!pw_ranges_reserve(&device->ranges, 2 * mapping->run_count))
-                return false;
-            pw_mapping_occupy(device, mapping, block);
-            return true;
-        }
-    }
-    return false;
-}
-
-void pw_mapping_leave(pw_device *device, const pw_block *block) {
-    /* An earlier tenant on another stream is covered too: this block got the first page only
-     * after that stream had settled, or behind a wait for it. */
+PW_OFF_PATH void pw_mapping_leave(pw_device *device, const pw_block *block) {
     pw_mapping *mapping = block->mapping;
     mapping->busy = false;
     mapping->stream->references--;
@@ -181,15 +145,33 @@ void pw_mapping_leave(pw_device *device, const pw_block *block) {
     link_as_newest(device, mapping);
 }
 
+static pageweave_status unmap_marked(pw_device *device, pw_mapping *mapping) {
+    for (size_t position = 0; position < mapping->address_pages; position++) {
+        uint32_t page = mapping->pages[position];
+        if (page != PW_NO_PAGE && device->pages[page].marked)
+            PW_TRY(pw_mapping_unmap(device, mapping, position));
+    }
+    return PAGEWEAVE_OK;
+}
+
+/* Whoever used a marked page has finished, so this is safe even in a busy mapping. */
+static pageweave_status drop_marked(pw_device *device, pw_mapping *mapping) {
+    size_t before = mapping->mapped_pages;
+    pageweave_status status = unmap_marked(device, mapping);
+    if (mapping->mapped_pages < before)
+        pw_mapping_list_runs(mapping, !mapping->broken);
+    PW_TRY(status);
+    bool is_useless = mapping->broken || 2 * mapping->mapped_pages <= before;
+    if (is_useless && !mapping->busy &&
+        pw_stream_has_settled(device, mapping->stream, mapping->epoch))
+        return destroy(device, mapping);
+    return PAGEWEAVE_OK;
+}
+
 pageweave_status pw_mappings_drop_marked(pw_device *device) {
-    /* Tenants take leading pages, so whoever used a later page also used the marked one, and has
-     * finished. That makes the cut safe even in a busy mapping. */
     for (pw_mapping *mapping = device->oldest_mapping, *next = NULL; mapping; mapping = next) {
         next = mapping->newer;
-        size_t keep = 0;
-        while (keep < mapping->usable_pages && !device->pages[mapping->pages[keep]].marked)
-            keep++;
-        PW_TRY(shorten(device, mapping, keep));
+        PW_TRY(drop_marked(device, mapping));
     }
     return PAGEWEAVE_OK;
 }

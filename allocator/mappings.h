@@ -4,18 +4,18 @@
 
 #include "allocator/types.h"
 
-/* Gives the block an idle mapping whose leading pages are all in the last survey. No driver call.
- */
-bool pw_mappings_reuse(pw_device *device, pw_block *block);
-
 /* These are for stitch.c and vacancy.c. A new mapping maps nothing, and may be dropped while it is
  * idle. */
 pageweave_status pw_mapping_create(pw_device *device, pw_stream *stream, size_t pages,
                                    pw_mapping **mapping);
-void pw_mapping_occupy(pw_device *device, pw_mapping *mapping, pw_block *block);
 pageweave_status pw_mapping_map(pw_device *device, pw_mapping *mapping, size_t position,
                                 uint32_t page);
 pageweave_status pw_mapping_unmap(pw_device *device, pw_mapping *mapping, size_t position);
+
+/* Call once pages have been mapped or unmapped. */
+void pw_mapping_list_runs(pw_mapping *mapping, bool usable);
+
+pageweave_status pw_mapping_grant_access(const pw_device *device, const pw_mapping *mapping);
 
 /* Whether no work can still be using an idle mapping. */
 bool pw_mapping_is_quiet(pw_device *device, const pw_mapping *mapping);
@@ -25,5 +25,5 @@ void pw_mapping_leave(pw_device *device, const pw_block *block);
 /* May release the lock, to wait for the device. */
 void pw_mappings_enforce_budget(pw_device *device);
 
-/* Unmaps the marked pages from every mapping, and all that follows them. They must be idle. */
+/* Unmaps the marked pages from every mapping. They must be idle. */
 pageweave_status pw_mappings_drop_marked(pw_device *device);

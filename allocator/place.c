@@ -2,95 +2,41 @@
 
 #include <stdio.h>
 
+#include "allocator/gaps.h"
 #include "allocator/heap.h"
+#include "allocator/lasting.h"
 #include "allocator/mappings.h"
 #include "allocator/pages.h"
 #include "allocator/retire.h"
+#include "allocator/reuse.h"
 #include "allocator/segments.h"
-#include "allocator/stitch.h"
+#include "allocator/slabs.h"
+#include "allocator/slack.h"
 #include "allocator/streams.h"
 #include "allocator/trim.h"
 
-static bool take_hole(pw_device *device, pw_block *block) {
-    return pw_ranges_reserve(&device->ranges, 1) && pw_heap_take(device, block);
-}
-
-static bool has_free_pages(pw_device *device, const pw_block *block) {
-    return device->ability == PW_STITCHING &&
-           pw_heap_survey(device, block->stream) >= pw_pages_for(device, block->size);
-}
-
-/* Large blocks of random sizes in a fragmented heap miss every cached mapping. Once a job has
- * mapped its peak several times over without passing it, it is cheaper to grow while the card has
- * room: by a page for every few more that were stitched. */
-static bool grow_instead(pw_device *device, pw_block *block) {
-    enum { PEAKS_BEFORE_GROWTH = 4, STITCHED_PER_GROWN = 10 };
-    pw_churn *churn = &device->churn;
-    size_t peak = pw_pages_for(device, pw_active(device) + block->size);
-    if (peak > churn->peak_pages + churn->peak_pages / 100)
-        *churn = (pw_churn){.peak_pages = peak};
-    size_t earned = pw_excess(churn->stitched_pages, PEAKS_BEFORE_GROWTH * churn->peak_pages) /
-                    STITCHED_PER_GROWN;
-    if (earned <= churn->grown_pages)
-        return false;
-    pw_window window = pw_heap_cheapest_window(device, block);
-    if (window.missing_pages > earned - churn->grown_pages ||
-        pw_heap_fill_window(device, block, window, device->headroom) != PAGEWEAVE_OK)
-        return false;
-    churn->grown_pages += window.missing_pages;
-    return true;
-}
-
-/* Churn aside, never adds more pages than stitching would need, which bounds the memory reserved.
- */
-static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_t keep_free) {
-    size_t shortfall =
-        pw_excess(pw_pages_for(device, block->size), pw_heap_survey(device, block->stream));
-    if (shortfall) {
-        pw_window window = pw_heap_cheapest_window(device, block);
-        if (window.missing_pages <= shortfall)
-            return pw_heap_fill_window(device, block, window, keep_free);
-        PW_TRY(pw_heap_grow(device, block->stream, shortfall, keep_free));
-        if (take_hole(device, block))
-            return PAGEWEAVE_OK;
-        pw_heap_survey(device, block->stream);
-    }
-    return pw_mappings_reuse(device, block) || grow_instead(device, block)
-               ? PAGEWEAVE_OK
-               : pw_stitch(device, block);
-}
-
 static pageweave_status place_in_new_segment(pw_device *device, pw_block *block, size_t keep_free) {
     PW_TRY(pw_segments_grow(device, block, keep_free));
-    PW_CHECK(take_hole(device, block));
+    PW_CHECK(pw_heap_take(device, block));
     return PAGEWEAVE_OK;
 }
 
 static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_free) {
-    if (take_hole(device, block))
+    if (pw_heap_take(device, block) || pw_reuse_mapping(device, block))
         return PAGEWEAVE_OK;
     if (device->ability == PW_STITCHING)
-        return stitch_or_grow(device, block, keep_free);
-    if (device->ability == PW_MAPPING) {
-        pw_window window = pw_heap_cheapest_window(device, block);
-        return window.first ? pw_heap_fill_window(device, block, window, keep_free)
-                            : PW_HEAP_IS_FULL();
-    }
+        return pw_stitch_or_grow(device, block, keep_free);
+    if (device->ability == PW_MAPPING)
+        return pw_gaps_fill_window(device, block,
+                                   pw_gaps_cheapest_window(device, block, PW_MAIN_ZONE), keep_free);
     return place_in_new_segment(device, block, keep_free);
 }
 
 static pageweave_status attempt_with_everything(pw_device *device, pw_block *block, bool optional) {
+    pw_slabs_close_empty(device);
     if (device->streams->next || device->common.bytes)
         pw_streams_borrow(device, block->stream);
     return attempt(device, block, optional ? device->headroom : 0);
-}
-
-static size_t count_waits(const pw_pending *pending) {
-    size_t count = 0;
-    for (const pw_uses *uses = pending->first; uses; uses = uses->next_pending)
-        for (const pw_use *use = uses->first; use; use = use->next)
-            count++;
-    return count;
 }
 
 static void gather_finished(pw_device *device, const pw_block *block) {
@@ -124,7 +70,7 @@ static pageweave_status place_with_driver(pw_device *device, pw_block *block, bo
         status = attempt_with_everything(device, block, optional);
 
     /* Counted first, so that other threads' frees cannot keep a hopeless request waiting. */
-    size_t waits = status == PAGEWEAVE_OK ? 0 : count_waits(&device->pending);
+    size_t waits = device->pending.waits;
     for (; waits && device->pending.first && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY; waits--) {
         PW_TRY(pw_uses_wait(device->pending.first, &device->lock));
         pw_retire_finished(device, true);
@@ -177,9 +123,9 @@ static pageweave_status place_or_give_up_mapping(pw_device *device, pw_block *bl
     return PAGEWEAVE_OK;
 }
 
-static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool optional) {
-    if (take_hole(device, block) ||
-        (has_free_pages(device, block) && pw_mappings_reuse(device, block)))
+PW_OFF_PATH static pageweave_status place_without_hole(pw_device *device, pw_block *block,
+                                                       bool optional) {
+    if (pw_reuse_mapping(device, block))
         return PAGEWEAVE_OK;
     PW_TRY(pw_context_enter(device->context));
     pageweave_status status = place_or_give_up_mapping(device, block, optional);
@@ -187,16 +133,10 @@ static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool o
     return status;
 }
 
-static bool take_slab_hole(pw_device *device, pw_block *block) {
-    pw_range *hole = pw_holes_fit(&block->stream->slab_holes, block->size);
-    if (!hole || !pw_ranges_reserve(&device->ranges, 1))
-        return false;
-    block->address = hole->start;
-    block->pieces = pw_holes_carve(&device->ranges, hole, hole->start, block->size);
-    return true;
+static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool optional) {
+    return pw_heap_take(device, block) ? PAGEWEAVE_OK : place_without_hole(device, block, optional);
 }
 
-/* Slabs keep small, long-lived blocks from each pinning a page of their own. */
 static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bool optional) {
     pw_free_list records = {0};
     if (!pw_ranges_reserve(&device->ranges, 2) ||
@@ -206,22 +146,31 @@ static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bo
     pw_free_list_put(&records, pw_free_list_take(&device->ranges));
     pw_free_list_put(&records, pw_free_list_take(&device->ranges));
     pw_block *slab = pw_free_list_take(&device->blocks);
-    *slab = (pw_block){.size = PW_SLAB_SIZE, .stream = block->stream};
+    *slab = (pw_block){.size = device->page_size, .stream = block->stream};
 
-    pageweave_status status = place_in_heap(device, slab, optional);
+    pageweave_status status = PAGEWEAVE_OK;
+    if (pw_lasting_place(device, slab)) {
+        slab->stays = block->stream->kind == PW_PERMANENT;
+    } else {
+        slab->size = PW_SLAB_SIZE;
+        status = place_in_heap(device, slab, optional);
+    }
     while (records.count)
         pw_free_list_put(&device->ranges, pw_free_list_take(&records));
-    if (status != PAGEWEAVE_OK) {
+    if (status == PAGEWEAVE_OK)
+        pw_slab_open(device, slab, block);
+    else
         pw_free_list_put(&device->blocks, slab);
-        return status;
-    }
-    pw_range *hole =
-        pw_span_open(&device->ranges, &block->stream->slab_holes, slab->address, slab->size, slab);
-    block->address = hole->start;
-    block->pieces = pw_holes_carve(&device->ranges, hole, hole->start, block->size);
-    pw_count_down(&device->stats.held_bytes[PAGEWEAVE_LARGE], slab->size);
-    pw_count_up(&device->stats.held_bytes[PAGEWEAVE_SMALL], slab->size);
-    return PAGEWEAVE_OK;
+    return status;
+}
+
+PW_OFF_PATH static pageweave_status place_without_slab(pw_device *device, pw_block *block,
+                                                       bool optional) {
+    pageweave_status status = place_in_new_slab(device, block, optional);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
+        (pw_slabs_take(device, block) || pw_heap_take(device, block)))
+        return PAGEWEAVE_OK;
+    return status;
 }
 
 pageweave_status pw_place(pw_device *device, pw_block *block, bool optional) {
@@ -230,12 +179,9 @@ pageweave_status pw_place(pw_device *device, pw_block *block, bool optional) {
     if (block->size > device->limit)
         return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
     if (pw_size_class(block) == PAGEWEAVE_LARGE)
-        return place_in_heap(device, block, optional);
-    if (take_slab_hole(device, block))
-        return PAGEWEAVE_OK;
-    pageweave_status status = place_in_new_slab(device, block, optional);
-    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
-        (take_slab_hole(device, block) || take_hole(device, block)))
-        return PAGEWEAVE_OK;
-    return status;
+        return pw_may_last(device, block) && pw_lasting_place(device, block)
+                   ? PAGEWEAVE_OK
+                   : place_in_heap(device, block, optional);
+    return pw_slabs_take(device, block) ? PAGEWEAVE_OK
+                                        : place_without_slab(device, block, optional);
 }

@@ -8,7 +8,7 @@ pageweave_status pw_segments_grow(pw_device *device, const pw_block *block, size
 
     pw_segment *segment = malloc(sizeof *segment);
     CUdeviceptr address = 0;
-    pageweave_status status = segment && pw_ranges_reserve(&device->ranges, 2)
+    pageweave_status status = segment && pw_ranges_reserve(&device->ranges, 3)
                                   ? PW_CALL(alloc, &address, size)
                                   : PW_NO_METADATA();
     if (status != PAGEWEAVE_OK) {

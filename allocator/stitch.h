@@ -2,6 +2,6 @@
 
 #include "allocator/types.h"
 
-/* Gives the block a mapping of pages from the last survey, which must list enough. It refits a
- * mapping that is nearly right if there is one, and otherwise builds a new one. */
-pageweave_status pw_stitch(pw_device *device, pw_block *block);
+/* Gives the block a new or a refitted mapping. The last survey must have found enough pages. With
+ * margins the mapping is a new one, laid out so that it still serves when the holes shift. */
+pageweave_status pw_stitch(pw_device *device, pw_block *block, bool with_margins);

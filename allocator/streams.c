@@ -15,7 +15,7 @@ static pw_fence *latest_fence(pw_stream *stream) {
 
 /* An older fence is left alone until it passes, or a busy stream would never settle anything.
  * If this fails, the frees stay uncovered until a later fence or a synchronisation. */
-static void record_fence(pw_device *device, pw_stream *stream) {
+PW_OFF_PATH static void record_fence(pw_device *device, pw_stream *stream) {
     pw_fence *fence = latest_fence(stream);
     if (fence->epoch == stream->last_epoch)
         return;
@@ -46,12 +46,13 @@ static pw_stream *hold(pw_device *device, CUstream handle, pw_stream_kind kind, 
         (*link)->handle = handle;
         (*link)->kind = kind;
         (*link)->identity = identity;
+        (*link)->holes.directory = &device->directory;
     }
     (*link)->references++;
     return *link;
 }
 
-static pw_stream *hold_transient(pw_device *device, CUstream handle) {
+PW_OFF_PATH static pw_stream *hold_transient(pw_device *device, CUstream handle) {
     if (pw_context_enter(device->context) != PAGEWEAVE_OK)
         return hold(device, handle, PW_ANONYMOUS, 0);
     uint64_t identity = pw_stream_identity(handle);
@@ -115,7 +116,7 @@ void pw_streams_share(pw_device *device, const pw_stream *except) {
             pw_stream_poll(device, stream);
             move_holes(device, &stream->holes, settled_epoch(device, stream), &device->common, 0);
         }
-        if (stream->references || stream->holes.bytes) {
+        if (stream->references || stream->holes.bytes || stream->slab_holes.bytes) {
             link = &stream->next;
             continue;
         }
@@ -127,15 +128,15 @@ void pw_streams_share(pw_device *device, const pw_stream *except) {
     }
 }
 
+static size_t size_of_queued(const pw_uses *uses) { return ((const pw_block *)uses)->size; }
+
 size_t pw_streams_unwatched_bytes(pw_device *device, const pw_stream *except) {
-    size_t bytes = 0;
+    size_t bytes = pw_pending_unwatched(&device->pending, size_of_queued);
     for (pw_stream *stream = device->streams; stream; stream = stream->next)
         if (stream != except && stream->kind != PW_PERMANENT &&
             latest_fence(stream)->epoch < stream->last_epoch &&
             !pw_stream_has_settled(device, stream, stream->last_epoch))
             bytes += stream->holes.bytes;
-    for (const pw_uses *uses = device->pending.first; uses; uses = uses->next_pending)
-        bytes += pw_uses_are_unwatched(uses) ? ((const pw_block *)uses)->size : 0;
     return bytes;
 }
 

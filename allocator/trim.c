@@ -4,6 +4,7 @@
 #include "allocator/pages.h"
 #include "allocator/retire.h"
 #include "allocator/segments.h"
+#include "allocator/slabs.h"
 #include "allocator/streams.h"
 
 /* In frees. A training step makes some thousands. */
@@ -85,6 +86,7 @@ static pageweave_status trim_heap(pw_device *device, size_t target) {
 
 static pageweave_status trim_settled(pw_device *device, size_t target) {
     pw_retire_finished(device, true);
+    pw_slabs_close_empty(device);
     /* Holes of different owners do not merge, which could hide a free page. */
     if (device->common.bytes || (device->streams && device->streams->next))
         pw_streams_share(device, NULL);
@@ -97,7 +99,7 @@ pageweave_status pw_trim(pw_device *device, size_t target) {
     return trim_segments(device, target);
 }
 
-void pw_trim_for_headroom(pw_device *device, bool may_wait) {
+PW_OFF_PATH void pw_trim_for_headroom(pw_device *device, bool may_wait) {
     /* A job whose peak needs the headroom takes it again each step. Wait until it is well past
      * that peak, and less and less often, or it would pay a synchronisation at every layer. */
     size_t comfortable = pw_excess(device->ceiling, device->headroom);

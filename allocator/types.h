@@ -2,6 +2,8 @@
  *
  * page     One physical allocation, the unit of remapping.
  * heap     One reservation in which each page is mapped once and stays put.
+ * zone     A part of the heap's addresses, which grows from its own start. Any block may use a
+ *          hole in any zone; they differ in what makes them grow.
  * gap      Heap addresses with no page behind them.
  * hole     Free heap bytes. It belongs to the stream that freed it, which may reuse it at once,
  *          and becomes common once that stream is known to have got past the free.
@@ -9,6 +11,7 @@
  * slab     A heap block that is carved into small blocks.
  * segment  A plain driver allocation, which stands in for the heap where nothing can be mapped.
  *          If mapping fails in mid-run, the heap keeps the pages that it has and only shrinks.
+ * slack    Pages reserved beyond what stitching would need, because they save driver calls.
  * vacant   Said of a live block's addresses while the pages behind them have been given back.
  * epoch    The device's count of frees. A stream has settled an epoch when all that it was given
  *          before that free has finished.
@@ -43,6 +46,7 @@ typedef struct pw_stream {
     pw_stream_kind kind;
     uint64_t identity; /* of a transient stream, or the number of a thread; otherwise 0 */
     pw_holes holes, slab_holes;
+    size_t largest_miss; /* the largest block that fitted none of its holes */
     uint64_t last_epoch, settled;
     pw_fence fences[2];
     size_t references; /* from blocks and mappings */
@@ -54,24 +58,32 @@ typedef struct {
 } pw_run;
 
 #define PW_NO_PAGE UINT32_MAX
-enum { PW_REMEMBERED_MISSES = 256 };
+enum { PW_REMEMBERED_MISSES = 256, PW_SIZE_BITS = 4096, PW_CACHE_LINE = 64 };
 
+/* Consecutive pages at consecutive positions of a mapping. */
+typedef struct {
+    uint32_t position, first, count;
+} pw_mapped_run;
+
+/* No page is in a mapping twice. One block at a time uses it, at any offset. */
 typedef struct pw_mapping {
     uintptr_t address;
-    size_t address_pages;
-    size_t usable_pages; /* the leading ones, which are mapped, accessible and all different */
-    pw_run *runs;        /* of those */
+    size_t address_pages, mapped_pages;
+    pw_mapped_run *runs; /* in order of position */
     size_t run_count;
     bool busy, frozen;
-    pw_stream *stream; /* with epoch: the last free */
+    bool broken; /* by a driver failure or a vacancy: it has no runs, and is dropped if idle */
+    size_t tenant_size; /* of its last block */
+    pw_stream *stream;  /* with epoch: the last free */
     uint64_t epoch;
     struct pw_mapping *newer, *older;
     uint32_t pages[]; /* what is mapped at each position */
 } pw_mapping;
 
-typedef struct {
+typedef struct pw_block {
     pw_uses uses; /* first, so that a queued pw_uses leads back to its block */
     uintptr_t address;
+    struct pw_block *next_live;
     size_t requested, size;
     pw_stream *stream;
     uint64_t epoch;
@@ -80,9 +92,15 @@ typedef struct {
     pw_range *pieces;
     pw_mapping *mapping;
     bool exported;
+    bool stays;              /* of a slab: when it is empty */
     size_t vacant;           /* bytes, which count as neither allocated nor active */
     uint32_t *vacated_pages; /* what its mapping had, and must have again */
 } pw_block;
+
+typedef struct {
+    pw_block **chains;
+    size_t chain_count, count;
+} pw_live;
 
 typedef struct {
     CUmemGenericAllocationHandle handle;
@@ -116,16 +134,40 @@ typedef struct {
     size_t replacements;
 } pw_growth;
 
-/* Since the peak last rose. */
+/* In pages. */
 typedef struct {
-    size_t peak_pages, stitched_pages, grown_pages;
-} pw_churn;
+    size_t needed;   /* the most that had to be reserved, given stitching */
+    size_t in_place; /* the most that would have been, had a block not been stitched */
+    size_t plateau;  /* what was needed when that last rose by a hundredth */
+    size_t stitched; /* since then */
+    size_t skipped_bytes;
+    bool has_margin; /* a repeating job has been given one */
+} pw_slack;
+
+typedef enum {
+    PW_LASTING_ZONE, /* for small blocks that may outlive the large ones around them */
+    PW_SERIES_ZONE,  /* for every other version of a tensor that keeps growing */
+    PW_MAIN_ZONE,
+    PW_ZONES
+} pw_zone;
 
 typedef enum { PW_SEGMENTS, PW_MAPPING, PW_STITCHING } pw_ability;
 
+/* What every request writes is kept together, and off the lines that it only reads, since each line
+ * that is written has to move when another thread takes the lock. */
 typedef struct {
-    pw_mutex lock;
-    pw_context *context;
+    _Alignas(PW_CACHE_LINE) pw_mutex lock;
+
+    _Alignas(PW_CACHE_LINE) pw_free_list ranges;
+    pw_free_list blocks;
+    pw_live live;
+    uint64_t clock;
+    pw_growth growth;
+    uint64_t activations;
+    size_t recent_peak; /* of allocated bytes, since it was last taken */
+    pageweave_device_stats stats;
+
+    _Alignas(PW_CACHE_LINE) pw_context *context;
     const pw_options *options;
     pw_ability ability;
     bool exportable; /* whether pages can be handed to other processes */
@@ -138,7 +180,9 @@ typedef struct {
     pw_page *pages;
     size_t page_count;
     pw_holes gaps, common;
-    bool stranded_pages; /* the driver would not take back some page in a gap */
+    pw_directory directory;          /* of the streams' holes and the common ones */
+    uintptr_t zone_starts[PW_ZONES]; /* the first is 0; all are, if the heap is undivided */
+    bool stranded_pages;             /* the driver would not take back some page in a gap */
     pw_segment *segments;
 
     pw_free_run *free_runs; /* the last survey, by address; room for page_count */
@@ -147,22 +191,17 @@ typedef struct {
     pw_mapping *newest_mapping, *oldest_mapping;
     size_t mapping_pages; /* mapped in them */
     uint64_t misses[PW_REMEMBERED_MISSES], miss_count;
-    pw_churn churn;
+    pw_slack slack;
+    uint64_t freed_sizes[PW_SIZE_BITS / 64]; /* a bit for the hash of each */
 
     pw_stream *streams;
-    uint64_t clock, settled;
+    uint64_t settled;
 
-    pw_table live, imports;
+    pw_table imports;
     pw_pending pending;
-    pw_free_list ranges, blocks;
 
     size_t ceiling; /* reserving more than this eats into headroom */
     uint64_t next_trim, trim_interval;
-
-    pw_growth growth;
-    uint64_t activations;
-    size_t recent_peak; /* of allocated bytes, since it was last taken */
-    pageweave_device_stats stats;
 } pw_device;
 
 static inline size_t pw_reserved(const pw_device *device) {
@@ -187,6 +226,15 @@ static inline size_t pw_allocated(const pw_device *device) {
     return (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].current;
 }
 
+static inline size_t pw_reserved_pages(const pw_device *device) {
+    return (size_t)device->stats.handles.current;
+}
+
+static inline pw_zone pw_zone_of(const pw_device *device, uintptr_t address) {
+    return (pw_zone)((address >= device->zone_starts[PW_SERIES_ZONE]) +
+                     (address >= device->zone_starts[PW_MAIN_ZONE]));
+}
+
 static inline size_t pw_pages_for(const pw_device *device, size_t bytes) {
     return (bytes + device->page_size - 1) / device->page_size;
 }
@@ -204,5 +252,5 @@ static inline pw_run pw_whole_pages(const pw_device *device, uintptr_t start, ui
 static inline size_t pw_backed_size(const pw_block *block) { return block->size - block->vacant; }
 
 static inline int pw_size_class(const pw_block *block) {
-    return block->size < PW_SMALL_LIMIT ? PAGEWEAVE_SMALL : PAGEWEAVE_LARGE;
+    return block->size <= PW_SMALL_LIMIT ? PAGEWEAVE_SMALL : PAGEWEAVE_LARGE;
 }

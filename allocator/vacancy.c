@@ -1,6 +1,7 @@
 #include "allocator/vacancy.h"
 
 #include "allocator/device.h"
+#include "allocator/gaps.h"
 #include "allocator/heap.h"
 #include "allocator/mappings.h"
 #include "allocator/pages.h"
@@ -10,14 +11,18 @@ static pw_run pages_in(const pw_device *device, const pw_range *piece) {
     return pw_whole_pages(device, piece->start, pw_range_end(piece));
 }
 
+static pw_stretch whole_pages_of(const pw_device *device, const pw_block *block) {
+    uintptr_t base = block->mapping ? block->mapping->address : device->heap->start;
+    uintptr_t start = base + pw_round_up(block->address - base, device->page_size);
+    size_t size = pw_excess(block->address + block->size, start);
+    return (pw_stretch){start, pw_round_down(size, device->page_size)};
+}
+
 static pw_stretch vacancy_of(const pw_device *device, const pw_block *block) {
     bool can_map = device->ability != PW_SEGMENTS || block->vacant || block->vacated_pages;
     if (block->exported || block->pieces->span || !can_map)
         return (pw_stretch){0};
-    if (block->mapping)
-        return (pw_stretch){block->address, block->size};
-    pw_run pages = pw_whole_pages(device, block->address, block->address + block->size);
-    return (pw_stretch){pw_page_address(device, pages.first), pages.count * device->page_size};
+    return whole_pages_of(device, block);
 }
 
 pw_stretch pw_block_vacancy(const void *pointer) {
@@ -28,17 +33,6 @@ pw_stretch pw_block_vacancy(const void *pointer) {
     pw_stretch stretch = vacancy_of(device, block);
     pw_unlock(&device->lock);
     return stretch;
-}
-
-/* A page that two pieces shared would stay mapped in the middle of the stretch. */
-static void join_pieces(pw_device *device, pw_block *block) {
-    pw_range *first = block->pieces;
-    while (first->start != block->address)
-        first = first->next_piece;
-    while (first->size < block->size)
-        pw_range_absorb_next(&device->ranges, first);
-    first->next_piece = NULL;
-    block->pieces = first;
 }
 
 /* Cuts the pieces so that each is whole pages, or has none. */
@@ -68,7 +62,7 @@ static void mark_pages(pw_device *device, const pw_block *block, bool marked) {
 
 static pageweave_status drop_pages(pw_device *device, pw_block *block) {
     if (block->mapping)
-        block->mapping->usable_pages = 0;
+        pw_mapping_list_runs(block->mapping, false);
     mark_pages(device, block, true);
     pageweave_status status = pw_mappings_drop_marked(device);
     mark_pages(device, block, false);
@@ -88,11 +82,9 @@ static pageweave_status drop_pages(pw_device *device, pw_block *block) {
 }
 
 static pageweave_status vacate(pw_device *device, pw_block *block) {
-    size_t listed = pw_pages_for(device, block->size) * sizeof *block->vacated_pages;
-    if (!block->mapping)
-        join_pieces(device, block);
     PW_TRY(cut_at_pages(device, block));
     if (block->mapping) {
+        size_t listed = block->mapping->address_pages * sizeof *block->vacated_pages;
         if (!(block->vacated_pages = malloc(listed)))
             return PW_NO_METADATA();
         memcpy(block->vacated_pages, block->mapping->pages, listed);
@@ -116,12 +108,12 @@ static pageweave_status populate(pw_device *device, const pw_block *block) {
             PW_TRY(pw_pages_populate(device, pages_in(device, piece)));
     if (!block->vacated_pages)
         return PAGEWEAVE_OK;
-    size_t pages = pw_pages_for(device, block->size);
-    for (size_t position = 0; position < pages; position++)
+    pw_stretch stretch = whole_pages_of(device, block);
+    size_t first = (stretch.start - block->mapping->address) / device->page_size;
+    for (size_t position = first; position < first + stretch.size / device->page_size; position++)
         PW_TRY(pw_mapping_map(device, block->mapping, position, block->vacated_pages[position]));
-    PW_TRY(pw_grant_access(device, block->address, pages * device->page_size));
-    block->mapping->usable_pages = pages;
-    return PAGEWEAVE_OK;
+    pw_mapping_list_runs(block->mapping, true);
+    return pw_mapping_grant_access(device, block->mapping);
 }
 
 static pageweave_status refill(pw_device *device, pw_block *block) {
@@ -174,7 +166,8 @@ static pageweave_status place_in_gap(pw_device *device, pw_block *block, size_t 
     return status;
 }
 
-pageweave_status pw_place_on_own_pages(pw_device *device, pw_block *block, bool optional) {
+PW_OFF_PATH pageweave_status pw_place_on_own_pages(pw_device *device, pw_block *block,
+                                                   bool optional) {
     block->size = pw_round_up(block->size, device->page_size);
     PW_TRY(pw_context_enter(device->context));
     pageweave_status status = place_in_gap(device, block, optional ? device->headroom : 0);

@@ -1,5 +1,7 @@
 #include "allocator/validate.h"
 
+#include "allocator/live.h"
+
 typedef struct {
     size_t blocks, bytes;     /* live and waiting */
     size_t heap_bytes;        /* that blocks and slabs claim */
@@ -28,13 +30,13 @@ static pageweave_status count_heap_block(const pw_device *device, const pw_block
                   has_piece_at(block, block->address + block->size - 1));
         return PAGEWEAVE_OK;
     }
-    size_t pages = pw_pages_for(device, block->size);
-    PW_VERIFY(mapping->busy && mapping->address == block->address);
-    PW_VERIFY(bytes == pages * device->page_size);
-    PW_VERIFY(block->vacated_pages || pages <= mapping->usable_pages);
+    size_t offset = block->address - mapping->address, end = offset + block->size;
+    PW_VERIFY(mapping->busy && offset < end && end <= mapping->address_pages * device->page_size);
+    PW_VERIFY(bytes == block->size);
     const uint32_t *own = block->vacated_pages ? block->vacated_pages : mapping->pages;
-    for (size_t position = 0; position < pages; position++)
-        PW_VERIFY(has_piece_at(block, pw_page_address(device, own[position])));
+    for (; offset < end; offset += device->page_size - offset % device->page_size)
+        PW_VERIFY(has_piece_at(block, pw_page_address(device, own[offset / device->page_size]) +
+                                          offset % device->page_size));
     sum->busy_mappings++;
     return PAGEWEAVE_OK;
 }
@@ -61,14 +63,21 @@ static pageweave_status count_block(const pw_device *device, const pw_block *blo
     return count_heap_block(device, slab, sum);
 }
 
+static pageweave_status count_empty_slabs(const pw_device *device, const pw_stream *stream,
+                                          tally *sum) {
+    for (const pw_range *hole = pw_holes_fit(&stream->slab_holes, device->page_size); hole;
+         hole = pw_holes_next(hole)) {
+        sum->slab_bytes += hole->size;
+        PW_TRY(count_heap_block(device, hole->span, sum));
+    }
+    return PAGEWEAVE_OK;
+}
+
 static pageweave_status count_blocks(const pw_device *device, tally *sum) {
     const pageweave_device_stats *stats = &device->stats;
-    for (size_t at = 0; at < device->live.capacity; at++) {
-        const pw_block *block = device->live.slots[at].record;
-        if (block) {
-            PW_VERIFY(pw_table_find(&device->live, block->address) == block);
-            PW_TRY(count_block(device, block, sum));
-        }
+    for (const pw_block *block = NULL; (block = pw_live_next(&device->live, block));) {
+        PW_VERIFY(pw_live_find(&device->live, block->address) == block);
+        PW_TRY(count_block(device, block, sum));
     }
     PW_VERIFY(sum->blocks == (size_t)stats->blocks[PAGEWEAVE_ALL].current);
     PW_VERIFY(sum->bytes == (size_t)stats->allocated_bytes[PAGEWEAVE_ALL].current);
@@ -76,6 +85,8 @@ static pageweave_status count_blocks(const pw_device *device, tally *sum) {
         PW_TRY(count_block(device, (const pw_block *)uses, sum));
     PW_VERIFY(sum->blocks == (size_t)stats->active_blocks[PAGEWEAVE_ALL].current);
     PW_VERIFY(sum->bytes == pw_active(device));
+    for (const pw_stream *stream = device->streams; stream; stream = stream->next)
+        PW_TRY(count_empty_slabs(device, stream, sum));
     PW_VERIFY(sum->slab_bytes == (size_t)stats->held_bytes[PAGEWEAVE_SMALL].current);
     return PAGEWEAVE_OK;
 }
@@ -98,16 +109,31 @@ static pageweave_status count_pages(const pw_device *device, size_t *created) {
     return PAGEWEAVE_OK;
 }
 
+static pageweave_status check_mapping(const pw_device *device, const pw_mapping *mapping) {
+    size_t mapped = 0, in_runs = 0;
+    for (size_t position = 0; position < mapping->address_pages; position++) {
+        uint32_t page = mapping->pages[position];
+        PW_VERIFY(page == PW_NO_PAGE || device->pages[page].mapped);
+        mapped += page != PW_NO_PAGE;
+    }
+    for (const pw_mapped_run *run = mapping->runs; run < mapping->runs + mapping->run_count;
+         run++) {
+        for (size_t i = 0; i < run->count; i++, in_runs++)
+            PW_VERIFY(mapping->pages[run->position + i] == run->first + i);
+        for (const pw_mapped_run *other = mapping->runs; other < run; other++)
+            PW_VERIFY(pw_max(run->first, other->first) >=
+                      pw_min(run->first + run->count, other->first + other->count));
+    }
+    PW_VERIFY(mapped == mapping->mapped_pages && in_runs == (mapping->broken ? 0 : mapped));
+    return PAGEWEAVE_OK;
+}
+
 static pageweave_status count_mappings(const pw_device *device, size_t busy) {
     size_t count = 0, pages = 0;
     for (const pw_mapping *mapping = device->newest_mapping; mapping; mapping = mapping->older) {
         PW_VERIFY((mapping->older ? mapping->older->newer : device->oldest_mapping) == mapping);
-        for (size_t position = 0; position < mapping->address_pages; position++) {
-            bool mapped = mapping->pages[position] != PW_NO_PAGE;
-            PW_VERIFY(mapped ? device->pages[mapping->pages[position]].mapped
-                             : position >= mapping->usable_pages);
-            pages += mapped;
-        }
+        PW_TRY(check_mapping(device, mapping));
+        pages += mapping->mapped_pages;
         count++;
         busy -= mapping->busy;
     }
@@ -126,6 +152,8 @@ pageweave_status pw_device_validate(const pw_device *device) {
         PW_TRY(pw_span_validate(device->heap, device->page_count * device->page_size, &taken));
         PW_TRY(count_pages(device, &handles));
     }
+    size_t dividers = device->zone_starts[PW_MAIN_ZONE] ? PW_MAIN_ZONE * device->page_size : 0;
+    sum.heap_bytes += dividers;
     size_t reserved = handles * device->page_size;
     size_t backed = device->page_count * device->page_size - device->gaps.bytes;
     PW_VERIFY(!device->segments || device->ability == PW_SEGMENTS);

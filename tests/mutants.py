@@ -132,28 +132,28 @@ MUTANTS = [
     ),
     (
         "an early unmap in a refit",
-        "allocator/stitch.c",
+        "allocator/plan.c",
         "cost < least && pw_mapping_is_quiet(device, mapping)",
         "cost < least",
-        "test_heap.c",
+        "test_mappings.c",
     ),
     (
         "a page in two live mappings",
-        "allocator/stitch.c",
-        "position < mapping->usable_pages && device->pages[mapping->pages[position]].marked",
-        "position < mapping->usable_pages && device",
-        "test_heap.c",
+        "allocator/plan.h",
+        "page < device->page_count && device->pages[page].marked;",
+        "page < device->page_count;",
+        "test_mappings.c",
     ),
     (
         "a page twice in one mapping",
         "allocator/stitch.c",
-        "without_repeats(device, mapping, pw_max(was_usable, work->pages))",
-        "pw_max(was_usable, without_repeats(device, mapping, work->pages))",
-        "test_heap.c",
+        "PW_TRY(unmap_repeats(device, work));",
+        "(void)unmap_repeats;",
+        "test_mappings.c",
     ),
     (
         "a skipped rollback of growth",
-        "allocator/heap.c",
+        "allocator/gaps.c",
         "pw_pages_drop(device, share);",
         "(void)share;",
         "test_faults.c",
@@ -210,7 +210,7 @@ def main():
         ]
         configure += ["-DCMAKE_BUILD_TYPE=Debug", f"-DPython_EXECUTABLE={sys.executable}"]
         subprocess.run(configure, check=True, capture_output=True)
-        assert passes(folder, "test_heap.c"), "the tests fail with no fault planted"
+        assert passes(folder, "test_mappings.c"), "the tests fail with no fault planted"
         for fault, name, right, wrong, tests in MUTANTS:
             original = (folder / name).read_text()
             assert original.count(right) == 1, f"{name} has changed: plant {fault} anew"

@@ -7,6 +7,7 @@
 
 #include <stdbool.h>
 
+#include "allocator/base/paths.h"
 #include "pageweave.h"
 
 #ifndef PW_DEBUG

@@ -78,7 +78,7 @@ pageweave_status pw_context_any(pw_context **context) {
     return pw_context_get(0, context);
 }
 
-pageweave_status pw_context_enter(const pw_context *context) {
+PW_OFF_PATH pageweave_status pw_context_enter(const pw_context *context) {
     return PW_CALL(context_push, context->handle);
 }
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #include "allocator/base/assertions.h"
 
@@ -26,10 +27,19 @@ typedef enum {
 typedef struct {
     pthread_mutex_t mutex;
     pw_rank rank;
+    bool polled; /* `taken` stands in for the mutex */
+    atomic_bool taken;
 } pw_mutex;
 
-#define PW_MUTEX(rank)                                                                             \
-    { PTHREAD_MUTEX_INITIALIZER, rank }
+#define PW_MUTEX(its_rank)                                                                         \
+    { .mutex = PTHREAD_MUTEX_INITIALIZER, .rank = (its_rank) }
+
+/* For a lock that is mostly held for less time than it takes to wake a thread. Its waiters poll, so
+ * releasing it is a plain store. Not for pw_await. */
+#define PW_POLLED_MUTEX(its_rank)                                                                  \
+    { .rank = (its_rank), .polled = true }
+
+void pw_poll_for_lock(pw_mutex *lock);
 
 /* A bit for each rank that this thread holds. Only debug builds keep it. */
 extern _Thread_local unsigned pw_ranks_held;
@@ -39,7 +49,10 @@ extern _Thread_local unsigned pw_ranks_held;
 
 static inline void pw_lock(pw_mutex *lock) {
     PW_ASSERT(!(pw_ranks_held >> lock->rank));
-    pthread_mutex_lock(&lock->mutex);
+    if (!lock->polled)
+        pthread_mutex_lock(&lock->mutex);
+    else if (atomic_exchange_explicit(&lock->taken, true, memory_order_acquire))
+        pw_poll_for_lock(lock);
     if (PW_DEBUG)
         pw_ranks_held |= 1U << lock->rank;
 }
@@ -48,7 +61,10 @@ static inline void pw_unlock(pw_mutex *lock) {
     PW_ASSERT_LOCKED(lock);
     if (PW_DEBUG)
         pw_ranks_held &= ~(1U << lock->rank);
-    pthread_mutex_unlock(&lock->mutex);
+    if (lock->polled)
+        atomic_store_explicit(&lock->taken, false, memory_order_release);
+    else
+        pthread_mutex_unlock(&lock->mutex);
 }
 
 /* Sleeps until `change` is signalled, with the thread's only lock released meanwhile. */

@@ -15,17 +15,28 @@ typedef struct pw_use {
     bool recorded, transient;
     uint64_t identity;        /* of a transient stream */
     uint64_t synchronization; /* the last that began before the free */
-    struct pw_use *next;
+    struct pw_use *next;      /* of its block */
+
+    /* From the free on, it is in a line of the uses of its stream, which pass in that order. */
+    struct pw_uses *block;
+    struct pw_use *behind;
+    struct pw_line {
+        struct pw_use *last;
+        struct pw_use *owed;      /* the first whose event may not have been recorded */
+        struct pw_use *next_line; /* its first use */
+    } line;                       /* kept by the first in it */
 } pw_use;
 
 typedef struct pw_uses {
     pw_use *first;
-    struct pw_uses *next_pending;
+    struct pw_uses *next_pending, *previous_pending;
 } pw_uses;
 
 /* Oldest first. */
 typedef struct {
     pw_uses *first, *last;
+    pw_use *lines;
+    size_t waits; /* the uses in all lines */
 } pw_pending;
 
 /* A stream that is not transient lives until the free. For one that is, this also records the
@@ -33,14 +44,15 @@ typedef struct {
 pageweave_status pw_uses_add(pw_uses *uses, pw_context *context, CUstream stream, bool transient,
                              pw_pending *queues, size_t queue_count);
 
-/* Whether nothing but a synchronisation is sure to free this queued block. */
-bool pw_uses_are_unwatched(const pw_uses *uses);
+/* Adds up `size_of` for the blocks that nothing but a synchronisation is sure to free, once for
+ * each stream of which that is so. */
+size_t pw_pending_unwatched(const pw_pending *pending, size_t (*size_of)(const pw_uses *));
 
 /* At the free: records an event on each stream that is not transient, and queues the block. */
 void pw_pending_add(pw_pending *pending, pw_uses *uses);
 
-/* Hands each block whose events have passed to `retire`. It looks past at most `patience` blocks
- * that have not, so that the cost need not grow with the queue. */
+/* Hands each block whose events have passed to `retire`. It asks about one unfinished event of
+ * a stream, and looks past at most `patience` streams that have one. */
 void pw_pending_reap(pw_pending *pending, size_t patience, void (*retire)(void *pool, pw_uses *),
                      void *pool);
 

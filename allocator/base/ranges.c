@@ -13,15 +13,27 @@ static void insert(pw_holes *holes, pw_range *range) {
     range->holes = holes;
     range->bin = bin_of(range->size);
     holes->bytes += range->size;
-    holes->filled[range->bin / 64] |= (uint64_t)1 << range->bin % 64;
-    pw_tree_insert(&holes->roots[range->bin], &range->node);
+    pw_node **root = &holes->roots[range->bin];
+    if (*root) {
+        pw_tree_insert(root, &range->node);
+    } else {
+        pw_tree_plant(root, &range->node);
+        holes->filled[range->bin / 64] |= (uint64_t)1 << range->bin % 64;
+    }
+    if (holes->directory)
+        pw_directory_note(holes->directory, range, range->start, range->size);
 }
 
 static void withdraw(pw_range *range) {
-    pw_tree_remove(&range->holes->roots[range->bin], &range->node);
-    uint64_t emptied = !range->holes->roots[range->bin];
-    range->holes->filled[range->bin / 64] &= ~(emptied << range->bin % 64);
-    range->holes->bytes -= range->size;
+    pw_holes *holes = range->holes;
+    pw_node **root = &holes->roots[range->bin];
+    if (pw_tree_is_alone(*root)) {
+        *root = NULL;
+        holes->filled[range->bin / 64] &= ~((uint64_t)1 << range->bin % 64);
+    } else {
+        pw_tree_remove(root, &range->node);
+    }
+    holes->bytes -= range->size;
     range->holes = NULL;
 }
 
@@ -42,12 +54,15 @@ static pw_range *first_from(const pw_holes *holes, size_t size, uintptr_t start)
 
 pw_range *pw_range_split(pw_free_list *records, pw_range *range, size_t size) {
     pw_range *rest = pw_free_list_take(records);
-    *rest = (pw_range){.start = range->start + size,
-                       .size = range->size - size,
-                       .before = range,
-                       .after = range->after,
-                       .epoch = range->epoch,
-                       .span = range->span};
+    /* Field by field: clearing the whole record would take as long as all the rest. */
+    rest->start = range->start + size;
+    rest->size = range->size - size;
+    rest->vacant = false;
+    rest->holes = NULL;
+    rest->before = range;
+    rest->after = range->after;
+    rest->epoch = range->epoch;
+    rest->span = range->span;
     if (rest->after)
         rest->after->before = rest;
     range->after = rest;

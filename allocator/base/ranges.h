@@ -8,11 +8,12 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "allocator/base/directory.h"
 #include "allocator/base/free_list.h"
 #include "allocator/base/report.h"
 #include "allocator/base/tree.h"
 
-typedef struct pw_range {
+struct pw_range {
     union {
         pw_node node; /* while a hole. Its key and its tie are the two below */
         struct {
@@ -27,7 +28,7 @@ typedef struct pw_range {
     uint64_t epoch;                  /* the latest free that went into this hole */
     void *span;                      /* whoever owns the span */
     struct pw_range *next_piece;     /* while taken: more of the same block */
-} pw_range;
+};
 
 /* Sizes within a sixteenth of each other share a bin, so most trees hold a hole or two. */
 enum { PW_BINS = 640, PW_BIN_WORDS = PW_BINS / 64 };
@@ -36,6 +37,7 @@ typedef struct pw_holes {
     uint64_t filled[PW_BIN_WORDS];
     pw_node *roots[PW_BINS];
     size_t bytes;
+    pw_directory *directory; /* where its large holes are noted, or NULL */
 } pw_holes;
 
 static inline uintptr_t pw_range_end(const pw_range *range) { return range->start + range->size; }

@@ -16,7 +16,7 @@ int pageweave_abi_version(void) { return PAGEWEAVE_ABI_VERSION; }
 
 const char *pageweave_last_error(void) { return last_error; }
 
-void pw_set_error(const char *format, ...) {
+PW_OFF_PATH void pw_set_error(const char *format, ...) {
     char message[MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);

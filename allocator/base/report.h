@@ -3,6 +3,7 @@
 
 #include <stdatomic.h>
 
+#include "allocator/base/paths.h"
 #include "pageweave.h"
 
 #define PW_PRINTF(at) __attribute__((format(printf, at, (at) + 1)))

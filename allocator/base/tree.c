@@ -1,6 +1,6 @@
 #include "allocator/base/tree.h"
 
-#include <stdbool.h>
+#include "allocator/base/paths.h"
 
 static bool precedes(const pw_node *node, uint64_t key, uint64_t tie) {
     return node->key != key ? node->key < key : node->tie < tie;
@@ -10,13 +10,8 @@ static pw_node **child_towards(pw_node *parent, const pw_node *node) {
     return precedes(parent, node->key, node->tie) ? &parent->larger : &parent->smaller;
 }
 
-static uint32_t scramble(uint64_t value) {
-    value = (value ^ (value >> 29)) * 0x9E3779B97F4A7C15ULL;
-    return (uint32_t)(((value ^ (value >> 32)) * 0x9E3779B97F4A7C15ULL) >> 32);
-}
-
-void pw_tree_insert(pw_node **root, pw_node *node) {
-    node->priority = scramble(node->tie);
+PW_OFF_PATH void pw_tree_insert(pw_node **root, pw_node *node) {
+    node->priority = pw_tree_priority(node);
     pw_node **link = root;
     while (*link && (*link)->priority > node->priority)
         link = child_towards(*link, node);
@@ -37,7 +32,7 @@ void pw_tree_insert(pw_node **root, pw_node *node) {
     *link = node;
 }
 
-void pw_tree_remove(pw_node **root, const pw_node *node) {
+PW_OFF_PATH void pw_tree_remove(pw_node **root, const pw_node *node) {
     pw_node **link = root;
     while (*link != node)
         link = child_towards(*link, node);

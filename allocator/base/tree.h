@@ -2,6 +2,7 @@
  * logarithmic time and allocates nothing. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -12,8 +13,24 @@ typedef struct pw_node {
     uint32_t priority;
 } pw_node;
 
+static inline uint32_t pw_tree_priority(const pw_node *node) {
+    uint64_t value = (node->tie ^ node->tie >> 29) * 0x9E3779B97F4A7C15ULL;
+    return (uint32_t)((value ^ value >> 32) * 0x9E3779B97F4A7C15ULL >> 32);
+}
+
 /* The record that a node, which is not NULL, is the given member of. */
 #define PW_RECORD_OF(node, type, member) ((type *)((uintptr_t)(node)-offsetof(type, member)))
+
+/* The same as an insertion, for a tree that is empty. */
+static inline void pw_tree_plant(pw_node **root, pw_node *node) {
+    node->smaller = node->larger = NULL;
+    node->priority = pw_tree_priority(node);
+    *root = node;
+}
+
+static inline bool pw_tree_is_alone(const pw_node *root) {
+    return !((uintptr_t)root->smaller | (uintptr_t)root->larger);
+}
 
 void pw_tree_insert(pw_node **root, pw_node *node);
 void pw_tree_remove(pw_node **root, const pw_node *node);

@@ -3,6 +3,7 @@
 #include "bindings/c/out_of_memory.h"
 
 #include "allocator/device.h"
+#include "allocator/live.h"
 #include "bindings/c/neighbours.h"
 #include "offload/host/machine.h"
 #include "offload/residency/manager.h"
@@ -45,10 +46,8 @@ static void look_inside(const pw_device *device, situation *now) {
     now->ever_freed = (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].removed;
     now->replacements = device->growth.replacements;
     now->grown_size = device->growth.newest ? device->growth.newest->size : 0;
-    for (size_t at = 0; at < device->live.capacity; at++) {
-        const pw_block *block = device->live.slots[at].record;
-        if (block && block->activation &&
-            block->activation + ACTIVATIONS_IN_USE <= device->activations)
+    for (const pw_block *block = NULL; (block = pw_live_next(&device->live, block));) {
+        if (block->activation && block->activation + ACTIVATIONS_IN_USE <= device->activations)
             now->idle_activations += block->size;
     }
 }
@@ -241,8 +240,8 @@ static void report_overflow(const situation *now, pw_overflow_refusal refusal, p
                  PW_SIZE(host.pinned_limit), PW_SIZE(host.pinned_bytes.current));
 }
 
-pageweave_status pw_out_of_memory(int ordinal, size_t size, pw_overflow_refusal overflow,
-                                  const char *advice) {
+PW_OFF_PATH pageweave_status pw_out_of_memory(int ordinal, size_t size,
+                                              pw_overflow_refusal overflow, const char *advice) {
     char text[2048];
     pw_writer out = {text, sizeof text, 0};
     situation now = look_at(ordinal, size);

@@ -21,7 +21,7 @@ typedef struct {
     void **pointer;
 } request;
 
-static pageweave_status on_card(const request *asked, unsigned more_flags) {
+PW_OFF_PATH static pageweave_status on_card(const request *asked, unsigned more_flags) {
     return pw_block_allocate(asked->device, asked->size, asked->stream, asked->flags | more_flags,
                              asked->pointer);
 }
@@ -31,16 +31,13 @@ static bool free_cached(int ordinal) {
     return binding.free_cached && binding.free_cached(ordinal);
 }
 
-static pageweave_status on_card_after_freeing(const request *asked, int ordinal,
-                                              unsigned more_flags) {
-    pageweave_status status = on_card(asked, more_flags);
-    return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && free_cached(ordinal)
-               ? on_card(asked, more_flags)
-               : status;
+/* Follows an attempt with these flags that found the card full. */
+static pageweave_status after_freeing(const request *asked, int ordinal, unsigned more_flags) {
+    return free_cached(ordinal) ? on_card(asked, more_flags) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
 }
 
 static pageweave_status outside_headroom(const request *asked, int ordinal, bool spills) {
-    pageweave_status status = on_card_after_freeing(asked, ordinal, PAGEWEAVE_OPTIONAL);
+    pageweave_status status = after_freeing(asked, ordinal, PAGEWEAVE_OPTIONAL);
     while (spills && status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
            asked->size <= asked->device->total) {
         size_t freed = 0;
@@ -52,10 +49,8 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
     return status;
 }
 
-/* Headroom goes last. A job that spills or overflows keeps the card full, and cuBLAS could
- * otherwise never make a handle for a new thread. */
-static pageweave_status serve(const request *asked, int ordinal) {
-    bool spills = pw_answers_shortages(ordinal), overflows = asked->device->options->overflow;
+PW_OFF_PATH static pageweave_status relieve(const request *asked, int ordinal, bool spills) {
+    bool overflows = asked->device->options->overflow;
     bool spares_headroom = spills || overflows;
     pageweave_status status =
         spares_headroom ? outside_headroom(asked, ordinal, spills) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
@@ -70,7 +65,7 @@ static pageweave_status serve(const request *asked, int ordinal) {
         if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
             return status;
     }
-    status = spares_headroom ? on_card(asked, 0) : on_card_after_freeing(asked, ordinal, 0);
+    status = spares_headroom ? on_card(asked, 0) : after_freeing(asked, ordinal, 0);
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return status;
     pw_lock(&asked->device->lock);
@@ -80,19 +75,27 @@ static pageweave_status serve(const request *asked, int ordinal) {
                             binding.advise ? binding.advise(asked->size) : NULL);
 }
 
-pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
-                                    pageweave_stream stream, unsigned flags) {
+PW_HOT_PATH pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
+                                                pageweave_stream stream, unsigned flags) {
     *pointer = NULL;
     if (!size)
         return PAGEWEAVE_OK;
-    request asked = {NULL, size, stream, flags, pointer};
-    pageweave_status status = pw_device_get(device, &asked.device);
+    pw_device *target = NULL;
+    pageweave_status status = pw_device_get(device, &target);
     if (status != PAGEWEAVE_OK)
         return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY
                    ? pw_out_of_memory(device, size, (pw_overflow_refusal){0}, NULL)
                    : status;
-    pw_summarize_at_exit(asked.device->options);
-    return flags & PAGEWEAVE_OPTIONAL ? on_card(&asked, 0) : serve(&asked, device);
+    pw_summarize_at_exit(target->options);
+    /* Headroom goes last. A job that spills or overflows keeps the card full, and cuBLAS could
+     * otherwise never make a handle for a new thread. */
+    bool spills = pw_answers_shortages(device),
+         spares_headroom = spills || target->options->overflow;
+    status = pw_block_allocate(target, size, stream,
+                               flags | (spares_headroom ? PAGEWEAVE_OPTIONAL : 0), pointer);
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY || flags & PAGEWEAVE_OPTIONAL)
+        return status;
+    return relieve(&(request){target, size, stream, flags, pointer}, device, spills);
 }
 
 static bool overflowed(pageweave_status on_card_status, const void *pointer,
@@ -100,7 +103,7 @@ static bool overflowed(pageweave_status on_card_status, const void *pointer,
     return on_card_status == PAGEWEAVE_INVALID_ARGUMENT && pw_overflow_describe(pointer, info);
 }
 
-pageweave_status pageweave_release(void *pointer) {
+PW_HOT_PATH pageweave_status pageweave_release(void *pointer) {
     if (!pointer || pw_forked)
         return PAGEWEAVE_OK;
     pageweave_block_info info;

@@ -93,7 +93,7 @@ pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream s
     return PAGEWEAVE_OK;
 }
 
-bool pw_overflow_describe(const void *pointer, pageweave_block_info *info) {
+PW_OFF_PATH bool pw_overflow_describe(const void *pointer, pageweave_block_info *info) {
     pw_lock(&lock);
     const pageweave_block_info *found = pw_table_find(&blocks, (uintptr_t)pointer);
     if (found)
@@ -102,7 +102,7 @@ bool pw_overflow_describe(const void *pointer, pageweave_block_info *info) {
     return found;
 }
 
-pageweave_status pw_overflow_release(void *pointer) {
+PW_OFF_PATH pageweave_status pw_overflow_release(void *pointer) {
     pw_lock(&lock);
     pageweave_block_info *info = pw_table_remove(&blocks, (uintptr_t)pointer);
     pw_unlock(&lock);

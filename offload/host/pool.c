@@ -378,11 +378,12 @@ void pw_host_shed_pageable(void) {
     pw_unlock(&pw_host_lock);
 }
 
+static size_t size_of_queued(const pw_uses *uses) { return ((const host_block *)uses)->size; }
+
 static bool awaits_a_synchronization(void) {
     for (const pw_pending *queue = pending; queue < pending + QUEUES; queue++)
-        for (const pw_uses *uses = queue->first; uses; uses = uses->next_pending)
-            if (pw_uses_are_unwatched(uses))
-                return true;
+        if (pw_pending_unwatched(queue, size_of_queued))
+            return true;
     return unwatched;
 }
 
@@ -416,7 +417,7 @@ static pageweave_status validate(void) {
     PW_VERIFY(claimed == (size_t)pw_chunks.stats.live_bytes.current);
     for (const pw_pending *queue = pending; queue < pending + QUEUES; queue++)
         for (const pw_uses *uses = queue->first; uses; uses = uses->next_pending)
-            claimed += ((const host_block *)uses)->size;
+            claimed += size_of_queued(uses);
     for (const host_block *block = unwatched; block; block = block->next_unwatched)
         claimed += block->size;
     claimed += ring.block.size;

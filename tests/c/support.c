@@ -202,3 +202,14 @@ int main(void) {
     srunner_free(runner);
     return !passed;
 }
+
+void make_checkerboard(void *kept[8]) {
+    void *freed[8];
+    for (size_t i = 0; i < 8; i++) {
+        freed[i] = allocate(16 * MIB, NULL);
+        kept[i] = allocate(16 * MIB, NULL);
+        stamp(kept[i], 16 * MIB, i, NULL);
+    }
+    for (size_t i = 0; i < 8; i++)
+        OK(pageweave_release(freed[i]));
+}

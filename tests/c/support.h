@@ -52,6 +52,9 @@ pageweave_host_stats host_stats(void);
 void *allocate(size_t size, CUstream stream);
 void *allocate_host(size_t size);
 
+/* Fills 256 MiB with blocks of 16 MiB, stamped with their numbers, and frees every other one. */
+void make_checkerboard(void *kept[8]);
+
 /* Announces a kernel on the current device, whose work the caller then does. */
 void launch(const void *block, size_t size, bool writes, CUstream stream);
 

@@ -108,6 +108,38 @@ TEST(a_tree_filled_in_order_stays_shallow) {
 }
 END_TEST
 
+TEST(the_directory_finds_what_a_walk_finds) {
+    enum { CELLS = 300, SLOTS = 64 };
+    static pw_holes holes;
+    static pw_directory directory;
+    static pw_free_list records;
+    pw_range *taken[SLOTS] = {0};
+    uint64_t seed = 1;
+    ck_assert(pw_directory_open(&directory, CELLS * MIB, MIB) && pw_ranges_reserve(&records, 1));
+    pw_directory_place(&directory, GIB, CELLS * MIB);
+    holes.directory = &directory;
+    const pw_range *first = pw_span_open(&records, &holes, GIB, CELLS * MIB, NULL);
+    for (int round = 0; round < 20000; round++) {
+        pw_range **slot = &taken[draw(&seed, SLOTS)];
+        size_t size = 256 * KIB * (1 + draw(&seed, round % 50 ? 12 : 400));
+        pw_range *hole = pw_holes_fit(&holes, size);
+        REQUIRE(pw_ranges_reserve(&records, 1), "no memory");
+        if (*slot)
+            pw_holes_give(&records, &holes, *slot, 0);
+        *slot = hole && !*slot ? pw_holes_carve(&records, hole, hole->start, size) : NULL;
+
+        uintptr_t start = GIB + 256 * KIB * draw(&seed, 4 * CELLS);
+        uintptr_t end = start + 1 + draw(&seed, GIB + CELLS * MIB - start);
+        const pw_range *walked = first;
+        while (walked && (!walked->holes || walked->size < MIB || pw_range_end(walked) <= start))
+            walked = walked->after;
+        REQUIRE(pw_directory_find(&directory, start, end) ==
+                    (walked && walked->start < end ? walked : NULL),
+                "round %d found the wrong hole", round);
+    }
+}
+END_TEST
+
 TEST(what_is_absent_is_not_found) {
     static pw_table table;
     static pw_holes holes;

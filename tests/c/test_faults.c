@@ -70,6 +70,25 @@ static void refit_and_evict(void) {
     succeeds(pageweave_enable_peer(0, 1));
 }
 
+/* The lasting zone, a margin, and then the series zone. */
+static void take_slack(void) {
+    void *hole = try_block(32 * MIB, 0, NULL), *last = NULL;
+    kept[0] = try_block(4 * MIB, 0, NULL);
+    OK(pageweave_release(hole));
+    OK(pageweave_release(try_block(64 * MIB, 0, NULL)));
+    OK(pageweave_release(try_block(100, 0, NULL)));
+    kept[1] = try_block(4 * MIB, 1, NULL);
+    OK(pageweave_release(try_block(64 * MIB, 0, NULL)));
+    OK(pageweave_release(kept[1]));
+    kept[1] = NULL;
+    for (size_t size = 6 * MIB; size <= 42 * MIB; size += 9 * MIB) {
+        void *next = try_block(size, 0, NULL);
+        OK(pageweave_release(last));
+        last = next;
+    }
+    OK(pageweave_release(last));
+}
+
 static void pin_and_overflow(void) {
     void *host = NULL;
     for (int round = 0; round < 3; round++) {
@@ -156,6 +175,7 @@ static const scenario scenarios[] = {
     {"memory:40M,data:sparse,alias:refused", "", grow_stitch_borrow_wait_and_trim},
     {"memory:40M,data:sparse,vmm:off", "", grow_stitch_borrow_wait_and_trim},
     {"memory:60M,data:sparse,devices:2", "headroom:0", refit_and_evict},
+    {"memory:128M,data:sparse", "", take_slack},
     {"memory:12M,data:sparse", "overflow:32M,pinned_limit:40M", pin_and_overflow},
     {"memory:8M", "pinned_limit:2M", offload_and_restore},
     {"memory:8M,pinned:0", "", offload_and_restore},

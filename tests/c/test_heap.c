@@ -3,22 +3,10 @@
 
 static const char *const cards[] = {"", "alias:refused", "alias:incoherent", "vmm:off"};
 
-/* Fills a card of 256 MiB with blocks of 16 MiB, and frees every other one. */
-static void fragment(void *kept[8]) {
-    void *freed[8];
-    for (size_t i = 0; i < 8; i++) {
-        freed[i] = allocate(16 * MIB, NULL);
-        kept[i] = allocate(16 * MIB, NULL);
-        stamp(kept[i], 16 * MIB, i, NULL);
-    }
-    for (size_t i = 0; i < 8; i++)
-        OK(pageweave_release(freed[i]));
-}
-
 TEST(scattered_pages_serve_one_block) {
     void *kept[8];
     start("memory:256M", "headroom:0");
-    fragment(kept);
+    make_checkerboard(kept);
     int64_t created = counter("cuMemCreate"), waits = counter("host_waits");
     void *large = allocate(128 * MIB, NULL);
     stamp(large, 128 * MIB, 99, NULL);
@@ -34,7 +22,7 @@ END_TEST
 TEST(a_warm_pattern_calls_no_driver_function) {
     void *kept[8];
     start("memory:256M", "headroom:0");
-    fragment(kept);
+    make_checkerboard(kept);
     int64_t calls = 0;
     for (int round = 0; round < 5; round++) {
         if (round == 1)
@@ -53,7 +41,7 @@ TEST(without_stitching_no_page_is_mapped_twice_and_pages_are_traded) {
     void *kept[8];
     start("memory:256M", "stitch:off");
     said();
-    fragment(kept);
+    make_checkerboard(kept);
     stamp(allocate(128 * MIB, NULL), 128 * MIB, 99, NULL);
     ck_assert_int_le(counter("mappings_peak"), 128);
     ck_assert_int_eq(device_stats().stitching, 0);
@@ -101,7 +89,7 @@ END_TEST
 TEST(empty_cache_keeps_live_blocks_and_mappings) {
     void *kept[8];
     start("memory:256M", "");
-    fragment(kept);
+    make_checkerboard(kept);
     OK(pageweave_release(allocate(128 * MIB, NULL)));
     void *mapping = allocate(40 * MIB, NULL);
     stamp(mapping, 40 * MIB, 99, NULL);
@@ -115,7 +103,7 @@ TEST(memory_is_taken_as_needed_and_small_blocks_share_it) {
     start("", "");
     for (int i = 0; i < 1000; i++)
         allocate(4000, NULL);
-    ck_assert_int_eq(counter("held"), 6 * MIB);
+    ck_assert_int_eq(counter("held"), 8 * MIB);
 }
 END_TEST
 
@@ -219,83 +207,6 @@ TEST(the_plain_functions_need_no_set_up_and_keep_the_context) {
 }
 END_TEST
 
-/* Leaves an idle mapping of 48 pages, with free pages to spare, and returns its address. */
-static void *leave_a_mapping(void) {
-    void *freed[4];
-    start("memory:128M", "headroom:0");
-    for (int i = 0; i < COUNT(freed); i++) {
-        freed[i] = allocate(26 * MIB, NULL);
-        allocate(2 * MIB, NULL);
-    }
-    for (int i = 0; i < COUNT(freed); i++)
-        OK(pageweave_release(freed[i]));
-    void *mapping = allocate(96 * MIB, NULL);
-    stamp(mapping, 96 * MIB, 1, NULL);
-    OK(pageweave_release(mapping));
-    return mapping;
-}
-
-TEST_LOOP(a_mapping_is_refitted_only_once_its_work_has_finished, 2) {
-    void *mapping = leave_a_mapping();
-    void *in_the_way = allocate(4 * MIB, NULL);
-    stamp(in_the_way, 4 * MIB, 2, NULL);
-    if (_i)
-        DRIVER(cuCtxSynchronize());
-    int64_t mapped = counter("cuMemMap");
-    void *block = allocate(80 * MIB, NULL);
-    stamp(block, 80 * MIB, 3, NULL);
-    ck_assert_int_eq(block == mapping, _i);
-    ck_assert_int_eq(counter("cuMemMap") - mapped, _i ? 2 : 40);
-    check_stamp(in_the_way, 4 * MIB, 2, NULL);
-    check_stamp(block, 80 * MIB, 3, NULL);
-}
-END_TEST
-
-TEST(a_refit_that_takes_pages_from_the_mappings_own_tail_gives_that_up) {
-    leave_a_mapping();
-    void *in_the_way = allocate(10 * MIB, NULL);
-    DRIVER(cuCtxSynchronize());
-    OK(pageweave_release(allocate(70 * MIB, NULL)));
-    OK(pageweave_release(in_the_way));
-    void *block = allocate(96 * MIB, NULL);
-    stamp(block, 96 * MIB, 3, NULL);
-    check_stamp(block, 96 * MIB, 3, NULL);
-}
-END_TEST
-
-TEST(two_layouts_in_turn_stop_refitting) {
-    leave_a_mapping();
-    int64_t mapped = 0;
-    for (size_t step = 0; step < 12; step++) {
-        void *shifting = allocate(step % 2 ? 24 * MIB : 2 * MIB, NULL);
-        void *in_the_way = allocate(4 * MIB, NULL);
-        OK(pageweave_release(shifting));
-        DRIVER(cuCtxSynchronize());
-        OK(pageweave_release(allocate(100 * MIB, NULL)));
-        OK(pageweave_release(in_the_way));
-        mapped = step == 7 ? counter("cuMemMap") : mapped;
-    }
-    ck_assert_int_eq(counter("cuMemMap"), mapped);
-}
-END_TEST
-
-TEST(idle_mappings_are_evicted_over_their_budget) {
-    void *kept[8];
-    start("memory:256M,data:sparse", "headroom:0");
-    fragment(kept);
-    for (size_t size = 18; size <= 128; size += 2) {
-        for (size_t taken = 2; taken <= 6 && size + taken <= 128; taken += 2) {
-            void *in_the_way = allocate(taken * MIB, NULL), *block = allocate(size * MIB, NULL);
-            stamp(block, size * MIB, size, NULL);
-            OK(pageweave_release(block));
-            OK(pageweave_release(in_the_way));
-        }
-    }
-    ck_assert_int_gt(device_stats().views.removed, 0);
-    ck_assert_int_le(counter("mappings_peak"), 11 * 128);
-}
-END_TEST
-
 TEST_LOOP(a_free_leaves_the_wait_for_headroom_to_the_next_request, 2) {
     start("memory:256M,data:sparse", _i ? "headroom:32M,vmm:off" : "headroom:32M");
     void *block = allocate(256 * MIB, NULL);
@@ -343,7 +254,7 @@ TEST_LOOP(extents_add_up_with_a_stitched_block_of_any_length, 2) {
     void *kept[8];
     pageweave_extent extents[32];
     start("memory:256M", "headroom:0");
-    fragment(kept);
+    make_checkerboard(kept);
     allocate((127 + _i) * MIB, NULL);
     size_t count = pageweave_list_extents(0, extents, COUNT(extents)), bytes = 0;
     ck_assert_uint_eq(count, 10 - _i);
@@ -381,18 +292,5 @@ TEST(a_driver_that_keeps_its_pages_is_reported_once) {
     OK(pageweave_empty_cache());
     CONTAINS(said(), "would not take back");
     ck_assert_ptr_eq(strchr(said(), '\n'), strrchr(said(), '\n'));
-}
-END_TEST
-
-TEST(a_mapping_in_use_is_not_evicted_however_old) {
-    void *kept[8];
-    start("memory:256M,data:sparse", "headroom:0");
-    fragment(kept);
-    void *oldest = allocate(18 * MIB, NULL);
-    stamp(oldest, 18 * MIB, 1, NULL);
-    for (size_t size = 18; size <= 110; size += 2)
-        OK(pageweave_release(allocate(size * MIB, NULL)));
-    ck_assert_int_gt(device_stats().views.removed, 0);
-    check_stamp(oldest, 18 * MIB, 1, NULL);
 }
 END_TEST

@@ -139,7 +139,7 @@ TEST_LOOP(an_escaped_buffer_keeps_its_address_and_faults_while_it_is_away, 2) {
     }
     for (int i = 0; i < 3; i++)
         OK(pageweave_release(holes[i]));
-    allocate(_i ? 4 * MIB : MIB, NULL);
+    allocate(_i ? 4 * MIB : 3 * MIB, NULL);
     paged *escaped = pageds;
     OK(make_paged(escaped, (_i ? 7 : 8) * MIB, NULL));
     OK(use_paged(escaped, 1, NULL, PAGEWEAVE_ESCAPES));
@@ -172,7 +172,7 @@ END_TEST
 
 TEST(a_write_to_the_end_of_an_absent_buffer_is_kept) {
     start_paging("memory:16M", "");
-    allocate(MIB, NULL);
+    allocate(3 * MIB, NULL);
     OK(make_paged(pageds, 6 * MIB, NULL));
     OK(use_paged(pageds, 1, NULL, PAGEWEAVE_ESCAPES));
     squeeze();

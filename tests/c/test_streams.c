@@ -42,6 +42,68 @@ TEST(a_request_waits_for_recorded_blocks_before_it_fails) {
 }
 END_TEST
 
+/* Each of the last requests needs new pages, and so looks at all that waits. */
+static int64_t calls_while_frees_wait(size_t frees, bool transient) {
+    enum { REQUESTS = 8 };
+    CUstream stalled = new_stream();
+    int64_t calls = 0;
+    for (size_t i = 0; i < frees + REQUESTS; i++) {
+        calls = i == frees ? counter("cuEventQuery") : calls;
+        size_t size = i < frees ? 512 : 8 * MIB;
+        void *block = allocate(size, NULL);
+        launch(block, size, false, stalled);
+        if (i >= frees)
+            continue;
+        OK((transient ? pageweave_record_transient_stream : pageweave_record_stream)(block, 0,
+                                                                                     stalled));
+        OK(pageweave_release(block));
+    }
+    calls = counter("cuEventQuery") - calls;
+    DRIVER(cuStreamSynchronize(stalled));
+    OK(pageweave_empty_cache());
+    return calls;
+}
+
+TEST_LOOP(a_request_asks_a_stalled_stream_once_however_many_frees_wait_for_it, 2) {
+    start("data:sparse", "");
+    int64_t among_few = calls_while_frees_wait(20, _i);
+    ck_assert_int_gt(among_few, 0);
+    ck_assert_int_eq(calls_while_frees_wait(200, _i), among_few);
+    ck_assert_int_eq(device_stats().active_blocks[PAGEWEAVE_ALL].current, 16);
+}
+END_TEST
+
+TEST(a_stalled_stream_holds_up_no_other_streams_blocks) {
+    start("", "");
+    CUstream stalled = new_stream(), quick = new_stream();
+    void *blocks[] = {allocate(8 * MIB, NULL), allocate(8 * MIB, NULL), allocate(8 * MIB, NULL)};
+    for (int i = 0; i < COUNT(blocks); i++) {
+        for (int user = 0; user < 2; user++) {
+            if (i != 1 - user) {
+                launch(blocks[i], 8 * MIB, false, user ? quick : stalled);
+                OK(pageweave_record_stream(blocks[i], 0, user ? quick : stalled));
+            }
+        }
+        OK(pageweave_release(blocks[i]));
+    }
+    DRIVER(cuStreamSynchronize(quick));
+    ck_assert_ptr_eq(allocate(8 * MIB, NULL), blocks[1]);
+    ck_assert_ptr_ne(allocate(8 * MIB, NULL), blocks[2]);
+}
+END_TEST
+
+TEST(a_stream_of_small_blocks_leaves_most_common_memory_to_the_others) {
+    start("data:sparse", "");
+    CUstream side = new_stream();
+    OK(pageweave_release(allocate(GIB, NULL)));
+    void *batch = allocate(8 * MIB, side);
+    stamp(batch, 8 * MIB, 1, side);
+    OK(pageweave_release(batch));
+    allocate(900 * MIB, NULL);
+    ck_assert_int_eq(counter("held"), GIB);
+}
+END_TEST
+
 TEST(a_full_card_lends_one_stream_the_memory_of_another_without_a_host_wait) {
     start("memory:64M", "headroom:0");
     CUstream first = new_stream(), second = new_stream();
@@ -72,7 +134,7 @@ TEST(devices_are_separate_until_peer_access_is_enabled) {
     start("devices:2", "");
     void *early = pageweave_malloc(4 * MIB, 1, NULL);
     ck_assert_int_eq(simgpu_counter("held", 0), 0);
-    ck_assert_int_eq(simgpu_counter("held", 1), 6 * MIB);
+    ck_assert_int_eq(simgpu_counter("held", 1), 8 * MIB);
     OK(pageweave_enable_peer(1, 0));
     void *late = pageweave_malloc(64 * MIB, 1, NULL);
     stamp(early, 4 * MIB, 1, NULL);
@@ -237,17 +299,17 @@ static void *freed_meanwhile;
 static CUresult synchronize_while_a_block_is_freed(void) {
     CUresult result = cuCtxSynchronize();
     pw_driver.context_synchronize = cuCtxSynchronize;
-    stamp(freed_meanwhile, 12 * MIB, 1, NULL);
+    stamp(freed_meanwhile, 16 * MIB, 1, NULL);
     OK(pageweave_release(freed_meanwhile));
     return result;
 }
 
 TEST(a_trim_keeps_what_was_freed_during_its_wait) {
     start("", "");
-    freed_meanwhile = allocate(12 * MIB, NULL);
+    freed_meanwhile = allocate(16 * MIB, NULL);
     pw_driver.context_synchronize = synchronize_while_a_block_is_freed;
     OK(pageweave_empty_cache());
-    ck_assert_int_eq(counter("held"), 12 * MIB);
+    ck_assert_int_eq(counter("held"), 16 * MIB);
     OK(pageweave_empty_cache());
     ck_assert_int_eq(counter("held"), 0);
 }

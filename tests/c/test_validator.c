@@ -1,9 +1,10 @@
 /* Every other test ends with the validator, so it must be able to fail. */
 #include "allocator/device.h"
+#include "allocator/live.h"
 #include "tests/c/support.h"
 
 static pw_block *record_of(const pw_device *device, const void *block) {
-    return pw_table_find(&device->live, (uintptr_t)block);
+    return pw_live_find(&device->live, (uintptr_t)block);
 }
 
 static void expect_broken(void *field, int row) {
@@ -107,10 +108,14 @@ TEST(the_validator_names_what_is_wrong_with_a_block_or_a_mapping) {
     EXPECT_CLAIM(plain->pieces->start, plain->address - 512, "block->address + block->size - 1");
     EXPECT_CLAIM(small->pieces->holes, &device->common, "in count_block: !piece->holes");
     EXPECT_CLAIM(waiting->size, MIB, "bytes == block->size");
-    EXPECT_CLAIM(mapping->usable_pages, 1, "pages <= mapping->usable_pages");
-    EXPECT_CLAIM(mapping->usable_pages, mapping->address_pages, "position >= mapping->usable");
-    EXPECT_CLAIM(mapping->pages[0], 0, "has_piece_at(block, pw_page_address(");
-    EXPECT_CLAIM(device->pages[mapping->pages[0]].mapped, false, "in count_mappings: mapped ?");
+    pw_mapped_run *run = mapping->runs;
+    EXPECT_CLAIM(mapping->address, stitched->address + 512, "offset < end");
+    EXPECT_CLAIM(mapping->address_pages, 1, "end <= mapping->address_pages");
+    EXPECT_CLAIM(mapping->pages[run->position], 0, "has_piece_at(block, pw_page_address(");
+    EXPECT_CLAIM(device->pages[run->first].mapped, false, "in check_mapping: page == PW_NO_PAGE");
+    EXPECT_CLAIM(run->first, 0, "== run->first + i");
+    EXPECT_CLAIM(mapping->mapped_pages, 1, "mapped == mapping->mapped_pages");
+    EXPECT_CLAIM(mapping->broken, true, "in_runs ==");
     release(stitched);
     EXPECT_CLAIM(mapping->busy, true, "busy == 0");
 }
@@ -118,12 +123,12 @@ END_TEST
 
 TEST(the_validator_names_what_is_wrong_with_the_ranges) {
     start("memory:48M", "");
-    new_record(100);
+    const pw_block *slab = new_record(100)->pieces->span;
     pw_device *device = pw_device_peek(0);
     EXPECT_CLAIM(device->streams, NULL, "sum.small + in_slab_holes == sum.slab_bytes");
 
     release(new_record(4 * MIB));
-    pw_range *hole = device->heap->after, *gap = hole->after;
+    pw_range *hole = slab->pieces->after, *gap = hole->after;
     EXPECT_CLAIM(device->streams, NULL, "taken + in_holes == backed");
     EXPECT_CLAIM(device->heap->before, gap, "!first->before");
     EXPECT_CLAIM(hole->size, 0, "range->size > 0");

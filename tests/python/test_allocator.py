@@ -30,7 +30,7 @@ def test_statistics_peaks_and_empty_cache():
     assert torch.cuda.mem_get_info()[0] >= free + 90 * MIB
     torch.cuda.reset_peak_memory_stats()
     assert torch.cuda.max_memory_allocated() == 1024
-    assert torch.cuda.max_memory_reserved() == 6 * MIB
+    assert torch.cuda.max_memory_reserved() == pageweave.stats()["devices"][0]["page_size"]
     assert "Allocated memory" in torch.cuda.memory_summary()
     assert block(0).data_ptr() == 0
     if hasattr(getattr(torch, "accelerator", None), "memory_allocated"):

@@ -1,0 +1,49 @@
+#include "allocator/slabs.h"
+
+#include "allocator/heap.h"
+
+static void carve(pw_device *device, pw_range *hole, pw_block *block) {
+    block->address = hole->start;
+    block->pieces = pw_holes_carve(&device->ranges, hole, hole->start, block->size);
+}
+
+bool pw_slabs_take(pw_device *device, pw_block *block) {
+    pw_range *hole = pw_holes_fit(&block->stream->slab_holes, block->size);
+    if (!hole || !pw_ranges_reserve(&device->ranges, 1))
+        return false;
+    carve(device, hole, block);
+    return true;
+}
+
+void pw_slab_open(pw_device *device, pw_block *slab, pw_block *block) {
+    pw_holes *holes = &block->stream->slab_holes;
+    carve(device, pw_span_open(&device->ranges, holes, slab->address, slab->size, slab), block);
+    pw_count_down(&device->stats.held_bytes[PAGEWEAVE_LARGE], slab->size);
+    pw_count_up(&device->stats.held_bytes[PAGEWEAVE_SMALL], slab->size);
+}
+
+PW_OFF_PATH static void close_slab(pw_device *device, pw_range *hole) {
+    pw_block *slab = hole->span;
+    slab->epoch = hole->epoch;
+    pw_span_close(&device->ranges, hole);
+    pw_count_down(&device->stats.held_bytes[PAGEWEAVE_SMALL], slab->size);
+    pw_count_up(&device->stats.held_bytes[PAGEWEAVE_LARGE], slab->size);
+    pw_heap_give(device, slab);
+    pw_free_list_put(&device->blocks, slab);
+}
+
+void pw_slabs_give(pw_device *device, const pw_block *block) {
+    pw_range *hole =
+        pw_holes_give(&device->ranges, &block->stream->slab_holes, block->pieces, block->epoch);
+    if (pw_range_fills_span(hole) && !((const pw_block *)hole->span)->stays)
+        close_slab(device, hole);
+}
+
+bool pw_slabs_close_empty(pw_device *device) {
+    bool any = false;
+    for (const pw_stream *stream = device->streams; stream; stream = stream->next)
+        for (pw_range *hole = NULL; (hole = pw_holes_fit(&stream->slab_holes, device->page_size));
+             any = true)
+            close_slab(device, hole);
+    return any;
+}

@@ -1,0 +1,16 @@
+/* Small blocks share slabs, so that those that live long do not each hold on to a page. */
+#pragma once
+
+#include "allocator/types.h"
+
+/* Places the block in a slab that exists. */
+bool pw_slabs_take(pw_device *device, pw_block *block);
+
+/* Starts a slab, which has just been placed, with this block. Needs two range records reserved. */
+void pw_slab_open(pw_device *device, pw_block *slab, pw_block *block);
+
+/* An emptied slab goes back to the heap, unless it stays. Those that stay are a page long. */
+void pw_slabs_give(pw_device *device, const pw_block *block);
+
+/* Returns whether there were any. */
+bool pw_slabs_close_empty(pw_device *device);
