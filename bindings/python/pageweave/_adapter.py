@@ -122,7 +122,8 @@ def build(target: Target, unit: str, output: Path) -> None:
         built = Path(scratch, output.name)
         command = [
             *_compiler(),
-            *("-O2", "-s", "-shared", "-fPIC", "-fvisibility=hidden", "-o", str(built)),
+            *("-O2", "-s", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"),
+            *("-o", str(built)),
             *compile_flags(target),
             *("-x", "c++", "-", "-x", "none"),
             f"-L{target.folder / 'lib'}",

@@ -34,7 +34,7 @@ std::optional<pageweave_block_info> describe_on_card(const void *pointer) {
     return block && !block->overflowed ? block : std::nullopt;
 }
 
-void report_allocation(void *pointer) {
+[[gnu::noinline]] void report_allocation(void *pointer) {
     trace_memory(pointer, true);
     auto block = describe_on_card(pointer);
     if (block && history::enabled)
@@ -66,7 +66,7 @@ void notify_observers(size_t size, DeviceIndex device, cudaStream_t stream) {
     C10_THROW_ERROR(OutOfMemoryError, message);
 }
 
-void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
+[[gnu::noinline]] void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
     for (bool emptied = false;; emptied = true) {
         try {
             return pools::allocate(size, device, stream);
@@ -80,8 +80,22 @@ void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
     }
 }
 
-void release_now(void *pointer) {
-    auto block = is_watched() ? describe(pointer) : std::nullopt;
+[[gnu::noinline]] void release_elsewhere(void *pointer, pageweave_status status) {
+    if (status == PAGEWEAVE_INVALID_ARGUMENT && uncached::owns(pointer))
+        return uncached::release(pointer);
+    if (status == PAGEWEAVE_INVALID_ARGUMENT && pools::native_used)
+        return pools::native->raw_delete(pointer);
+    check(status);
+}
+
+void release_quietly(void *pointer) {
+    pageweave_status status = pageweave_release(pointer);
+    if (status != PAGEWEAVE_OK)
+        release_elsewhere(pointer, status);
+}
+
+[[gnu::noinline]] void release_and_report(void *pointer) {
+    auto block = describe(pointer);
     /* First, since another thread may get the address next. */
     if (block)
         trace_memory(pointer, false);
@@ -89,14 +103,24 @@ void release_now(void *pointer) {
         block.reset();
     if (block && history::enabled)
         history::note_free(pointer, *block);
-    pageweave_status status = pageweave_release(pointer);
-    if (status == PAGEWEAVE_INVALID_ARGUMENT && uncached::owns(pointer))
-        return uncached::release(pointer);
-    if (status == PAGEWEAVE_INVALID_ARGUMENT && pools::native_used)
-        return pools::native->raw_delete(pointer);
-    check(status);
+    release_quietly(pointer);
     if (block)
         report_to_profiler(pointer, -static_cast<int64_t>(block->size), block->device);
+}
+
+void release_now(void *pointer) {
+    is_watched() ? release_and_report(pointer) : release_quietly(pointer);
+}
+
+[[gnu::noinline]] void *borrow_or_throw(pageweave_status status, size_t size, DeviceIndex device,
+                                        cudaStream_t stream) {
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        check(status);
+    /* Copied, because an observer may call the allocator. */
+    std::string message = pageweave_last_error();
+    if (void *lent = pools::borrow(size, device, stream))
+        return lent;
+    run_out(size, device, stream, message);
 }
 
 } // namespace
@@ -128,18 +152,12 @@ void add_out_of_memory_observer(caching::OutOfMemoryObserver observer) {
 }
 
 void *allocate_block(size_t size, DeviceIndex device, cudaStream_t stream, unsigned flags) {
-    if (pools::wants(device, stream))
+    if (pools::open_count.load(std::memory_order_relaxed) && pools::wants(device, stream))
         return allocate_natively(size, device, stream);
     void *pointer = nullptr;
     pageweave_status status = pageweave_allocate(&pointer, size, device, stream, flags);
-    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY) {
-        /* Copied, because an observer may call the allocator. */
-        std::string message = pageweave_last_error();
-        if (void *lent = pools::borrow(size, device, stream))
-            return lent;
-        run_out(size, device, stream, message);
-    }
-    check(status);
+    if (status != PAGEWEAVE_OK)
+        return borrow_or_throw(status, size, device, stream);
     if (pointer)
         make_context_current(device);
     if (is_watched())

@@ -32,7 +32,7 @@ const char *advise(size_t size) {
 /* An operation that records gradients makes its node, and then its few results. */
 unsigned activation_flag(size_t size) {
     constexpr size_t SMALLEST = 64 << 10, RESULTS_PER_NODE = 3;
-    if (size < SMALLEST || !c10::GradMode::is_enabled())
+    if (size < SMALLEST)
         return 0;
     thread_local struct {
         uint64_t node;
@@ -41,7 +41,7 @@ unsigned activation_flag(size_t size) {
     uint64_t node = at::sequence_number::peek();
     if (node != last.node)
         last = {node, RESULTS_PER_NODE};
-    if (!last.results_left)
+    if (!last.results_left || !c10::GradMode::is_enabled())
         return 0;
     last.results_left--;
     return PAGEWEAVE_ACTIVATION;

@@ -66,12 +66,13 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     c10::DataPtr allocate(size_t size) override {
         DeviceIndex device = c10::cuda::current_device();
         auto stream = c10::cuda::getCurrentCUDAStream(device);
-        if (bypasses_cache(device, stream)) {
+        cudaStream_t handle = stream.stream();
+        if (bypasses_cache(device, handle)) {
             void *pointer = uncached::allocate(size);
             return {pointer, pointer, uncached::release, c10::Device(c10::kCUDA, device)};
         }
         void *pointer =
-            allocate_block(size, device, stream, flags_for(stream) | activation_flag(size));
+            allocate_block(size, device, handle, flags_for(stream) | activation_flag(size));
         return {pointer, pointer, release_block, c10::Device(c10::kCUDA, device)};
     }
 
