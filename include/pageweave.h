@@ -29,7 +29,7 @@ PAGEWEAVE_API const char *pageweave_version(void);
 
 /* Rises whenever something is added, and nothing is ever taken away. So a library serves a program
  * if its number is at least that of the program's header. The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 4
+#define PAGEWEAVE_ABI_VERSION 5
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -54,6 +54,11 @@ PAGEWEAVE_API pageweave_status pageweave_get_offload_mode(pageweave_offload_mode
 
 /* The lean option, likewise. */
 PAGEWEAVE_API pageweave_status pageweave_get_lean(int *on);
+
+/* Whether the trace option is set, likewise. If so, a binding marks the end of each training step.
+ * A mark does nothing unless a trace is being written. */
+PAGEWEAVE_API pageweave_status pageweave_get_tracing(int *on);
+PAGEWEAVE_API void pageweave_mark_step(void);
 
 /* Device memory
  *

@@ -310,6 +310,13 @@ pageweave_status pageweave_get_lean(int *on) {
     return status;
 }
 
+pageweave_status pageweave_get_tracing(int *on) {
+    char first = 0;
+    pageweave_status status = peek(current.trace, &first, sizeof first);
+    *on = first != 0;
+    return status;
+}
+
 pageweave_status pw_options_fix(const pw_options **options) {
     pw_lock(&lock);
     pageweave_status status = configured ? PAGEWEAVE_OK : configure("", NULL, 0);

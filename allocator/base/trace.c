@@ -21,6 +21,7 @@ static int file = -1;
 static char buffer[1 << 16];
 static size_t buffered;
 static bool exiting, broken;
+static atomic_bool is_open;
 
 static void flush(void) {
     for (size_t done = 0; done < buffered && !broken;) {
@@ -35,6 +36,11 @@ static void flush(void) {
     buffered = 0;
 }
 
+static void end_line(void) {
+    if (exiting || buffered + LONGEST_LINE > sizeof buffer)
+        flush();
+}
+
 static void flush_at_exit(void) {
     if (pw_forked)
         return;
@@ -45,7 +51,7 @@ static void flush_at_exit(void) {
 }
 
 pageweave_status pw_trace_open(const char *path) {
-    if (file >= 0)
+    if (is_open)
         return PAGEWEAVE_OK;
     /* Never overwrite: the file may be an earlier run's, or another rank's. */
     char name[PATH_MAX + 16];
@@ -63,15 +69,25 @@ pageweave_status pw_trace_open(const char *path) {
         pw_say("%s exists, so this trace goes to %s", path, name);
     buffered = (size_t)snprintf(buffer, sizeof buffer, "# pageweave trace 1\n");
     atexit(flush_at_exit);
+    is_open = true;
     return PAGEWEAVE_OK;
 }
 
-void pw_trace(char operation, uintptr_t address, size_t bytes, int device, const void *stream) {
+PW_OFF_PATH void pw_trace(char operation, uintptr_t address, size_t bytes, int device,
+                          const void *stream) {
     pw_lock(&lock);
     buffered +=
         (size_t)snprintf(buffer + buffered, LONGEST_LINE, "%c,%" PRIuPTR ",%zu,%" PRIuPTR ",%d\n",
                          operation, address, bytes, (uintptr_t)stream, device);
-    if (exiting || buffered + LONGEST_LINE > sizeof buffer)
-        flush();
+    end_line();
+    pw_unlock(&lock);
+}
+
+void pageweave_mark_step(void) {
+    if (pw_forked || !is_open)
+        return;
+    pw_lock(&lock);
+    buffered += (size_t)snprintf(buffer + buffered, LONGEST_LINE, "s\n");
+    end_line();
     pw_unlock(&lock);
 }

@@ -222,12 +222,20 @@ static void allocate_late(void) {
         allocate(333, NULL);
 }
 
-static void exit_now(void *unused) { exit(unused != NULL); }
+static void exit_now(void *unused) {
+    pageweave_mark_step();
+    exit(unused != NULL);
+}
 
 static void trace_two_cards_a_fork_and_an_exit(void *unused) {
     atexit(allocate_late);
     start("devices:2", "trace:trace.csv");
+    int tracing = 0;
+    OK(pageweave_get_tracing(&tracing));
+    ck_assert(tracing);
+    pageweave_mark_step();
     allocate(111, NULL);
+    pageweave_mark_step();
     pageweave_malloc(222, 1, NULL);
     exit(in_child(exit_now, unused));
 }
@@ -241,7 +249,7 @@ TEST(a_trace_has_each_line_once_and_replaces_no_file) {
     ck_assert_str_eq(contents_of("trace.csv"), "");
     int length = 0;
     const char *text = contents_of("trace.csv.1");
-    sscanf(text, "# pageweave trace 1 a,%*[0-9],111,0,0 a,%*[0-9],222,0,1 a,%*[0-9],333,0,0 %n",
+    sscanf(text, "# pageweave trace 1 a,%*[0-9],111,0,0 s a,%*[0-9],222,0,1 a,%*[0-9],333,0,0 %n",
            &length);
     ck_assert_msg(length && !text[length], "the trace is '%s'", text);
 }

@@ -57,6 +57,7 @@ def test_with_no_cap_it_pins_little_and_holds_little(tmp_path):
     recorded = traces.read(trace)
     replayed = placement.measure(Allocator("ours", "pageweave"), recorded, "m40", 2, timed=False)
     assert recorded.peak_live > 15 * GIB
+    assert len(replayed["handles_by_step"]) == recorded.steps == 16 // 4
     assert recorded.peak_live / steps[-1]["held_peak"] >= 0.99
     assert replayed["smallest_card"] / recorded.peak_live <= 1.01
 

@@ -131,8 +131,23 @@ def _watch_for_models() -> None:
     after_import("transformers.modeling_utils", _make_models_lean)
 
 
+@functools.cache
+def _mark_optimizer_steps() -> None:
+    import torch
+    from torch.optim.optimizer import register_optimizer_step_post_hook
+
+    def mark(*_: object) -> None:
+        # A call into the library would break the graph of a compiled step.
+        if not torch.compiler.is_compiling():
+            _library.library().pageweave_mark_step()
+
+    register_optimizer_step_post_hook(mark)
+
+
 def _start_integrations() -> None:
     watch_for_unsloth()
+    if _library.is_tracing():
+        _mark_optimizer_steps()
     if _library.is_lean():
         _watch_for_models()
     if _library.offload_mode() == "checkpoints":

@@ -18,13 +18,15 @@ _loaded: ctypes.CDLL | None = None
 # Each function's result, and then its arguments.
 Signatures = dict[str, tuple[Any, ...]]
 
-ABI_VERSION = 4
+ABI_VERSION = 5
 SIGNATURES: Signatures = {
     "pageweave_abi_version": (c_int,),
     "pageweave_last_error": (c_char_p,),
     "pageweave_configure": (c_int, c_char_p, c_char_p, c_size_t),
     "pageweave_get_offload_mode": (c_int, c_void_p),
     "pageweave_get_lean": (c_int, c_void_p),
+    "pageweave_get_tracing": (c_int, c_void_p),
+    "pageweave_mark_step": (None,),
     "pageweave_working_room": (c_int, c_int, c_void_p),
     "pageweave_set_cure": (c_int, c_int, c_char_p),
     "pageweave_allocate": (c_int, c_void_p, c_size_t, c_int, c_void_p, c_uint),
@@ -113,6 +115,12 @@ def offload_mode() -> str:
 def is_lean() -> bool:
     on = c_int()
     check(library().pageweave_get_lean(ctypes.byref(on)))
+    return bool(on.value)
+
+
+def is_tracing() -> bool:
+    on = c_int()
+    check(library().pageweave_get_tracing(ctypes.byref(on)))
     return bool(on.value)
 
 
