@@ -131,27 +131,33 @@ bool replay_memory(const replay_plan *plan, int64_t *samples, size_t sample_coun
             step++;
         }
     }
+    if (sim_counter)
+        note_step(steps + 3 * step, step);
     free(self.slots);
     return fits;
 }
 
 static int64_t own_time(void) { return now() - (sim_own_time ? sim_own_time() : 0); }
 
+static size_t timed_count(const replay_plan *plan) { return plan->count - plan->set_up; }
+
 static bool pass(player *self, bool each_call) {
     const replay_plan *plan = self->plan;
     bool fits = true;
     pthread_barrier_wait(self->together);
     int64_t began = own_time();
-    for (size_t i = 0; self->completed && fits && i < plan->count; i++) {
+    for (size_t i = plan->set_up; self->completed && fits && i < plan->count; i++) {
         int64_t before = each_call ? own_time() : 0;
         fits = play(self, &plan->operations[i]);
         if (each_call)
-            self->calls[i] = (uint32_t)pw_min((size_t)(own_time() - before), UINT32_MAX);
+            self->calls[i - plan->set_up] =
+                (uint32_t)pw_min((size_t)(own_time() - before), UINT32_MAX);
     }
-    double pair = 2 * (double)(own_time() - began) / (double)plan->count;
+    double pair = 2 * (double)(own_time() - began) / (double)timed_count(plan);
     self->pair = self->pair > 0 && self->pair < pair ? self->pair : pair;
     for (size_t i = 0; self->completed && i < plan->slots; i++)
-        vacate(self, &self->slots[i]);
+        if (self->slots[i].made_by && self->slots[i].made_by >= plan->operations + plan->set_up)
+            vacate(self, &self->slots[i]);
     return self->completed && fits;
 }
 
@@ -159,6 +165,8 @@ static bool pass(player *self, bool each_call) {
 static void *time_passes(void *argument) {
     player *self = argument;
     self->completed = set_up(self);
+    for (size_t i = 0; self->completed && i < self->plan->set_up; i++)
+        self->completed = play(self, &self->plan->operations[i]);
     for (int i = 0; i < TIMED_PASSES + 2; i++)
         self->completed = pass(self, i == TIMED_PASSES + 1);
     free(self->slots);
@@ -182,7 +190,7 @@ bool replay_time(const replay_plan *plan, int threads, double nanoseconds[3]) {
     player players[MOST_THREADS];
     pthread_t running[MOST_THREADS];
     pthread_barrier_t together;
-    size_t count = plan->count * (size_t)threads;
+    size_t count = timed_count(plan) * (size_t)threads;
     uint32_t *calls = threads > 0 && threads <= MOST_THREADS ? calloc(count, sizeof *calls) : NULL;
     if (!calls)
         return false;
@@ -191,7 +199,7 @@ bool replay_time(const replay_plan *plan, int threads, double nanoseconds[3]) {
         players[i] = (player){.plan = plan,
                               .number = i,
                               .together = &together,
-                              .calls = calls + (size_t)i * plan->count};
+                              .calls = calls + (size_t)i * timed_count(plan)};
         if (pthread_create(&running[i], NULL, time_passes, &players[i]))
             abort();
     }

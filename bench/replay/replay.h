@@ -11,12 +11,15 @@ enum { REPLAY_ALLOCATE, REPLAY_FREE, REPLAY_STEP, REPLAY_STREAMS = 32 };
 
 /* A slot stands for a block, and is used again once that is freed. */
 typedef struct {
-    int64_t kind, slot, size, stream;
+    int64_t size;
+    uint16_t kind, stream;
+    uint32_t slot;
 } replay_operation;
 
 typedef struct {
     const replay_operation *operations;
     size_t count, slots;
+    size_t set_up; /* leading operations that replay_time plays once, and does not time */
     void *(*allocate)(size_t size, int device, CUstream stream);
     void (*release)(void *block, size_t size, int device, CUstream stream);
     CUstream (*stream_for)(int number); /* NULL for streams made by the driver */
@@ -26,8 +29,9 @@ typedef struct {
 REPLAY_API bool replay_start(size_t capacity);
 
 /* Fills `samples` with pairs of live and held bytes, each the peak of its stretch of the trace,
- * and `steps` with triples of the simulator's counts at each step's end: driver calls, handles
- * mapped and unmapped, and modelled nanoseconds. Returns whether the trace completed. */
+ * and `steps` with triples of the simulator's counts at each step's end and at the trace's: driver
+ * calls, handles mapped and unmapped, and modelled nanoseconds. Returns whether the trace
+ * completed. */
 REPLAY_API bool replay_memory(const replay_plan *plan, int64_t *samples, size_t sample_count,
                               int64_t *steps);
 

@@ -40,6 +40,7 @@ KNOWN = [
     Allocator("cudaMalloc", "cudart", needs_card=True),
     Allocator("cudaMallocAsync", "cudart_async", needs_card=True),
 ]
+IN_PYTORCH = {each.name: each.conf for each in KNOWN if each.source == "torch"}
 
 
 def plug_in(text: str) -> Allocator:

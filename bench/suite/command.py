@@ -29,14 +29,17 @@ from . import (
     offload,
     paging,
     patterns,
+    periods,
     placement,
     report,
+    scaling,
+    steps,
     tables,
     traces,
 )
 from .children import ChildError
 
-_WHOLE_JOBS = ["offload", "context", "lean", "paging"]
+_WHOLE_JOBS = ["scaling", "steps", "offload", "context", "lean", "paging"]
 _WORK = [*jobs.JOBS, "crowded", *patterns.PATTERNS, *_WHOLE_JOBS]
 _TIMED = ("llama", "crowded")
 Task = tuple[str, Callable[[], object]]
@@ -64,6 +67,8 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         options.trace = [traces.read(each.expanduser(), options.device) for each in options.trace]
     except ValueError as error:
         parser.exit(2, f"pageweave bench: {_printable(str(error))}\n")
+    for trace in options.trace:
+        periods.mark_steps(trace)
     options.html = (options.html or _unused_name()).expanduser()
     if options.html.is_dir() or not os.access(options.html.parent, os.W_OK):
         parser.exit(2, f"pageweave bench: the report cannot be written to {options.html}\n")
@@ -137,7 +142,7 @@ def _tasks(
     def replay(work: dict[str, Any], source: Any, allocator: allocators.Allocator) -> Any:
         trace = build(source) if isinstance(source, str) else source
         work.update(peak_live=trace.peak_live, peak_blocks=trace.peak_blocks, steps=trace.steps)
-        work.update(name=trace.name, largest_from=trace.largest[1])
+        work.update(name=trace.name, largest_from=trace.largest[1], period=trace.period)
         if card and allocator.needs_card and not options.chosen:
             raise ChildError("it needs a real card")
         timed = not isinstance(source, str) or source in _TIMED
@@ -156,6 +161,21 @@ def _tasks(
         for each in (options.chosen or allocators.KNOWN) + options.plugin:
             job = (work["allocators"], each.name, replay, work, source, each)
             yield f"{name}: {each.name}", functools.partial(_store, *job)
+    if "scaling" in options.work:
+        yield (
+            "scaling: holes",
+            functools.partial(_store, results["reuse"], "pageweave-c", scaling.measure_reuse),
+        )
+    for name in allocators.IN_PYTORCH if "scaling" in options.work else []:
+        yield (
+            f"scaling: {name}",
+            functools.partial(_store, results["stall"], name, scaling.measure_stall, name),
+        )
+    for lengths in steps.LENGTHS if "steps" in options.work else []:
+        found = results["steps"].setdefault(lengths, {})
+        for name in allocators.IN_PYTORCH:
+            timed = (steps.measure, name, lengths, card, options.steps)
+            yield f"steps: {name}", functools.partial(_store, found, name, *timed)
     for way in offload.WAYS if "offload" in options.work else []:
         run = (offload.measure, way, card, min(options.steps, 12))
         yield way.name, functools.partial(_store, results["offload"], way.name, *run)
@@ -199,6 +219,9 @@ def main(arguments: list[str]) -> int:
     results: dict[str, Any] = _heading(card, real) | {
         "threads": options.threads,
         "work": [],
+        "reuse": {},
+        "stall": {},
+        "steps": {},
         "offload": {},
         "context": {},
         "lean": {},
@@ -233,6 +256,9 @@ def main(arguments: list[str]) -> int:
     print(f"The report is in {options.html}", file=sys.stderr)
     groups = [*(work["allocators"] for work in results["work"]), results["offload"]]
     groups += [*results["context"].values(), *results["paging"].values()]
-    groups += [results["lean"], results["lean_step"]]
+    groups += [
+        *results["steps"].values(),
+        *(results[each] for each in ("reuse", "stall", "lean", "lean_step")),
+    ]
     measured = any("error" not in found for group in groups for found in group.values())
     return status or int(not measured)

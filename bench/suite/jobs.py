@@ -58,7 +58,8 @@ def _allocations_so_far() -> int:
 
 
 def _with_step_lines(lines: Iterable[str], ends: list[int]) -> Iterable[str]:
-    """A step ends just before the next one's first allocation. Tearing down is left out."""
+    """A step is a batch, with or without the optimizer's, and ends just before the next one's
+    first allocation. Tearing down is left out."""
     counts, remaining = itertools.count(), list(ends)
     for line in lines:
         if line[0] == "a" and next(counts) == remaining[0]:
@@ -66,7 +67,8 @@ def _with_step_lines(lines: Iterable[str], ends: list[int]) -> Iterable[str]:
             remaining.pop(0)
             if not remaining:
                 return
-        yield line
+        if line[0] != "s":
+            yield line
 
 
 def record(name: str, steps: int) -> traces.Trace:

@@ -5,6 +5,7 @@ import dataclasses
 import itertools
 import pickle
 import tempfile
+import time
 from concurrent.futures.process import BrokenProcessPool
 from ctypes import c_double, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -18,6 +19,7 @@ from .traces import Trace
 
 MIB, GIB = 2**20, 2**30
 SAMPLES = 400
+_FEWEST_RUNS, _MOST_RUNS, _TIMING_SECONDS = 2, 10, 8
 
 
 class _Plan(ctypes.Structure):
@@ -25,6 +27,7 @@ class _Plan(ctypes.Structure):
         ("operations", c_void_p),
         ("count", c_size_t),
         ("slots", c_size_t),
+        ("set_up", c_size_t),
         ("allocate", c_void_p),
         ("release", c_void_p),
         ("stream_for", c_void_p),
@@ -51,7 +54,7 @@ def _start(capacity: int, roomy: int) -> ctypes.CDLL:
 
 def _memory(capacity: int, roomy: int, steps: int) -> tuple[list[int], list[int]] | None:
     count = min(SAMPLES, _plan.count)
-    samples, counts = (c_int64 * (2 * count))(), (c_int64 * (3 * steps))()
+    samples, counts = (c_int64 * (2 * count))(), (c_int64 * (3 * (steps + 1)))()
     done = _start(capacity, roomy).replay_memory(ctypes.byref(_plan), samples, count, counts)
     return (list(samples), list(counts)) if done else None
 
@@ -62,9 +65,24 @@ def _time(threads: int, roomy: int) -> dict[str, float] | None:
     return dict(zip(("pair", "median", "p99"), found, strict=True)) if done else None
 
 
+def _best_time(threads: int, roomy: int) -> dict[str, float] | None:
+    """A shared machine can run at half speed for seconds on end, so the runs are spread out."""
+    runs: list[dict[str, float]] = []
+    deadline = time.monotonic() + _TIMING_SECONDS
+    while len(runs) < _FEWEST_RUNS or (len(runs) < _MOST_RUNS and time.monotonic() < deadline):
+        if not (found := children.forked(_time, threads, roomy)):
+            return None
+        runs.append(found)
+    return min(runs, key=lambda each: each["pair"])
+
+
+def _differences(totals: list[int]) -> list[int]:
+    return [after - before for before, after in itertools.pairwise(totals)]
+
+
 def _per_step(totals: list[int]) -> float | None:
     """The mean over the second half of the steps."""
-    late = [after - before for before, after in itertools.pairwise(totals)][len(totals) // 2 - 1 :]
+    late = _differences(totals)[len(totals) // 2 - 1 :]
     return sum(late) / len(late) if len(totals) > 1 and simgpu.is_active() else None
 
 
@@ -96,31 +114,47 @@ def _measure(trace: Trace, threads: int, timed: bool) -> dict[str, Any]:
     held = max(samples[1::2])
     if held < trace.peak_live:
         return {"error": "it took less device memory than is live, so it does not allocate there"}
-    milliseconds = _per_step(counts[2::3])
+    calls, handles, nanoseconds = (counts[first:-3:3] for first in range(3))
+    per_step = _per_step(nanoseconds)
     result = {
         "peak_held": held,
         "live_samples": samples[::2],
         "held_samples": samples[1::2],
         "smallest_card": _smallest_card(trace, held, roomy),
-        "driver_calls_per_step": _per_step(counts[::3]),
-        "handles_per_step": _per_step(counts[1::3]),
-        "driver_ms_per_step": milliseconds and milliseconds / 1e6,
+        "driver_calls_per_step": _per_step(calls),
+        "handles_per_step": _per_step(handles),
+        "driver_ms_per_step": per_step and per_step / 1e6,
+        "handles_by_step": _differences([0, *handles]) if simgpu.is_active() else None,
+        "driver_ms": counts[-1] / 1e6 if simgpu.is_active() else None,
     }
     if timed:
-        result["host_ns"] = children.forked(_time, 1, roomy)
-        result["host_ns_threaded"] = children.forked(_time, threads, roomy)
+        result["host_ns"] = _best_time(1, roomy)
+        result["host_ns_threaded"] = _best_time(threads, roomy)
     return result
+
+
+def _prepare(allocator: Allocator, trace: Trace, resizable: bool, set_up: int = 0) -> None:
+    global _allocator, _plan, _resizable
+    _allocator, _resizable = allocator, resizable
+    functions = [ctypes.cast(each, c_void_p) for each in allocators.functions(allocator)]
+    _plan = _Plan(
+        trace.operations.buffer_info()[0], len(trace), trace.peak_blocks, set_up, *functions
+    )
+
+
+def time_pair(allocator: Allocator, trace: Trace, set_up: int) -> float | None:
+    """For a child on the simulator: nanoseconds, after the set-up, on a GPU that is just enough."""
+    _prepare(allocator, trace, True, set_up)
+    found = children.forked(_time, 1, trace.peak_live)
+    return float(found["pair"]) if found else None
 
 
 def in_child(
     allocator: dict[str, Any], path: str, threads: int, timed: bool, resizable: bool
 ) -> dict[str, Any]:
-    global _allocator, _plan, _resizable
-    _allocator, _resizable = Allocator(**allocator), resizable
-    trace = pickle.loads(Path(path).read_bytes())
-    address, words = trace.operations.buffer_info()
-    functions = [ctypes.cast(each, c_void_p) for each in allocators.functions(_allocator)]
-    _plan = _Plan(address, words // 4, trace.slots, *functions)
+    with Path(path).open("rb") as file:
+        trace = pickle.load(file)
+    _prepare(Allocator(**allocator), trace, resizable)
     try:
         return _measure(trace, threads, timed)
     except BrokenProcessPool:
@@ -130,7 +164,8 @@ def in_child(
 def measure(allocator: Allocator, trace: Trace, card: str | None, threads: int, timed: bool) -> Any:
     more = allocators.jemalloc_variables() if allocator.source == "jemalloc" else {}
     with tempfile.NamedTemporaryFile() as file:
-        Path(file.name).write_bytes(pickle.dumps(trace))
+        pickle.dump(trace, file)
+        file.flush()
         arguments = [dataclasses.asdict(allocator), file.name, threads, timed, bool(card)]
         settings = card and f"card:{card},context:0,addresses:32T,schedule:eager"
         return children.run(__name__, arguments, allocator.conf, settings, **more)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from . import lean, paging
+from . import lean, paging, steps
 
 _MIB, _GIB = 2**20, 2**30
 
@@ -28,20 +28,30 @@ def _rows(results: dict[str, Any], cells: Callable[[Any], list[str]]) -> list[li
     ]
 
 
+def _quiet_from(handles: list[int] | None) -> str:
+    if not handles:
+        return "n/a"
+    last = max((step for step, count in enumerate(handles, 1) if count), default=0)
+    return str(last + 1) if last < len(handles) else "never"
+
+
 def _memory_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
     live = work["peak_live"]
     largest = f" Largest block from {work['largest_from']}." if work["largest_from"] else ""
+    period = (
+        f" It repeats every {work['period']:,} operations: a step." if work.get("period") else ""
+    )
     return Table(
         work["name"],
-        f"Peak live {live / _MIB:,.0f} MiB in up to {work['peak_blocks']:,} blocks.{largest} "
-        f"Memory: {sources['memory']}. Per step: {sources['calls']}; ms: {sources['driver_time']}.",
+        f"Peak live {live / _MIB:,.0f} MiB in up to {work['peak_blocks']:,} blocks.{largest}"
+        f"{period} Memory: {sources['memory']}. Per step: {sources['calls']}.",
         [
             "Allocator",
             "Held / live",
             "Smallest card / live",
             "Driver calls",
             "Handles",
-            "Driver ms",
+            "None from step",
         ],
         _rows(
             work["allocators"],
@@ -50,7 +60,24 @@ def _memory_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
                 _cell(found["smallest_card"], ".4f", live),
                 _cell(found["driver_calls_per_step"]),
                 _cell(found["handles_per_step"]),
-                _cell(found["driver_ms_per_step"], ",.1f"),
+                _quiet_from(found.get("handles_by_step")),
+            ],
+        ),
+    )
+
+
+def _driver_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
+    timed = {name: found for name, found in work["allocators"].items() if found.get("driver_ms")}
+    return Table(
+        f"{work['name']}: driver time",
+        f"Milliseconds, from {sources['driver_time']}, and with ten times its figures.",
+        ["Allocator", "A step", "ten times", "The whole job", "ten times"],
+        _rows(
+            timed,
+            lambda found: [
+                _cell(found[key], ",.1f", scale)
+                for key in ("driver_ms_per_step", "driver_ms")
+                for scale in (1, 0.1)
             ],
         ),
     )
@@ -69,6 +96,46 @@ def _time_table(work: dict[str, Any], results: dict[str, Any]) -> Table:
                 _cell((found[run] or {}).get(key))
                 for run in ("host_ns", "host_ns_threaded")
                 for key in keys
+            ],
+        ),
+    )
+
+
+def _scaling_table(title: str, caption: str, unit: str, runs: dict[str, Any]) -> Table:
+    counts = next((list(found) for found in runs.values() if "error" not in found), [])
+    return Table(
+        title,
+        caption,
+        ["Allocator", *(f"{int(count):,} {unit}" for count in counts)],
+        _rows(runs, lambda found: list(map(_cell, found.values()))),
+    )
+
+
+def _scaling_tables(results: dict[str, Any]) -> Iterator[Table]:
+    if results.get("reuse"):
+        caption = "Nanoseconds for a pair of calls, on this machine's CPU and the simulator."
+        yield _scaling_table("Reusing a stitched mapping", caption, "holes", results["reuse"])
+    if results.get("stall"):
+        caption = "Driver calls for a request that needs new memory. The simulator's counters."
+        yield _scaling_table(
+            "Frees that wait on a stalled stream", caption, "frees", results["stall"]
+        )
+
+
+def _steps_table(lengths: str, runs: dict[str, Any], sources: dict[str, str]) -> Table:
+    peers = [found.get("step_seconds") for name, found in runs.items() if name != "pageweave"]
+    faster = min(filter(None, peers), default=None)
+    return Table(
+        f"Training steps of {lengths} length",
+        f"Llama 3.2 1B, LoRA, batch 2; the mean after step {steps.WARM_UP}. "
+        f"Step: {sources['step_time']}. Reserved: the allocator's own count.",
+        ["Allocator", "Reserved, MiB", "Step, s", "Step / faster peer's"],
+        _rows(
+            runs,
+            lambda found: [
+                _cell(found["peak_reserved"], scale=_MIB),
+                _cell(found["step_seconds"], ".4f"),
+                _cell(faster and found["step_seconds"] / faster, ".4f"),
             ],
         ),
     )
@@ -148,11 +215,16 @@ def _lean_tables(results: dict[str, Any]) -> Iterator[Table]:
 
 def tables_of(work: dict[str, Any], results: dict[str, Any]) -> Iterator[Table]:
     yield _memory_table(work, results["sources"])
+    if any(found.get("driver_ms") for found in work["allocators"].values()):
+        yield _driver_table(work, results["sources"])
     if any("host_ns" in found for found in work["allocators"].values()):
         yield _time_table(work, results)
 
 
 def job_tables(results: dict[str, Any]) -> Iterator[Table]:
+    yield from _scaling_tables(results)
+    for lengths, runs in results.get("steps", {}).items():
+        yield _steps_table(lengths, runs, results["sources"])
     if results["offload"]:
         yield _offload_table(results["offload"], results["sources"])
     for name, ways in results.get("paging", {}).items():

@@ -3,19 +3,22 @@
 import contextlib
 import gzip
 import io
+import itertools
 import pickle
 import re
 import resource
+import tempfile
 import zlib
 from array import array
 from collections.abc import Hashable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, cast
 
 ALLOCATE, FREE, STEP = range(3)
 MOST_STREAMS = 32
 LARGEST_FILE = 1 << 30
 _LARGEST_BLOCK = 1 << 44
+_LONGEST_LINE = 1 << 16
 _FIELD_SEPARATOR = re.compile(r"\s*[,;\t]\s*")
 
 
@@ -24,96 +27,163 @@ class TraceError(ValueError):
 
 
 class Trace:
-    """Operations as the replayer takes them: kind, slot, size and stream."""
+    """Operations as the replayer takes them, in two words: the size; kind, stream and slot."""
 
     def __init__(self, name: str) -> None:
         self.name = name
         self.operations = array("q")
-        self.slots = self.steps = self.live = self.peak_live = self.peak_blocks = 0
+        self.steps = self.live = self.peak_live = 0
+        self.period = 0  # in operations, if the steps were found and not marked
         self.largest = (0, "")
-        self._blocks: dict[Hashable, tuple[int, int]] = {}
-        self._free_slots: list[int] = []
+        self._slot_of: dict[Hashable, int] = {}
+        self._sizes, self._free_slots = array("q"), array("q")
         self._streams: dict[Hashable, int] = {0: 0}
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._blocks
+        return key in self._slot_of
+
+    def __len__(self) -> int:
+        return len(self.operations) // 2
+
+    @property
+    def peak_blocks(self) -> int:
+        """As many as there are slots."""
+        return len(self._sizes)
 
     def allocate(self, key: Hashable, size: int, stream: Hashable = 0, where: str = "") -> None:
-        if key in self._blocks:
+        if key in self._slot_of:
             raise TraceError(f"block {key} is allocated twice")
         if not 0 <= size <= _LARGEST_BLOCK:
             raise TraceError(f"{size} bytes is not the size of a block")
         size = max(size, 1)
-        slot = self._free_slots.pop() if self._free_slots else len(self._blocks)
+        if not self._free_slots:
+            self._free_slots.append(len(self._sizes))
+            self._sizes.append(0)
+        slot = self._slot_of[key] = self._free_slots.pop()
         number = self._streams.setdefault(stream, len(self._streams)) % MOST_STREAMS
-        self._blocks[key] = slot, size
-        self.operations.extend((ALLOCATE, slot, size, number))
+        self._sizes[slot] = size
+        self.operations.extend((size, ALLOCATE | number << 16 | slot << 32))
         self.live += size
-        self.slots = self.peak_blocks = max(self.slots, len(self._blocks))
         self.peak_live = max(self.peak_live, self.live)
         self.largest = max(self.largest, (size, where))
 
     def free(self, key: Hashable) -> None:
-        if key not in self._blocks:
+        if key not in self._slot_of:
             raise TraceError(f"block {key} is freed, but was not allocated")
-        slot, size = self._blocks.pop(key)
+        slot = self._slot_of.pop(key)
         self._free_slots.append(slot)
-        self.operations.extend((FREE, slot, size, 0))
-        self.live -= size
+        self.operations.extend((self._sizes[slot], FREE | slot << 32))
+        self.live -= self._sizes[slot]
 
     def step(self) -> None:
         self.steps += 1
-        self.operations.extend((STEP, 0, 0, 0))
+        self.operations.extend((0, STEP))
 
-    def __iter__(self) -> Iterator[tuple[int, ...]]:
-        return zip(*[iter(self.operations)] * 4, strict=True)
+    def mark_steps(self, ends: range) -> None:
+        """Ends a step before each of these operations."""
+        tail, done = self.operations[2 * ends[0] :], 0
+        del self.operations[2 * ends[0] :]
+        for end in ends:
+            self.operations.extend(tail[done : 2 * (end - ends[0])])
+            done = 2 * (end - ends[0])
+            self.step()
+        self.operations.extend(tail[done:])
+        self.period = ends.step
+
+    def since(self, first: int) -> Iterator[tuple[int, int, int, int]]:
+        """Each operation's kind, slot, size and stream."""
+        words = itertools.islice(self.operations, 2 * first, None)
+        for size, rest in zip(words, words, strict=True):
+            yield rest & 0xFFFF, rest >> 32, size, rest >> 16 & 0xFFFF
+
+    def __iter__(self) -> Iterator[tuple[int, int, int, int]]:
+        return self.since(0)
 
 
-def _read_bytes(path: Path) -> bytes:
+def _limited(stream: IO[bytes]) -> Iterator[bytes]:
+    size = 0
+    while piece := stream.read(1 << 20):
+        if (size := size + len(piece)) > LARGEST_FILE:
+            raise TraceError(
+                f"it is too large: over {LARGEST_FILE >> 20:,} MiB. Record fewer steps"
+            )
+        yield piece
+
+
+@contextlib.contextmanager
+def _unpacked(path: Path) -> Iterator[tuple[IO[bytes], int]]:
+    """Reads it through once first, so that a file too large or cut off is refused quickly."""
     try:
-        with path.open("rb") as file:
-            stream = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
-            pieces, size = [], 0
-            while size <= LARGEST_FILE and (piece := stream.read(1 << 24)):
-                pieces.append(piece)
-                size += len(piece)
+        with path.open("rb") as given, tempfile.TemporaryFile() as copy:
+            if not given.seekable():
+                copy.writelines(_limited(given))
+                copy.seek(0)
+            file = given if given.seekable() else copy
+            stream = (
+                cast(IO[bytes], gzip.GzipFile(fileobj=file, mode="rb"))
+                if _start(file) == b"\x1f\x8b"
+                else file
+            )
+            size = sum(map(len, _limited(stream)))
+            stream.seek(0)
+            yield stream, size
     except EOFError:
         raise TraceError("it is cut off: the compressed data ends early") from None
     except (gzip.BadGzipFile, zlib.error) as error:
         raise TraceError(f"its compressed data is damaged ({error})") from None
     except OSError as error:
         raise TraceError(error.strerror or str(error)) from None
-    if size > LARGEST_FILE:
-        raise TraceError(f"it is too large: over {LARGEST_FILE >> 20:,} MiB. Record fewer steps")
-    return b"".join(pieces)
 
 
-def _rows(data: bytes) -> Iterator[tuple[int, list[str]]]:
+def _start(stream: IO[bytes]) -> bytes:
+    start = stream.read(2)
+    stream.seek(0)
+    return start
+
+
+def _lines(stream: IO[bytes]) -> Iterator[str]:
+    """Only a comment can be longer than the limit, so the rest of such a line is skipped."""
+    encoding = "utf-16" if _start(stream) in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+    continued = False
     try:
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        with io.TextIOWrapper(stream, encoding) as text:
+            while line := text.readline(_LONGEST_LINE):
+                if not continued:
+                    yield line
+                continued = not line.endswith("\n")
     except UnicodeError:
         raise TraceError("it is neither a pageweave trace nor a PyTorch memory snapshot") from None
-    version = re.match(r"# pageweave trace (\d+)", text)
-    if version and version[1] != "1":
-        raise TraceError(f"it has format {version[1]}, which needs a newer pageweave")
-    lines = text.splitlines()
-    # pageweave ends every line that it writes.
-    unfinished = lines and lines[-1][:1] in ("a", "f") and lines[-1].count(",") < 4
-    if version and unfinished and not text.endswith(("\n", "\r")):
-        raise TraceError(f"it is cut off in line {len(lines)}; delete that line to use the rest")
-    for number, line in enumerate(lines, 1):
-        fields = _FIELD_SEPARATOR.split(line.replace('"', "").strip(" \t,;"))
+
+
+def _rows(stream: IO[bytes]) -> Iterator[tuple[int, list[str]]]:
+    version = None
+    for number, line in enumerate(_lines(stream), 1):
+        if (
+            number == 1
+            and (version := re.match(r"# pageweave trace (\d+)", line))
+            and version[1] != "1"
+        ):
+            raise TraceError(f"it has format {version[1]}, which needs a newer pageweave")
+        # pageweave ends every line that it writes.
+        if version and not line.endswith("\n") and line[0] in "af" and line.count(",") < 4:
+            raise TraceError(f"it is cut off in line {number}; delete that line to use the rest")
+        fields = _FIELD_SEPARATOR.split(line.replace('"', "").strip(" \t,;\n"))
+        if len(line) == _LONGEST_LINE and fields[0][:1] != "#":
+            raise TraceError(
+                f"it is not a trace or a memory snapshot: line {number} is far too long"
+            )
         if fields[0] and fields[0][0] != "#" and fields[0].lower() not in ("op", "operation"):
             yield number, fields
 
 
-def _read_lines(data: bytes, name: str, device: int | None) -> Trace:
+def _read_lines(file: IO[bytes], name: str, device: int | None) -> Trace:
     by_device: dict[int, Trace] = {}
-    for number, (kind, *fields) in _rows(data):
+    stepping: set[int] = set()  # the devices that have been used since the last step
+    for number, (kind, *fields) in _rows(file):
         kind = kind.lower()
         if kind == "s":
-            for trace in by_device.values():
-                trace.step()
+            while stepping:
+                by_device[stepping.pop()].step()
             continue
         try:
             if kind not in ("a", "f") or len(fields) not in (3, 4):
@@ -125,6 +195,7 @@ def _read_lines(data: bytes, name: str, device: int | None) -> Trace:
                 f"it {cause}: line {number} should be a, f or s, then id, bytes and stream"
             ) from None
         trace = by_device[owner] if owner in by_device else by_device.setdefault(owner, Trace(name))
+        stepping.add(owner)
         try:
             trace.allocate(key, size, stream) if kind == "a" else trace.free(key)
         except TraceError as error:
@@ -160,10 +231,10 @@ def _growth_limited(by: int) -> Iterator[None]:
         resource.setrlimit(resource.RLIMIT_AS, (soft, hard))
 
 
-def _unpickle(data: bytes) -> Any:
+def _unpickle(file: IO[bytes], size: int) -> Any:
     try:
-        with _growth_limited(40 * len(data) + (1 << 28)):
-            return _DataOnly(io.BytesIO(data)).load()
+        with _growth_limited(40 * size + (1 << 28)):
+            return _DataOnly(file).load()
     except TraceError:
         raise
     except MemoryError:
@@ -207,8 +278,7 @@ def _read_history(entries: list[Any], segments: list[Any], name: str) -> Trace:
     return trace
 
 
-def _read_snapshot(data: bytes, name: str, device: int | None) -> Trace:
-    snapshot = _unpickle(data)
+def _read_snapshot(snapshot: Any, name: str, device: int | None) -> Trace:
     if not isinstance(snapshot, dict) or "device_traces" not in snapshot:
         raise TraceError("it is a pickle, but not a memory snapshot with history")
     try:
@@ -232,10 +302,13 @@ def _read_snapshot(data: bytes, name: str, device: int | None) -> Trace:
 def read(path: Path, device: int | None = None) -> Trace:
     """Without a device, takes the one that has the most live at its peak."""
     try:
-        data = _read_bytes(path)
-        if data.startswith(b"PK"):
-            raise TraceError("it is a zip archive, as torch.save writes, and not a memory snapshot")
-        reader = _read_snapshot if data.startswith(b"\x80") else _read_lines
-        return reader(data, path.name, device)
+        with _unpacked(path) as (file, size):
+            if _start(file) == b"PK":
+                raise TraceError(
+                    "it is a zip archive, as torch.save writes, and not a memory snapshot"
+                )
+            if _start(file)[:1] == b"\x80":
+                return _read_snapshot(_unpickle(file, size), path.name, device)
+            return _read_lines(file, path.name, device)
     except TraceError as error:
         raise TraceError(f"{path} cannot be used: {error}") from None

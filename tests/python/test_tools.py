@@ -42,6 +42,8 @@ def test_bench_compares_allocators_on_a_pattern(tmp_path):
     assert "simulator" in results["sources"]["memory"]
     assert found["cudaMallocAsync"] == {"error": "it needs a real card"}
     assert found["pageweave"]["handles_per_step"] == 0
+    assert found["pageweave"]["handles_by_step"][0] > 1000
+    assert found["pageweave"]["driver_ms"] > found["pageweave"]["driver_ms_per_step"] == 0
     held = {name: each["peak_held"] for name, each in found.items() if "error" not in each}
     assert held["pageweave"] == held["pageweave-c"] == held["libpageweave.so:pageweave_malloc"]
     rivals = [held[name] for name in ("native", "expandable", "jemalloc")]
@@ -106,12 +108,42 @@ def test_offload_with_64_mib_pinned_is_within_1_percent_where_blocking_copies_ar
     assert ours["peak_pinned"] <= 64 * MIB
 
 
-def test_a_real_job_is_recorded_in_steps():
-    from suite import jobs
+def test_a_real_job_is_recorded_in_steps_that_its_repetition_also_shows():
+    from suite import jobs, periods, traces
 
-    trace = jobs.record("vision", 3)
-    assert trace.steps == 3
+    trace, unmarked = jobs.record("vision", 4), traces.Trace("")
+    assert trace.steps == 4
     assert trace.peak_live > GIB
+    ends = [at for at, (kind, *_) in enumerate(trace) if kind == traces.STEP]
+    for kind, slot, size, _ in trace:
+        if kind != traces.STEP:
+            unmarked.free(slot) if kind == traces.FREE else unmarked.allocate(slot, size)
+    periods.mark_steps(unmarked)
+    assert unmarked.period == ends[2] - ends[1] - 1
+
+
+def test_bench_shows_what_does_not_grow_with_the_job():
+    from suite import scaling, tables
+
+    results = {"sources": {}, "offload": {}, "context": {}}
+    results["reuse"] = {"ours": scaling.measure_reuse((50, 100))}
+    results["stall"] = {"ours": scaling.measure_stall("pageweave", (100, 1000))}
+    reuse, stall = tables.job_tables(results)
+    assert reuse.header[1:] == ["50 holes", "100 holes"]
+    assert all(results["reuse"]["ours"].values())
+    assert stall.rows[0][1] == stall.rows[0][2] != "0"
+
+
+def test_bench_times_whole_steps_against_the_faster_peer():
+    from suite import steps, tables
+
+    runs = {"pageweave": steps.measure("pageweave", "changing", "m40", 2, "tiny")}
+    seconds = runs["pageweave"]["step_seconds"]
+    runs |= {"slow": {"step_seconds": 4 * seconds, "peak_reserved": 0}, "dead": {"error": ""}}
+    runs |= {"fast": {"step_seconds": 2 * seconds, "peak_reserved": 0}}
+    results = {"sources": {"step_time": ""}, "offload": {}, "context": {}, "steps": {"a": runs}}
+    [table] = tables.job_tables(results)
+    assert table.rows[0][-1] == "0.5000"
 
 
 SCRIPT = """

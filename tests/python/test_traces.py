@@ -4,10 +4,12 @@ import gzip
 import os
 import pickle
 import random
+import threading
+import tracemalloc
 
 import pytest
 
-from suite import traces
+from suite import periods, traces
 
 pytestmark = pytest.mark.once
 
@@ -51,8 +53,11 @@ def read(tmp_path):
         TEXT.replace(",", "; ").replace("\n", "\n\n"),
         "op,id,bytes,stream,device\n" + TEXT.upper().replace(",", "\t"),
         gzip.compress(TEXT.encode()),
+        gzip.compress(TEXT.encode("utf-16")),
+        TEXT.replace("\n", "\r"),
+        TEXT.replace("\ns\n", "\ns\n# " + "x" * 200_000 + "\ns\n"),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_a_trace_as_people_save_it(read, content):
     assert list(read(content)) == [(0, 0, 1000, 0), (0, 1, 3000, 1), (1, 0, 1000, 0), (2, 0, 0, 0)]
@@ -91,8 +96,9 @@ class Hostile:
         (pickle.dumps({"device_traces": [[7]]}), "damaged memory snapshot"),
         (pickle.dumps({"device_traces": Hostile()}), "would run code"),
         (b"\x80\x02Nr\xff\xff\xff\x7f.", "far more memory"),
+        ("a" * 100_000, "line 1 is far too long"),
     ],
-    ids=range(15),
+    ids=range(16),
 )
 def test_a_bad_file_is_explained(read, content, cause, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -105,6 +111,72 @@ def test_an_oversized_file_is_not_unpacked(read, monkeypatch):
     monkeypatch.setattr(traces, "LARGEST_FILE", 1 << 20)
     with pytest.raises(traces.TraceError, match="too large"):
         read(gzip.compress(b"s\n" * (1 << 20)))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_trace_may_come_through_a_pipe(pack, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_bytes, args=[pack(TEXT.encode())]).start()
+    assert traces.read(pipe).peak_live == 4000
+
+
+def test_reading_holds_the_operations_and_not_the_text(tmp_path):
+    pair = f"a,{1 << 46},4096,0,0\nf,{1 << 46},4096,0,0\n"
+    (tmp_path / "file").write_bytes(gzip.compress((pair + "# a note\n" * 4).encode() * 20_000))
+    tracemalloc.start()
+    trace = traces.read(tmp_path / "file")
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert len(trace) == 40_000
+    assert peak < 20 * len(trace) + (4 << 20)
+
+
+def train(trace, lengths, layers=6, backward=True):
+    """Returns where each step ends. The optimizer's state is made in the first."""
+    ends = []
+    for length in lengths:
+        for layer in range(layers):
+            trace.allocate("temporary", 4 * length)
+            trace.allocate(("saved", len(ends), layer), length)
+            trace.free("temporary")
+        for layer in reversed(range(layers) if backward else []):
+            trace.free(("saved", len(ends), layer))
+            if ("state", layer) not in trace:
+                trace.allocate(("state", layer), 100)
+        ends.append(len(trace))
+    return ends
+
+
+@pytest.mark.parametrize("lengths", [[500] * 5, [500, 900, 300, 700, 400]])
+@pytest.mark.parametrize("last", [1 << 20, 90])
+def test_steps_are_found_where_a_trace_repeats(lengths, last, monkeypatch):
+    monkeypatch.setattr(periods, "_LAST_OPERATIONS", last)
+    trace = traces.Trace("")
+    ends = train(trace, lengths)
+    trace.allocate("saving a checkpoint", 9)
+    before = list(trace)
+    periods.mark_steps(trace)
+    marks = [at for at, (kind, *_) in enumerate(trace) if kind == traces.STEP]
+    assert [each for each in trace if each[0] != traces.STEP] == before
+    assert (trace.period, trace.steps) == (24, len(marks))
+    assert [at - earlier for earlier, at in enumerate(marks)] == ends[-len(marks) :]
+    assert len(marks) >= 3
+
+
+@pytest.mark.parametrize("backward", [True, False])
+def test_the_layers_of_one_step_are_not_taken_for_steps(backward):
+    trace = traces.Trace("")
+    train(trace, [500], layers=40, backward=backward)
+    periods.mark_steps(trace)
+    assert trace.steps == 0
+
+
+def test_marked_steps_are_left_alone():
+    trace = traces.Trace("")
+    train(trace, [500] * 5)
+    trace.step()
+    periods.mark_steps(trace)
+    assert (trace.steps, trace.period) == (1, 0)
 
 
 @pytest.mark.parametrize(
