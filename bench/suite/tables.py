@@ -39,7 +39,7 @@ def _memory_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
     live = work["peak_live"]
     largest = f" Largest block from {work['largest_from']}." if work["largest_from"] else ""
     period = (
-        f" It repeats every {work['period']:,} operations: a step." if work.get("period") else ""
+        f" Its steps are repeats of {work['period']:,} operations." if work.get("period") else ""
     )
     return Table(
         work["name"],

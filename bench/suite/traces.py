@@ -79,7 +79,7 @@ class Trace:
         self.steps += 1
         self.operations.extend((0, STEP))
 
-    def mark_steps(self, ends: range) -> None:
+    def mark_steps(self, ends: list[int]) -> None:
         """Ends a step before each of these operations."""
         tail, done = self.operations[2 * ends[0] :], 0
         del self.operations[2 * ends[0] :]
@@ -88,7 +88,6 @@ class Trace:
             done = 2 * (end - ends[0])
             self.step()
         self.operations.extend(tail[done:])
-        self.period = ends.step
 
     def since(self, first: int) -> Iterator[tuple[int, int, int, int]]:
         """Each operation's kind, slot, size and stream."""

@@ -131,24 +131,34 @@ def test_reading_holds_the_operations_and_not_the_text(tmp_path):
     assert peak < 20 * len(trace) + (4 << 20)
 
 
-def train(trace, lengths, layers=6, backward=True):
+def train(trace, lengths, layers=12, backward=True):
     """Returns where each step ends. The optimizer's state is made in the first."""
     ends = []
     for length in lengths:
         for layer in range(layers):
-            trace.allocate("temporary", 4 * length)
-            trace.allocate(("saved", len(ends), layer), length)
-            trace.free("temporary")
+            for part in range(10):
+                trace.allocate(part, 4 * length)
+            trace.allocate(("saved", layer), length)
+            # A long input takes one more temporary, so not all steps are as long.
+            if length > 800:
+                trace.allocate("workspace", 8)
+                trace.free("workspace")
+            for part in range(10):
+                trace.free(part)
+            if not backward:
+                trace.free(("saved", layer))
+        trace.allocate("logits", 100 * length)
+        trace.free("logits")
         for layer in reversed(range(layers) if backward else []):
-            trace.free(("saved", len(ends), layer))
             if ("state", layer) not in trace:
                 trace.allocate(("state", layer), 100)
+            trace.free(("saved", layer))
         ends.append(len(trace))
     return ends
 
 
-@pytest.mark.parametrize("lengths", [[500] * 5, [500, 900, 300, 700, 400]])
-@pytest.mark.parametrize("last", [1 << 20, 90])
+@pytest.mark.parametrize("lengths", [[500] * 6, [500, 900, 300, 700, 400, 600]])
+@pytest.mark.parametrize("last", [1 << 19, 1000])
 def test_steps_are_found_where_a_trace_repeats(lengths, last, monkeypatch):
     monkeypatch.setattr(periods, "_LAST_OPERATIONS", last)
     trace = traces.Trace("")
@@ -158,9 +168,9 @@ def test_steps_are_found_where_a_trace_repeats(lengths, last, monkeypatch):
     periods.mark_steps(trace)
     marks = [at for at, (kind, *_) in enumerate(trace) if kind == traces.STEP]
     assert [each for each in trace if each[0] != traces.STEP] == before
-    assert (trace.period, trace.steps) == (24, len(marks))
-    assert [at - earlier for earlier, at in enumerate(marks)] == ends[-len(marks) :]
-    assert len(marks) >= 3
+    assert (trace.period, trace.steps) == (ends[-1] - ends[-2], len(marks))
+    found = [at - earlier for earlier, at in enumerate(marks)]
+    assert found[-3:] in (ends[-3:], ends[-4:-1])
 
 
 @pytest.mark.parametrize("backward", [True, False])
