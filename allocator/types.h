@@ -21,6 +21,7 @@
 #pragma once
 
 #include "allocator/base/counter.h"
+#include "allocator/base/directory.h"
 #include "allocator/base/options.h"
 #include "allocator/base/pending.h"
 #include "allocator/base/ranges.h"

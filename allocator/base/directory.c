@@ -1,7 +1,5 @@
 #include "allocator/base/directory.h"
 
-#include "allocator/base/ranges.h"
-
 bool pw_directory_open(pw_directory *directory, size_t size, size_t least) {
     unsigned bits = 63 - (unsigned)__builtin_clzll(least);
     size_t cells = (size >> bits) + 1;

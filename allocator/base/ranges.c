@@ -9,6 +9,14 @@ static uint32_t bin_of(size_t size) {
     return bin < PW_BINS ? bin : PW_BINS - 1;
 }
 
+static void note(pw_directory *directory, pw_range *hole) {
+    size_t cell = (hole->start - directory->base) >> directory->cell_bits;
+    if (hole->size >> directory->cell_bits && cell < directory->cells) {
+        directory->holes[cell] = hole;
+        directory->noted[cell / 64] |= (uint64_t)1 << cell % 64;
+    }
+}
+
 static void insert(pw_holes *holes, pw_range *range) {
     range->holes = holes;
     range->bin = bin_of(range->size);
@@ -21,7 +29,7 @@ static void insert(pw_holes *holes, pw_range *range) {
         holes->filled[range->bin / 64] |= (uint64_t)1 << range->bin % 64;
     }
     if (holes->directory)
-        pw_directory_note(holes->directory, range, range->start, range->size);
+        note(holes->directory, range);
 }
 
 static void withdraw(pw_range *range) {

@@ -8,12 +8,11 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "allocator/base/directory.h"
 #include "allocator/base/free_list.h"
 #include "allocator/base/report.h"
 #include "allocator/base/tree.h"
 
-struct pw_range {
+typedef struct pw_range {
     union {
         pw_node node; /* while a hole. Its key and its tie are the two below */
         struct {
@@ -28,7 +27,17 @@ struct pw_range {
     uint64_t epoch;                  /* the latest free that went into this hole */
     void *span;                      /* whoever owns the span */
     struct pw_range *next_piece;     /* while taken: more of the same block */
-};
+} pw_range;
+
+/* A span cut into cells. A hole at least a cell long is noted in the cell where it starts. Nothing
+ * is done when a hole goes: a search drops the notes that it finds stale. */
+typedef struct {
+    uintptr_t base;
+    size_t cells; /* 0 until it is placed */
+    unsigned cell_bits;
+    pw_range **holes;
+    uint64_t *noted; /* a bit for each cell */
+} pw_directory;
 
 /* Sizes within a sixteenth of each other share a bin, so most trees hold a hole or two. */
 enum { PW_BINS = 640, PW_BIN_WORDS = PW_BINS / 64 };

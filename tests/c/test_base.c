@@ -3,7 +3,7 @@
 #define PW_DEBUG 2
 
 #include "allocator/base/context.h"
-#include "allocator/base/ranges.h"
+#include "allocator/base/directory.h"
 #include "allocator/base/table.h"
 #include "tests/c/stand_ins.h"
 
