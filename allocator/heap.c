@@ -5,7 +5,7 @@
 /* The hole at the top comes last, because growth can extend that one. */
 static pw_range *best_fit(const pw_device *device, const pw_holes *holes, size_t size) {
     pw_range *hole = pw_holes_fit(holes, size);
-    if (hole && pw_is_gap(device, hole->after) && !hole->after->after) {
+    if (pw_is_top_hole(device, hole)) {
         pw_range *other = pw_holes_next(hole);
         return other ? other : hole;
     }

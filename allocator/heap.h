@@ -12,6 +12,11 @@ static inline bool pw_is_gap(const pw_device *device, const pw_range *range) {
     return range && range->holes == &device->gaps;
 }
 
+/* Whether the heap's last gap follows it. */
+static inline bool pw_is_top_hole(const pw_device *device, const pw_range *hole) {
+    return hole && pw_is_gap(device, hole->after) && !hole->after->after;
+}
+
 static inline size_t pw_usable_bytes(const pw_device *device, const pw_stream *stream) {
     return stream->holes.bytes + device->common.bytes;
 }

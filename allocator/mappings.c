@@ -146,11 +146,9 @@ PW_OFF_PATH void pw_mapping_leave(pw_device *device, const pw_block *block) {
 }
 
 static pageweave_status unmap_marked(pw_device *device, pw_mapping *mapping) {
-    for (size_t position = 0; position < mapping->address_pages; position++) {
-        uint32_t page = mapping->pages[position];
-        if (page != PW_NO_PAGE && device->pages[page].marked)
+    for (size_t position = 0; position < mapping->address_pages; position++)
+        if (pw_is_marked(device, mapping->pages[position]))
             PW_TRY(pw_mapping_unmap(device, mapping, position));
-    }
     return PAGEWEAVE_OK;
 }
 

@@ -17,6 +17,11 @@ void pw_mapping_list_runs(pw_mapping *mapping, bool usable);
 
 pageweave_status pw_mapping_grant_access(const pw_device *device, const pw_mapping *mapping);
 
+/* For what a position holds, which may be PW_NO_PAGE. */
+static inline bool pw_is_marked(const pw_device *device, uint32_t page) {
+    return page < device->page_count && device->pages[page].marked;
+}
+
 /* Whether no work can still be using an idle mapping. */
 bool pw_mapping_is_quiet(pw_device *device, const pw_mapping *mapping);
 

@@ -24,7 +24,3 @@ void pw_plan_refit(pw_device *device, pw_plan *work);
 size_t pw_plan_pages(pw_device *device, pw_plan *work);
 
 void pw_plan_mark_wanted(pw_device *device, const pw_plan *work, bool marked);
-
-static inline bool pw_is_marked(const pw_device *device, uint32_t page) {
-    return page < device->page_count && device->pages[page].marked;
-}

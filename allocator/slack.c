@@ -74,8 +74,7 @@ static bool continue_series(pw_device *device, pw_block *block) {
 static void align(pw_device *device, const pw_block *block, pw_window *window) {
     pw_slack *slack = &device->slack;
     const pw_range *hole = window->first;
-    if (block->size % device->page_size || !hole || !pw_is_gap(device, hole->after) ||
-        hole->after->after)
+    if (block->size % device->page_size || !pw_is_top_hole(device, hole))
         return;
     size_t skip = hole->size % device->page_size;
     if (slack->skipped_bytes + skip <= slack->needed * device->page_size / ALIGNMENT) {

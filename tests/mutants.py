@@ -139,7 +139,7 @@ MUTANTS = [
     ),
     (
         "a page in two live mappings",
-        "allocator/plan.h",
+        "allocator/mappings.h",
         "page < device->page_count && device->pages[page].marked;",
         "page < device->page_count;",
         "test_mappings.c",

@@ -1,12 +1,11 @@
 """Whole training steps, on each allocator that PyTorch can be given by its variable."""
 
 import contextlib
-import time
 from typing import Any
 
 import simgpu
 
-from . import allocators, children
+from . import allocators, children, paging
 
 LENGTHS = {"fixed": (768, 768), "changing": (256, 1024)}
 WARM_UP = 4
@@ -22,14 +21,12 @@ def in_child(lengths: str, steps: int, shape: str) -> dict[str, Any]:
     options = finetune.parse([f"--shape={shape}", "--batch=2", "--checkpointing=reentrant"])
     options.tokens, options.steps = LENGTHS[lengths], WARM_UP + steps
     model = finetune.build(options)
-    # Each step ends by reading its loss, which waits for the GPU.
-    clock = costs.seconds if simgpu.is_active() else time.perf_counter
     with contextlib.ExitStack() as modes:
         if simgpu.is_active():
             # The model branches on its mask, which would otherwise be whatever memory held.
             modes.enter_context(SmallValues())
             modes.enter_context(costs.Costs())
-        ends = [clock() for _ in finetune.train(model, options)]
+        ends = [paging.clock() for _ in finetune.train(model, options)]
     return {
         "step_seconds": (ends[-1] - ends[WARM_UP - 1]) / steps,
         "peak_reserved": torch.cuda.max_memory_reserved(),
