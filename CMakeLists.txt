@@ -100,6 +100,15 @@ if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
   set_target_properties(simgpu simgpu_nvml PROPERTIES
     SUFFIX .so.1 LIBRARY_OUTPUT_DIRECTORY bench/simgpu)
 
+  # One for each release of CUDA. The option gives its symbols the version that NVIDIA's have.
+  foreach(release 11.2 12 13)
+    add_library(nvrtc_${release} SHARED bench/simgpu/nvrtc.c)
+    target_link_options(nvrtc_${release} PRIVATE LINKER:--default-symver)
+    set_target_properties(nvrtc_${release} PROPERTIES
+      OUTPUT_NAME nvrtc SUFFIX .so.${release} LIBRARY_OUTPUT_DIRECTORY bench/simgpu)
+    install(TARGETS nvrtc_${release} LIBRARY DESTINATION pageweave/bench/lib/simgpu ${in_wheel})
+  endforeach()
+
   # It has no run path, so that it finds whichever driver the process is given.
   add_library(replay SHARED
     bench/replay/replay.c bench/replay/rivals.c offload/host/jemalloc.c allocator/base/table.c)
@@ -110,7 +119,7 @@ if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
   install(TARGETS replay LIBRARY DESTINATION pageweave/bench/lib ${in_wheel})
   install(DIRECTORY bench/ DESTINATION pageweave/bench ${in_wheel}
     FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE PATTERN driver EXCLUDE
-    PATTERN replay EXCLUDE)
+    PATTERN replay EXCLUDE PATTERN figures EXCLUDE)
 endif()
 
 if(PAGEWEAVE_TESTS)

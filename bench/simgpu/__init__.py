@@ -3,6 +3,7 @@
 from .control import (
     BINARIES,
     CARDS,
+    card_named,
     configure,
     counter,
     environment,
@@ -18,6 +19,7 @@ from .control import (
 __all__ = [
     "BINARIES",
     "CARDS",
+    "card_named",
     "configure",
     "counter",
     "environment",

@@ -1,14 +1,22 @@
 """Starting a process on the simulated GPU, and reading its counters from inside."""
 
+import argparse
 import ctypes
 import functools
 import os
+import re
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from ctypes import c_bool, c_char_p, c_double, c_int, c_int64, c_size_t, c_uint, c_void_p
 from pathlib import Path
 
-CARDS = ("m40", "p40", "t4", "h100")
+# As in driver/cards.c.
+CARDS = (
+    *("m40", "p40", "p100", "v100", "t4", "a100", "l4", "h100"),
+    *("3060", "3060ti", "3070", "3070ti", "3080", "3080ti", "3090", "3090ti"),
+    *("4060", "4060ti", "4070", "4070super", "4070ti", "4070tisuper", "4080", "4080super", "4090"),
+    *("5060", "5060ti", "5070", "5070ti", "5080", "5090"),
+)
 _BENCH = Path(__file__).resolve().parents[1]
 # In the installed package, or in a checkout.
 _BUILT = _BENCH / "lib" if (_BENCH / "lib").exists() else _BENCH.parent / "build" / "bench"
@@ -22,9 +30,20 @@ _SIGNATURES: dict[str, tuple[type | None, list[type]]] = {
     "simgpu_hazard": (c_char_p, []),
     "simgpu_kernel": (c_int, [c_char_p, c_int, c_void_p, c_void_p, c_size_t]),
     "simgpu_charge": (c_int, [c_int, c_void_p, c_double, c_bool, c_size_t]),
+    "simgpu_charge_link": (c_int, [c_int, c_void_p, c_size_t, c_size_t]),
     "simgpu_charge_host": (None, [c_size_t]),
     "simgpu_host_access": (c_int, [c_char_p, c_void_p, c_size_t]),
 }
+
+
+def card_named(text: str) -> tuple[str, str | None]:
+    """The card, and its memory if that is named too, from the likes of "NVIDIA A100-SXM4-80GB"."""
+    size = re.search(r"(?<![a-z\d])(\d{1,3}) ?gi?b?\b", text.lower().replace("_", " "))
+    rest = f"{size.string[: size.start()]}{size.string[size.end() :]}" if size else text.lower()
+    name = re.sub(r"nvidia|geforce|tesla|rtx|sxm\d?|pcie|hbm\d|[\W_]", "", rest)
+    if name not in CARDS:
+        raise argparse.ArgumentTypeError(f"{text!r} is none of {', '.join(CARDS)}")
+    return name, size and f"{size[1]}G"
 
 
 def _prepend(variables: dict[str, str], name: str, value: object) -> None:
@@ -41,7 +60,10 @@ def environment(settings: str = "", base: Mapping[str, str] | None = None) -> di
     variables["TORCH_CUDNN_SDPA_DEPRIORITIZED"] = "1"
     _prepend(variables, "LD_LIBRARY_PATH", folder)
     # By name, because LD_PRELOAD cannot hold a path with a space in it.
-    _prepend(variables, "LD_PRELOAD", "libcuda.so.1")
+    for library in (*(each.name for each in folder.glob("libnvrtc.so.*")), "libcuda.so.1"):
+        _prepend(variables, "LD_PRELOAD", library)
+    # Or a real run would find the simulator's empty kernels there.
+    variables["USE_PYTORCH_KERNEL_CACHE"] = "0"
     return with_benchmarks(variables)
 
 

@@ -1,6 +1,6 @@
 """Charging each CUDA operator to the simulator's cost model, from its shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -29,9 +29,42 @@ def _ungrouped(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
     ]
 
 
-class Costs(TorchDispatchMode):
-    """An operator takes the longer of its arithmetic and its memory traffic."""
+def _traffic(tensors: Iterable[torch.Tensor]) -> int:
+    return sum(min(extent(each), each.numel() * each.element_size()) for each in tensors)
 
+
+def charge(
+    operator: Any,
+    args: Any,
+    kwargs: Any,
+    result: Any,
+    is_mapped: Callable[[torch.Tensor], bool] | None = None,
+) -> None:
+    """An operator takes the longer of its arithmetic and its memory traffic. What `is_mapped` from
+    the host also crosses the link, once."""
+    if touches_no_element(operator):
+        return
+    inputs, results = tensors_in((args, kwargs)), tensors_in(result)
+    tensors = [*inputs, *results]
+    on_card = [tensor for tensor in tensors if tensor.is_cuda]
+    # The driver charges for transfers itself.
+    if not on_card or not all(tensor.is_cuda or not tensor.dim() for tensor in tensors):
+        return
+    count = flop_registry.get(operator.overloadpacket)
+    stream = torch.cuda.current_stream(on_card[0].device)
+    driver().simgpu_charge(
+        stream.device_index,
+        stream.cuda_stream,
+        count(*_ungrouped(operator, args), **kwargs, out_val=result) if count else 0,
+        on_card[0].element_size() == 2,
+        _traffic(each for each in on_card if each.layout == torch.strided),
+    )
+    if is_mapped:
+        crossing = (_traffic(filter(is_mapped, each)) for each in (inputs, results))
+        driver().simgpu_charge_link(stream.device_index, stream.cuda_stream, *crossing)
+
+
+class Costs(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -41,19 +74,5 @@ class Costs(TorchDispatchMode):
         if has_wrappers(types):
             return NotImplemented
         result = operator(*args, **kwargs)
-        if touches_no_element(operator):
-            return result
-        tensors = tensors_in((args, kwargs, result))
-        on_card = [tensor for tensor in tensors if tensor.is_cuda]
-        # The driver charges for transfers itself.
-        if on_card and all(tensor.is_cuda or not tensor.dim() for tensor in tensors):
-            count = flop_registry.get(operator.overloadpacket)
-            stream = torch.cuda.current_stream(on_card[0].device)
-            driver().simgpu_charge(
-                stream.device_index,
-                stream.cuda_stream,
-                count(*_ungrouped(operator, args), **kwargs, out_val=result) if count else 0,
-                on_card[0].element_size() == 2,
-                sum(min(extent(t), t.numel() * t.element_size()) for t in on_card),
-            )
+        charge(operator, args, kwargs, result)
         return result

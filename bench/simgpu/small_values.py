@@ -41,14 +41,17 @@ def is_small(tensor: torch.Tensor) -> bool:
     return tensor.layout == torch.strided and tensor.numel() * tensor.element_size() <= limit
 
 
+def is_plumbing(file: str) -> bool:
+    standard = file.startswith(_STANDARD) and "site-packages" not in file
+    return standard or file.startswith((*_PLUMBING, "<frozen")) or "/pageweave/_account/" in file
+
+
 def calling_line() -> str:
     """The innermost line outside PyTorch and the simulator."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        name = frame.f_code.co_filename
-        standard = name.startswith(_STANDARD) and "site-packages" not in name
-        if not name.startswith((*_PLUMBING, "<frozen")) and not standard:
-            return f"{name}:{frame.f_lineno}"
+        if not is_plumbing(frame.f_code.co_filename):
+            return f"{frame.f_code.co_filename}:{frame.f_lineno}"
         frame = frame.f_back
     return "backward"
 
@@ -87,12 +90,6 @@ class SmallValues(RealNumerics):
         known = small and all(_storage(each) in self._known or not each.numel() for each in inputs)
         if torch.Tag.dynamic_output_shape in operator.tags and inputs:
             return self._sized_by_data(operator, args, kwargs, small, known)
-        if known and inputs and operator.overloadpacket is aten.prod:
-            # Vision models multiply out their grids. PyTorch compiles this kernel at run time,
-            # which CUDA 13 cannot do for Maxwell or Pascal.
-            result = self._compute(operator, inputs[0].device, args, kwargs)
-            self._mark([result], known)
-            return result
 
         result = operator(*args, **kwargs)
         changed = [*self.new_tensors(result, inputs), *written_by(operator, args, kwargs)]

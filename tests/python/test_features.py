@@ -262,9 +262,11 @@ def test_exit_is_clean_with_everything_left_behind(ending, status):
     assert not [word for word in ("Error", "ignored", "hazard", "Fatal") if word in done.stderr]
 
 
-@pytest.mark.parametrize("card", [f"card:{name}" for name in simgpu.CARDS])
+@pytest.mark.parametrize(
+    "card", [f"card:{name}" for name in ("m40", "p40", "v100", "t4", "a100", "3060", "l4", "h100")]
+)
 @in_child()
-def test_attention_runs_on_every_simulated_card(card):
+def test_attention_runs_on_each_architecture(card):
     query = torch.empty(1, 8, 4096, 64, dtype=torch.half, device="cuda", requires_grad=True)
     torch.nn.functional.scaled_dot_product_attention(query, query, query).sum().backward()
     assert torch.cuda.max_memory_allocated() < 8 * 4096 * 4096 * 2

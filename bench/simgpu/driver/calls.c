@@ -135,6 +135,7 @@ int64_t simgpu_counter(const char *name, int device) {
     } figures[] = {
         {"calls", calls_to(NULL)},
         {"nanoseconds", (int64_t)(sim_now() * 1e9)},
+        {"kernel_nanoseconds", (int64_t)(sim_count.kernel_seconds * 1e9)},
         {"faults", fault.fired},
         {"held", held->now},
         {"held_peak", held->peak},

@@ -185,8 +185,21 @@ CUresult simgpu_charge(int device, void *stream, double flops, bool half, size_t
     SIM_TRY(sim_lane_of(stream, device, &lane));
     sim_spend(sim_cost_of("operator"));
     sim_lane_advance(lane);
-    sim_lane_occupy_until(lane,
-                          sim_lane_clock(lane)->ends + sim_kernel_seconds(flops, half, bytes));
+    double seconds = sim_kernel_seconds(flops, half, bytes);
+    sim_count.kernel_seconds += seconds;
+    sim_lane_occupy_until(lane, sim_lane_clock(lane)->ends + seconds);
+    return CUDA_SUCCESS;
+}
+
+CUresult simgpu_charge_link(int device, void *stream, size_t read, size_t written) {
+    SIM_LOCK();
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(stream, device, &lane));
+    sim_lane_advance(lane);
+    sim_count.bytes_to_device += (int64_t)read;
+    sim_count.bytes_to_host += (int64_t)written;
+    sim_lane_occupy_until(lane, sim_lane_clock(lane)->ends +
+                                    (double)pw_max(read, written) / sim.card.pinned_rate);
     return CUDA_SUCCESS;
 }
 

@@ -81,12 +81,13 @@ int nvmlDeviceGetComputeRunningProcesses(uintptr_t card, unsigned *count) {
 
 int nvmlDeviceGetMaxPcieLinkGeneration(uintptr_t card, unsigned *generation) {
     SIM_LOCK();
-    *generation = sim.card.major >= 9 ? 5 : 3;
+    *generation = (unsigned)sim.card.pcie_generation;
     return card ? 0 : INVALID_ARGUMENT;
 }
 
 int nvmlDeviceGetCurrPcieLinkWidth(uintptr_t card, unsigned *width) {
-    *width = 16;
+    SIM_LOCK();
+    *width = (unsigned)sim.card.pcie_lanes;
     return card ? 0 : INVALID_ARGUMENT;
 }
 

@@ -435,7 +435,7 @@ CUresult cudaFuncGetAttributes(function_attributes *attributes) {
     static int oldest;
     if (!oldest)
         oldest = dlopen("libcudart.so.13", RTLD_LAZY | RTLD_NOLOAD) ? 75 : 50;
-    int version = sim.card.major == 7 ? 75 : 10 * sim.card.major;
+    int version = sim.card.major == 7 ? 75 : 10 * (sim.card.major < 9 ? sim.card.major : 9);
     version = version < oldest ? oldest : version;
     *attributes = (function_attributes){.max_threads = 1024,
                                         .registers = 32,

@@ -1,36 +1,10 @@
-/* Card profiles and the SIMGPU settings. */
+/* The SIMGPU settings. */
 #include <stdio.h>
 
 #include "allocator/base/parse.h"
 #include "bench/simgpu/driver/state.h"
 
-#define TIB (1024 * PW_GIB)
-#define PCIE_3 11.5e9, 5.5e9
-#define PCIE_5 55e9, 20e9
-
-/* Context sizes are assumptions, not measurements. */
-static const sim_card cards[] = {
-    {"m40", "Simulated Tesla M40 24GB", 5, 2, 24, 24 * PW_GIB, 128 * PW_MIB, TIB, 7e12, 7e12, 288e9,
-     PCIE_3},
-    {"p40", "Simulated Tesla P40", 6, 1, 30, 24 * PW_GIB, 160 * PW_MIB, 64 * TIB, 12e12, 12e12,
-     346e9, PCIE_3},
-    {"t4", "Simulated Tesla T4", 7, 5, 40, 15 * PW_GIB, 160 * PW_MIB, 64 * TIB, 8e12, 65e12, 320e9,
-     PCIE_3},
-    {"h100", "Simulated H100 80GB", 9, 0, 132, 80 * PW_GIB, 512 * PW_MIB, 64 * TIB, 67e12, 990e12,
-     3350e9, PCIE_5},
-};
-
 sim_settings sim;
-
-static bool read_card(pw_text value) {
-    for (size_t i = 0; i < sizeof cards / sizeof *cards; i++) {
-        if (pw_text_is(value, cards[i].key)) {
-            sim.card = cards[i];
-            return true;
-        }
-    }
-    return false;
-}
 
 /* `words` ends with NULL. Returns -1 for none of them. */
 static int choice(pw_text value, const char *const *words) {
@@ -69,7 +43,7 @@ static bool apply(pw_text key, pw_text value) {
         if (pw_text_is(key, sizes[i].key))
             return pw_parse_size(value, sizes[i].field);
     if (pw_text_is(key, "card"))
-        return read_card(value);
+        return sim_find_card(value, &sim.card);
     if (pw_text_is(key, "devices"))
         return pw_parse_size(value, &sim.devices) && sim.devices <= SIM_MAX_DEVICES;
     if (pw_text_is(key, "others"))
@@ -112,8 +86,7 @@ void simgpu_configure(const char *settings) {
 }
 
 void sim_read_environment(void) {
-    sim = (sim_settings){.card = cards[0],
-                         .devices = 1,
+    sim = (sim_settings){.devices = 1,
                          .driver_version = 13000,
                          .pinned = SIZE_MAX,
                          .largest_pin = SIZE_MAX,
@@ -122,6 +95,7 @@ void sim_read_environment(void) {
                          .peers = true,
                          .nvml = true,
                          .real_data = true};
+    sim_find_card(pw_text_of("m40"), &sim.card);
     simgpu_configure(getenv("SIMGPU"));
 }
 

@@ -39,6 +39,9 @@ CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_
 /* Charges the cost model for an operator that does this much arithmetic and memory traffic. */
 CUresult simgpu_charge(int device, void *stream, double flops, bool half, size_t bytes);
 
+/* Adds what that operator reads and writes in mapped host memory. */
+CUresult simgpu_charge_link(int device, void *stream, size_t read, size_t written);
+
 /* The same for an operator on the host's own cores. */
 void simgpu_charge_host(size_t bytes);
 

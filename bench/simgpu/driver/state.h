@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "allocator/base/parse.h"
 #include "allocator/base/units.h"
 #include "bench/simgpu/driver/simgpu.h"
 
@@ -12,15 +13,19 @@
 
 enum { SIM_MAX_DEVICES = 8 };
 
-/* settings.c */
+/* cards.c */
 
 typedef struct {
-    const char *key, *name;
-    int major, minor, multiprocessors;
+    const char *name;
+    int major, minor, multiprocessors, pcie_generation, pcie_lanes;
     size_t memory, context, addresses;
     double flops, half_flops, bandwidth; /* each per second, at the card's nominal peak */
     double pinned_rate, pageable_rate;   /* bytes per second over its link */
 } sim_card;
+
+bool sim_find_card(pw_text key, sim_card *card);
+
+/* settings.c */
 
 typedef enum { SIM_LATE, SIM_EAGER, SIM_RANDOM, SIM_CLOCKED } sim_schedule;
 typedef enum { SIM_ALIAS_WORKS, SIM_ALIAS_REFUSED, SIM_ALIAS_INCOHERENT } sim_aliasing;
@@ -110,6 +115,7 @@ typedef struct {
     size_t overhead[SIM_MAX_DEVICES]; /* the context and library handles */
     int64_t unmappings, host_waits, bytes_to_host, bytes_to_device, pageable_copies,
         workspace_convolutions;
+    double kernel_seconds; /* on the card's own memory */
 } sim_counters;
 
 extern sim_counters sim_count;
