@@ -60,7 +60,7 @@ static pageweave_status allocate(pw_device *device, pw_block *block, unsigned fl
     pw_class_up(device->stats.allocated_bytes, size_class, block->size);
     device->recent_peak = pw_max(device->recent_peak, pw_allocated(device));
     block->serial = ++device->stats.last_serial;
-    block->activation = flags & PAGEWEAVE_ACTIVATION ? ++device->activations : 0;
+    block->kind = pw_kind_of_request(flags);
     watch_growth(&device->growth, block);
     trace(device, 'a', block);
     return PAGEWEAVE_OK;
@@ -141,7 +141,17 @@ pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *in
                                    .size = block->size,
                                    .device = device->context->ordinal,
                                    .stream = block->stream->handle,
-                                   .serial = block->serial};
+                                   .serial = block->serial,
+                                   .kind = block->kind};
+    pw_unlock(&device->lock);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_block_label(const void *pointer, pageweave_kind kind) {
+    pw_device *device = NULL;
+    pw_block *block = NULL;
+    PW_TRY(pw_block_lock(pointer, &device, &block));
+    block->kind = kind;
     pw_unlock(&device->lock);
     return PAGEWEAVE_OK;
 }

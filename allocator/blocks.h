@@ -13,3 +13,4 @@ pageweave_status pw_block_release(void *pointer);
 pageweave_status pw_block_record_stream(void *pointer, pw_context *context, CUstream stream,
                                         bool transient);
 pageweave_status pw_block_describe(const void *pointer, pageweave_block_info *info);
+pageweave_status pw_block_label(const void *pointer, pageweave_kind kind);

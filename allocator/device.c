@@ -83,7 +83,7 @@ static pageweave_status set_up(pw_device *device) {
 
     device->stats.page_size = (int64_t)device->page_size;
     device->stats.stitching = device->ability == PW_STITCHING;
-    if (options->verbose)
+    if (options->verbose.on)
         pw_say("GPU %d: up to %s in pages of %s, stitching %s, headroom %s",
                device->context->ordinal, PW_SIZE(device->limit), PW_SIZE(device->page_size),
                device->stats.stitching ? "on" : "off", PW_SIZE(device->headroom));

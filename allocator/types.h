@@ -89,7 +89,7 @@ typedef struct pw_block {
     pw_stream *stream;
     uint64_t epoch;
     int64_t serial;
-    uint64_t activation; /* its number among the device's activations, or 0 */
+    pageweave_kind kind;
     pw_range *pieces;
     pw_mapping *mapping;
     bool exported;
@@ -164,7 +164,6 @@ typedef struct {
     pw_live live;
     uint64_t clock;
     pw_growth growth;
-    uint64_t activations;
     size_t recent_peak; /* of allocated bytes, since it was last taken */
     pageweave_device_stats stats;
 
@@ -248,6 +247,13 @@ static inline uintptr_t pw_page_address(const pw_device *device, size_t page) {
 static inline pw_run pw_whole_pages(const pw_device *device, uintptr_t start, uintptr_t end) {
     size_t first = pw_pages_for(device, start - device->heap->start);
     return (pw_run){first, pw_excess((end - device->heap->start) / device->page_size, first)};
+}
+
+/* The kinds that a block can have. */
+enum { PW_TENSOR_KINDS = PAGEWEAVE_TEMPORARIES + 1 };
+
+static inline pageweave_kind pw_kind_of_request(unsigned flags) {
+    return flags & PAGEWEAVE_ACTIVATION ? PAGEWEAVE_ACTIVATIONS : PAGEWEAVE_TEMPORARIES;
 }
 
 static inline size_t pw_backed_size(const pw_block *block) { return block->size - block->vacant; }

@@ -29,7 +29,7 @@ PAGEWEAVE_API const char *pageweave_version(void);
 
 /* Rises whenever something is added, and nothing is ever taken away. So a library serves a program
  * if its number is at least that of the program's header. The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 5
+#define PAGEWEAVE_ABI_VERSION 6
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -60,6 +60,26 @@ PAGEWEAVE_API pageweave_status pageweave_get_lean(int *on);
 PAGEWEAVE_API pageweave_status pageweave_get_tracing(int *on);
 PAGEWEAVE_API void pageweave_mark_step(void);
 
+/* The report option, which is for the binding to write, and verbose's interval. Each is empty or 0
+ * if it is not set. PATH_MAX bytes hold the path. */
+PAGEWEAVE_API pageweave_status pageweave_get_report(char *path, size_t capacity);
+PAGEWEAVE_API pageweave_status pageweave_get_log_interval(size_t *milliseconds);
+
+/* What memory is used for. A block has one of the first six kinds. */
+typedef enum {
+    PAGEWEAVE_WEIGHTS,
+    PAGEWEAVE_GRADIENTS,
+    PAGEWEAVE_OPTIMIZER_STATE,
+    PAGEWEAVE_ACTIVATIONS,
+    PAGEWEAVE_KV_CACHE,
+    PAGEWEAVE_TEMPORARIES,
+    PAGEWEAVE_CACHE,   /* reserved by pageweave, and free or only a spare copy */
+    PAGEWEAVE_RUNTIME, /* the rest of this process: CUDA, other allocators, the interpreter */
+    PAGEWEAVE_OTHER_PROCESSES,
+    PAGEWEAVE_UNUSED,
+    PAGEWEAVE_KINDS
+} pageweave_kind;
+
 /* Device memory
  *
  * A block belongs to the stream it was allocated on, and may be freed while that stream
@@ -76,7 +96,7 @@ PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pagewe
 #define PAGEWEAVE_PERMANENT_STREAM 1U
 /* Fails, with no message, rather than use headroom, spill or overflow. */
 #define PAGEWEAVE_OPTIONAL 2U
-/* Made by a forward pass that records gradients. It only informs the out-of-memory error. */
+/* Made by a forward pass that records gradients. It only informs the account. */
 #define PAGEWEAVE_ACTIVATION 4U
 /* On whole pages that it shares with no other block, where pages can be mapped. It is slow. */
 #define PAGEWEAVE_OWN_PAGES 8U
@@ -98,6 +118,7 @@ typedef struct {
     pageweave_stream stream;
     int overflowed; /* it is mapped host memory */
     int64_t serial; /* counts the device's blocks from 1; 0 if overflowed */
+    pageweave_kind kind;
 } pageweave_block_info;
 
 /* Describes a live block. Pass sizeof the struct, whose fields are only ever appended. */
@@ -118,6 +139,22 @@ typedef struct {
  * at its own address. Returns how many there are, which may be more than `capacity`. */
 PAGEWEAVE_API size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capacity);
 
+/* What a binding knows of a job that has run out of memory. What it does not know stays 0. */
+typedef struct {
+    const char *setting;   /* of PYTORCH_CUDA_ALLOC_CONF; NULL where PAGEWEAVE_CONF is the way */
+    const char *request;   /* what it is for, as in "logits" */
+    int can_page;          /* offload:all works, or would */
+    int can_be_lean;       /* lean:on is off, and would cut the activations */
+    int is_loading;        /* so tensors on the host are on their way to the GPU */
+    int is_foreseeable;    /* the rest of a step follows from these figures */
+    size_t batch;          /* its size */
+    size_t layer, layers;  /* where a forward pass is, from 0, in a stack of like layers */
+    size_t state_to_come;  /* at least: bytes of weights, gradients and optimizer state */
+    size_t least_cache;    /* the KV cache that the tokens so far are sure to take */
+    size_t largest_cache;  /* the same, if generation runs to its full length */
+    size_t largest_unlean; /* the largest tensor, made or to come, that lean:on would avoid */
+} pageweave_job;
+
 /* What the library asks of a binding once the card is full, on the requesting thread and with no
  * lock held. Any may be NULL. */
 typedef struct {
@@ -127,6 +164,11 @@ typedef struct {
     int (*is_trial)(void);
     /* A line to add to the error, or NULL. */
     const char *(*advise)(size_t size);
+    /* Brings the labels up to date, and describes the job. Its texts last until the thread's next
+     * call. A binding that has this also calls pageweave_log_account at verbose's interval. */
+    void (*survey)(int device, size_t size, pageweave_job *job);
+    /* Follows the survey, with the error. */
+    void (*failed)(const char *error);
 } pageweave_binding;
 
 /* Call before the first allocation. Pass sizeof the struct. */
@@ -134,7 +176,7 @@ PAGEWEAVE_API void pageweave_set_binding(const pageweave_binding *binding, size_
 
 typedef enum {
     PAGEWEAVE_GROWING_TENSOR, /* one tensor keeps being replaced by a larger one */
-    PAGEWEAVE_LARGE_BATCH,    /* little waits for backward, so only a smaller batch would help */
+    PAGEWEAVE_LARGE_BATCH,    /* a smaller batch would help */
     PAGEWEAVE_CAUSES
 } pageweave_cause;
 
@@ -371,7 +413,7 @@ typedef struct {
     int64_t current, peak, added, removed;
 } pageweave_counter;
 
-/* Blocks under 1 MiB are small. */
+/* Blocks up to 1 MiB are small. */
 enum { PAGEWEAVE_ALL, PAGEWEAVE_SMALL, PAGEWEAVE_LARGE, PAGEWEAVE_CLASSES };
 
 typedef struct {
@@ -422,6 +464,37 @@ PAGEWEAVE_API void pageweave_get_offload_stats(pageweave_offload_stats *stats, s
 
 /* All statistics as JSON. Returns the full length, as snprintf does. */
 PAGEWEAVE_API size_t pageweave_stats_json(char *buffer, size_t capacity);
+
+/* The account: where the memory went */
+
+/* Says what a live block is for, in place of temporaries or activations. The second is for a buffer
+ * that pages, and lasts through its moves. */
+PAGEWEAVE_API pageweave_status pageweave_label(const void *pointer, pageweave_kind kind);
+PAGEWEAVE_API pageweave_status pageweave_buffer_label(pageweave_buffer *buffer,
+                                                      pageweave_kind kind);
+
+/* The bytes of one kind that the program keeps on the host itself, and how many of those it got
+ * from pageweave_host_allocate. It replaces the last figures for that kind. */
+PAGEWEAVE_API pageweave_status pageweave_label_host(pageweave_kind kind, size_t bytes,
+                                                    size_t pooled);
+
+#define PAGEWEAVE_HOST (-1)
+
+/* Bytes by kind, on a device or on PAGEWEAVE_HOST. Pass PAGEWEAVE_KINDS as the count. A device's
+ * add up to its capacity, or to 0 if it has not been used. Where NVML cannot tell this process from
+ * others, the runtime is counted among those. It takes time for each live block. */
+PAGEWEAVE_API void pageweave_get_account(int place, size_t *bytes, size_t count);
+
+/* The error's words for a kind. NULL if there is no such kind. */
+PAGEWEAVE_API const char *pageweave_kind_name(pageweave_kind kind);
+
+/* One line on standard error: the accounts, and offload's traffic and stalls since the last. */
+PAGEWEAVE_API void pageweave_log_account(void);
+
+/* Names the spans in which the library queues a copy or keeps its caller waiting. Spans nest, on
+ * the caller's thread. Neither function may block or call the library. Call this once. */
+PAGEWEAVE_API void pageweave_set_profiler(void *(*begin)(const char *name),
+                                          void (*end)(void *span));
 
 /* Recounts every heap, manager and pool; the last error names the first mismatch. */
 PAGEWEAVE_API pageweave_status pageweave_validate(void);

@@ -57,7 +57,20 @@ static bool read_offload(pw_text text, void *field) {
 }
 
 static bool read_overflow(pw_text text, void *field) {
-    return pw_parse_size(pw_text_is(text, "off") ? pw_text_of("0") : text, field);
+    return read_size(pw_text_is(text, "off") ? pw_text_of("0") : text, field);
+}
+
+static bool read_verbosity(pw_text text, void *field) {
+    pw_verbosity *verbose = field;
+    bool on = true;
+    verbose->milliseconds = 0;
+    bool read = read_switch(text, &on) || pw_parse_duration(text, &verbose->milliseconds);
+    verbose->on = on;
+    return read;
+}
+
+static bool read_ram(pw_text text, void *field) {
+    return read_size(text, field) && *(size_t *)field >= PW_MIB;
 }
 
 static bool read_path(pw_text text, void *field) {
@@ -90,11 +103,13 @@ static const option table[] = {
     {FIELD(host_limit), read_size, "a size, such as 16G"},
     {FIELD(host_pool), read_pool, "pageweave or jemalloc"},
     {FIELD(offload), read_offload, "asked, checkpoints, auto, all or off"},
-    {FIELD(overflow), read_overflow, "a size, such as 8G or 0"},
+    {FIELD(overflow), read_overflow, "auto, or a size, such as 8G or 0"},
     {FIELD(lean), read_switch, "on or off"},
     {FIELD(poison), read_switch, "on or off"},
     {FIELD(trace), read_path, "a file name"},
-    {FIELD(verbose), read_switch, "on or off"},
+    {FIELD(verbose), read_verbosity, "on, off or an interval from 10ms to 24h, such as 30s"},
+    {FIELD(report), read_path, "a file name"},
+    {FIELD(ram), read_ram, "a size, such as 64G"},
 };
 
 static const char *const torch_keys[] = {
@@ -132,6 +147,7 @@ static pw_options current = {.device_limit = PW_AUTO,
                              .page_size = PW_AUTO,
                              .pinned_limit = PW_AUTO,
                              .host_limit = PW_AUTO,
+                             .ram = PW_AUTO,
                              .offload = PAGEWEAVE_OFFLOAD_ASKED,
                              .memory_fraction = 1,
                              .vmm = true,
@@ -220,7 +236,7 @@ static pageweave_status apply_entry(reading *read, pw_text key, pw_text value) {
         return PAGEWEAVE_OK;
     /* "1,500M" could be either. */
     const char *comma = memchr(value.start, ',', value.length);
-    if (comma && !pw_text_is(key, "trace") &&
+    if (comma && !pw_takes_a_path(key) &&
         pw_text_is_number((pw_text){value.start, (size_t)(comma - value.start)}))
         return PW_FAIL(
             PAGEWEAVE_INVALID_ARGUMENT,
@@ -315,6 +331,23 @@ pageweave_status pageweave_get_tracing(int *on) {
     pageweave_status status = peek(current.trace, &first, sizeof first);
     *on = first != 0;
     return status;
+}
+
+pageweave_status pageweave_get_report(char *path, size_t capacity) {
+    char whole[PATH_MAX];
+    pageweave_status status = peek(current.report, whole, sizeof whole);
+    snprintf(path, capacity, "%s", whole);
+    return status;
+}
+
+pageweave_status pageweave_get_log_interval(size_t *milliseconds) {
+    return peek(&current.verbose.milliseconds, milliseconds, sizeof *milliseconds);
+}
+
+size_t pw_ram_option(void) {
+    size_t ram = PW_AUTO;
+    peek(&current.ram, &ram, sizeof ram);
+    return ram;
 }
 
 pageweave_status pw_options_fix(const pw_options **options) {

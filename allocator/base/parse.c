@@ -57,6 +57,25 @@ bool pw_text_is_number(pw_text text) {
     return !text.length;
 }
 
+enum { SECOND = 1000, MINUTE = 60 * SECOND, HOUR = 60 * MINUTE };
+
+/* In milliseconds, or 0 for any other word. */
+static int time_unit(pw_text word) {
+    static const struct {
+        const char *name;
+        int length;
+    } units[] = {{"ms", 1},          {"s", SECOND},       {"sec", SECOND},     {"secs", SECOND},
+                 {"second", SECOND}, {"seconds", SECOND}, {"m", MINUTE},       {"min", MINUTE},
+                 {"mins", MINUTE},   {"minute", MINUTE},  {"minutes", MINUTE}, {"h", HOUR},
+                 {"hour", HOUR},     {"hours", HOUR}};
+    for (size_t i = 0; i < sizeof units / sizeof *units; i++)
+        if (pw_text_is(word, units[i].name))
+            return units[i].length;
+    return 0;
+}
+
+bool pw_takes_a_path(pw_text key) { return pw_text_is(key, "trace") || pw_text_is(key, "report"); }
+
 /* Whether the space or semicolon that `text` starts with stands for a comma. Paths hold these too,
  * and a space may come before a unit. */
 static bool separates(pw_text text, char previous, bool in_path) {
@@ -72,7 +91,8 @@ static bool separates(pw_text text, char previous, bool in_path) {
         return !in_path || alone || is_one_of(after.start[0], ":=");
     if (!length || (after.length && after.start[0] == ':'))
         return length;
-    bool is_unit = is_digit(previous) && is_one_of((char)fold(word.start[0]), "bkmgt");
+    bool is_unit = is_digit(previous) && (is_one_of((char)fold(word.start[0]), "bkmgt") ||
+                                          time_unit((pw_text){word.start, length}));
     return !in_path && (alone ? !is_unit : after.start[0] == '=');
 }
 
@@ -97,7 +117,7 @@ static size_t entry_length(pw_text text) {
             return at;
         if (!in_value && (c == ':' || c == '=')) {
             in_value = true;
-            in_path = pw_text_is(pw_text_unwrap((pw_text){text.start, at}), "trace") ||
+            in_path = pw_takes_a_path(pw_text_unwrap((pw_text){text.start, at})) ||
                       pw_text_is_path(before_punctuation(from(text, at + 1)));
         }
         /* Only an opening at the start of a key or value counts: paths hold apostrophes. */
@@ -170,11 +190,12 @@ static bool parse_unit(pw_text text, double *scale) {
     return false;
 }
 
-bool pw_parse_size(pw_text text, size_t *bytes) {
-    double digits = 0, divisor = 1, scale = 1;
+/* Leaves the unit in `text`. Not strtod, whose decimal point follows the locale. */
+static bool take_number(pw_text *text, double *number) {
+    double digits = 0, divisor = 1;
     bool any_digit = false, after_point = false;
-    for (; text.length; text = from(text, 1)) {
-        char c = text.start[0];
+    for (; text->length; *text = from(*text, 1)) {
+        char c = text->start[0];
         if (is_digit(c)) {
             digits = digits * 10 + (c - '0');
             divisor *= after_point ? 10 : 1;
@@ -185,13 +206,31 @@ bool pw_parse_size(pw_text text, size_t *bytes) {
             break;
         }
     }
-    if (!any_digit || !parse_unit(trim(text), &scale))
+    *text = trim(*text);
+    *number = digits / divisor;
+    return any_digit;
+}
+
+bool pw_parse_size(pw_text text, size_t *bytes) {
+    double size = 0, scale = 1;
+    if (!take_number(&text, &size) || !parse_unit(text, &scale))
         return false;
-    double size = digits / divisor * scale;
+    size *= scale;
     /* "0.9" is far more likely a share of something than a number of bytes. */
     if (!(size <= (double)PW_LARGEST_REQUEST) || (scale == 1 && size != (double)(size_t)size))
         return false;
     *bytes = (size_t)size;
+    return true;
+}
+
+bool pw_parse_duration(pw_text text, size_t *milliseconds) {
+    double length = 0;
+    if (!take_number(&text, &length))
+        return false;
+    length *= text.length ? time_unit(text) : SECOND;
+    if (!(length >= 10 && length <= 24 * HOUR))
+        return false;
+    *milliseconds = (size_t)length;
     return true;
 }
 

@@ -29,10 +29,15 @@ bool pw_text_is(pw_text text, const char *word);
 size_t pw_text_distance(pw_text text, const char *word);
 
 bool pw_text_is_path(pw_text text);
+bool pw_takes_a_path(pw_text key);
 
 /* Digits, and perhaps a point, with no unit. */
 bool pw_text_is_number(pw_text text);
 
 /* "512M", "1.5 GiB", "2gb", "4096". Every unit is a power of 1024. */
 bool pw_parse_size(pw_text text, size_t *bytes);
+
+/* "30s", "1.5 min", "250ms", "2h"; seconds if there is no unit. From 10 ms to a day. */
+bool pw_parse_duration(pw_text text, size_t *milliseconds);
+
 bool pw_parse_switch(pw_text text, bool *on);

@@ -6,9 +6,7 @@
 
 #include "allocator/base/units.h"
 
-enum { MESSAGE_BYTES = 2048 };
-
-static _Thread_local char last_error[MESSAGE_BYTES];
+static _Thread_local char last_error[PW_MESSAGE_BYTES];
 
 const char *pageweave_version(void) { return PAGEWEAVE_VERSION; }
 
@@ -17,7 +15,7 @@ int pageweave_abi_version(void) { return PAGEWEAVE_ABI_VERSION; }
 const char *pageweave_last_error(void) { return last_error; }
 
 PW_OFF_PATH void pw_set_error(const char *format, ...) {
-    char message[MESSAGE_BYTES];
+    char message[PW_MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
@@ -26,7 +24,7 @@ PW_OFF_PATH void pw_set_error(const char *format, ...) {
 }
 
 void pw_say(const char *format, ...) {
-    char message[MESSAGE_BYTES];
+    char message[PW_MESSAGE_BYTES];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);

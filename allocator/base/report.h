@@ -8,6 +8,8 @@
 
 #define PW_PRINTF(at) __attribute__((format(printf, at, (at) + 1)))
 
+enum { PW_MESSAGE_BYTES = 3072 };
+
 /* Sets this thread's last error. The old one may be among the arguments. */
 PW_PRINTF(1) void pw_set_error(const char *format, ...);
 #define PW_FAIL(status, ...) (pw_set_error(__VA_ARGS__), (pageweave_status)(status))

@@ -3,7 +3,6 @@
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,7 +12,8 @@ import torch
 from pageweave._imports import after_import
 
 _SUFFIXES = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npy", ".npz", ".pkl"}
-_began = time.time()
+# Of the first run, whose own files a later one may replace.
+_began = float(os.environ["PAGEWEAVE_SIMULATE_BEGAN"])
 written: list[str] = []
 
 

@@ -1,9 +1,10 @@
 """What runs inside the simulated script: it notes the peak, and a failure, and writes them down."""
 
 import atexit
-import ctypes
+import faulthandler
 import json
 import os
+import re
 import resource
 import sys
 import traceback
@@ -14,103 +15,114 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import pageweave
 import simgpu
-from pageweave import _advice, _library
-from simgpu.numerics import has_wrappers, tensors_in
-from simgpu.small_values import SmallValues, calling_line
+from pageweave import _account, _activation, _library
+from pageweave._account import failure
+from pageweave.doctor import traps
+from simgpu import costs
+from simgpu.numerics import has_wrappers, is_pretending, tensors_in
+from simgpu.small_values import SmallValues, calling_line, is_plumbing
 
-from . import saving
+from . import largest, saving
+from .pace import Pace
 
-_LABELLED, _LISTED = 1 << 20, 8
-_LIVE = 1
-
-
-class _Extent(ctypes.Structure):
-    _fields_ = (
-        ("address", ctypes.c_size_t),
-        ("size", ctypes.c_size_t),
-        ("requested", ctypes.c_size_t),
-        ("stream", ctypes.c_void_p),
-        ("state", ctypes.c_int),
-        ("small", ctypes.c_int),
-    )
+_CURES = {
+    "attention": "attention matrices, which grow with the square of the length. "
+    "pageweave.lean(model), or lean:on in PYTORCH_CUDA_ALLOC_CONF, never builds them.",
+    "logits": "logits over the whole vocabulary. pageweave.lean(model), or lean:on in "
+    "PYTORCH_CUDA_ALLOC_CONF, chunks the loss.",
+}
 
 
 class Stop(BaseException):
     """Ends the script early, past its `except Exception`."""
 
 
-def _kind(shape: Sequence[int]) -> str | None:
-    if len(shape) == 4 and shape[2] == shape[3] >= 512 and shape[1] > 1:
-        return "attention"
-    return "logits" if len(shape) in (2, 3) and shape[-1] >= 32000 and shape[-2] >= 512 else None
+def _file(suffix: str) -> Path:
+    return Path(os.environ["PAGEWEAVE_SIMULATE_REPORTS"], f"{os.getpid()}{suffix}")
+
+
+def _begin() -> None:
+    """A process that leaves this file and no report has died."""
+    faulthandler.enable(os.open(_file(".began"), os.O_WRONLY | os.O_CREAT), all_threads=False)
+
+
+def _missing_kernels() -> str | None:
+    built_for = (torch._C._cuda_getArchFlags() or "").split()
+    problem = traps.of_kernels(torch.cuda.get_device_capability(0), built_for)
+    return problem and f"PyTorch {torch.__version__} has no kernels for this GPU. {problem}"
 
 
 class Watch(SmallValues):
     def __init__(self) -> None:
         super().__init__()
-        self.report: dict[str, Any] = {"steps": 0, "largest": [], "failure": None, "stopped": None}
-        self._labels: dict[int, dict[str, Any]] = {}
-        self._listed_at = 0
-        self._extents = (_Extent * 4096)()
+        self.report: dict[str, Any] = {
+            "steps": 0,
+            "largest": [],
+            "account": None,
+            "failure": None,
+            "stopped": None,
+        }
+        self._origins, self._pace = largest.Origins(), Pace()
+        self._surveyed_at = self._runtime = 0
+        self._operator = ""
+        self._overflows = False
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         if has_wrappers(types):
             return NotImplemented
-        try:
-            result = super().__torch_dispatch__(operator, types, args, kwargs)
-        except torch.cuda.OutOfMemoryError as error:
-            self.report["failure"] = {"error": str(error), "line": calling_line()}
-            self._list_largest(torch.cuda.current_device())
-            raise
-        for tensor in self.new_tensors(result, tensors_in((args, kwargs))):
-            self._label(tensor, operator)
+        if is_pretending():
+            return operator(*args, **(kwargs or {}))
+        self._operator = operator.overloadpacket.__name__
+        result = super().__torch_dispatch__(operator, types, args, kwargs)
+        self._operator = ""
+        made = self.new_tensors(result, tensors_in((args, kwargs)))
+        for tensor in made:
+            self._origins.note(tensor, operator)
+        if any(each.numel() >= 1 << 14 for each in made) or (made and not self._surveyed_at):
+            self._look_for_a_peak(made[0].device.index)
+        is_mapped = largest.has_overflowed if self._overflows else None
+        costs.charge(operator, args, kwargs or {}, result, is_mapped)
         return result
 
-    def _label(self, tensor: torch.Tensor, operator: Any) -> None:
-        storage = tensor.untyped_storage()
-        if storage.nbytes() < _LABELLED:
-            return
-        self._labels[storage.data_ptr()] = {
-            "bytes": storage.nbytes(),
-            "what": f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}",
-            "operator": operator.overloadpacket.__name__,
-            "line": calling_line(),
-            "kind": _kind(tensor.shape),
-        }
-        allocated = (
-            pageweave.stats()["devices"].get(tensor.device.index, {}).get("allocated_bytes", 0)
+    def _look_for_a_peak(self, device: int, may_wait: bool = True) -> None:
+        counters = _library.counters()
+        devices = counters["devices"].values()
+        self._overflows = any(each["overflow_blocks"] for each in devices)
+        in_use = counters["offload"]["stored_bytes"] + sum(
+            each["allocated_bytes"] + each["overflow_bytes"] for each in devices
         )
-        if allocated > 1.002 * self._listed_at and not self.report["failure"]:
-            self._listed_at = allocated
-            self._list_largest(tensor.device.index)
+        # Each new module makes a census search the heap.
+        frames = traceback.walk_stack(sys._getframe())
+        is_building = may_wait and any(each.f_code.co_name == "__init__" for each, _ in frames)
+        if in_use > (1.25 if is_building else 1.01) * self._surveyed_at:
+            self._surveyed_at = in_use
+            self.report |= self._survey(device)
 
-    def _list_largest(self, device: int) -> None:
-        list_extents = _library.library().pageweave_list_extents
-        while (count := list_extents(device, self._extents, len(self._extents))) > len(
-            self._extents
-        ):
-            self._extents = (_Extent * (2 * count))()
-        live = [each for each in self._extents[:count] if each.state == _LIVE]
-        live.sort(key=lambda each: -each.requested)
-        self.report["largest"] = [self._describe(each) for each in live[:_LISTED]]
+    def _survey(self, device: int) -> dict[str, Any]:
+        account = _account.stats()["account"]
+        # Offload's memory is sparse here, so taking it from the resident set leaves too little.
+        host = account["host"]
+        self._runtime = max(self._runtime, host["runtime"])
+        host["free"] = max(0, host["free"] + host["runtime"] - self._runtime)
+        host["runtime"] = self._runtime
+        return {"account": account, "largest": self._origins.largest(device)}
 
-    def _describe(self, extent: _Extent) -> dict[str, Any]:
-        label = self._labels.get(extent.address)
-        if label and label["bytes"] == extent.requested:
-            return label
-        return {
-            "bytes": extent.requested,
-            "what": "a block",
-            "operator": "",
-            "line": "",
-            "kind": None,
+    def note_failure(self, error: str) -> None:
+        asked = re.search(r"allocate (.*?)\. GPU (\d+)", error)
+        assert asked
+        self.report["failure"] = {
+            "error": error,
+            "line": calling_line(),
+            "request": asked[1],
+            "operator": self._operator,
+            **self._survey(int(asked[2])),
         }
 
     def after_step(self, *_: object) -> None:
+        self._pace.mark("step")
         self.report["steps"] += 1
         if self.report["steps"] == int(os.environ["PAGEWEAVE_SIMULATE_STEPS"]):
             raise Stop(f"after {self.report['steps']} optimizer steps")
@@ -118,51 +130,62 @@ class Watch(SmallValues):
     def on_exception(self, kind: Any, error: BaseException, trace: Any) -> None:
         if isinstance(error, Stop | saving.WouldOverwrite):
             self.report["stopped"] = str(error)
-            self.write()
             sys.stdout.flush()
+            atexit._run_exitfuncs()
             os._exit(0)
-        frames = traceback.extract_tb(trace)
+        frames = [each for each in traceback.extract_tb(trace) if not is_plumbing(each.filename)]
         own = [each for each in frames if "-packages/" not in each.filename and each.line]
-        own = [each for each in own if not each.filename.startswith(str(Path(__file__).parents[1]))]
         last = next(reversed(own or frames), None)
         self.report["ended_by"] = {
             "error": f"{kind.__name__}: {error}",
             "out_of_memory": "out of memory" in str(error),
             "line": last and f"{last.filename}:{last.lineno}: {last.line}",
         }
+        if self.report["ended_by"]["out_of_memory"] and (failed := self.report["failure"]):
+            self.report |= {name: failed[name] for name in ("account", "largest")}
         sys.__excepthook__(kind, error, trace)
 
     def write(self) -> None:
         if not torch.cuda.is_initialized() and not simgpu.counter("pinned_peak"):
             return
-        stats = pageweave.stats()
+        if torch.cuda.is_initialized() and "ended_by" not in self.report:
+            self._look_for_a_peak(torch.cuda.current_device(), may_wait=False)
+        counters = _library.counters()
+        host, is_ours = counters["host"], _activation.adapter() is not None
         self.report |= {
             "devices": {
                 ordinal: {
                     "peak_held": simgpu.counter("held_peak", ordinal),
-                    "peak_allocated": stats["devices"].get(ordinal, {}).get("peak_allocated_bytes"),
+                    "peak_allocated": counters["devices"]
+                    .get(ordinal, {})
+                    .get("peak_allocated_bytes"),
                 }
                 for ordinal in range(torch.cuda.device_count())
                 if simgpu.counter("held_peak", ordinal)
             },
             "card_bytes": torch.cuda.get_device_properties(0).total_memory,
-            "peak_pinned": simgpu.counter("pinned_peak"),
-            "peak_pageable": stats["host"]["peak_pageable_bytes"],
+            # The driver's figure would include the error's trial of pinning.
+            "peak_pinned": host["peak_pinned_bytes"] if is_ours else simgpu.counter("pinned_peak"),
+            "peak_pageable": host["peak_pageable_bytes"],
             "peak_process": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+            "pace": self._pace.summary(),
+            "missing_kernels": _missing_kernels(),
+            "uses_transformers": "transformers.modeling_utils" in sys.modules,
             "unknown_reads": [[*key, count] for key, count in self.unknown_reads.items()],
             "junk_files": saving.written,
-            "cures": _advice.CURES,
+            "cures": _CURES,
         }
-        path = Path(os.environ["PAGEWEAVE_SIMULATE_REPORTS"], f"{os.getpid()}.json")
-        path.write_text(json.dumps(self.report))
+        _file(".json").write_text(json.dumps(self.report))
 
 
 def start() -> None:
     # A mode imports this on its first operator, which may come in the middle of another import.
-    import torch._dynamo  # noqa: F401
+    import torch._dynamo
 
     watch = Watch()
     watch.__enter__()
+    torch.cuda._lazy_call(_begin)
+    failure.listeners.append(watch.note_failure)
     register_optimizer_step_post_hook(watch.after_step)
     saving.protect_existing_weights()
     sys.excepthook = watch.on_exception

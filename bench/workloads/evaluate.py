@@ -4,15 +4,24 @@ import argparse
 import tempfile
 
 import torch
-from transformers import Trainer, TrainingArguments
+from transformers import Trainer, TrainingArguments, trainer_pt_utils
 
 from workloads import common, finetune
 
 
 def evaluate(
-    samples: int = 64, batch: int = 2, tokens: int = 512, accumulation: int | None = None
+    samples: int = 64,
+    batch: int = 2,
+    tokens: int = 512,
+    accumulation: int | None = None,
+    layers: int | None = None,
+    keep_results: bool = True,
 ) -> None:
+    """Trainer turns the logits into numpy at the end, which takes real RAM on the simulator."""
+    if not keep_results:
+        trainer_pt_utils.nested_numpify = lambda logits: logits.new_empty(0).cpu().numpy()
     model = finetune.base_model("1b", "cuda")
+    model.model.layers = model.model.layers[:layers]
     text = torch.zeros(tokens, dtype=torch.long)
     with tempfile.TemporaryDirectory() as folder:
         arguments = TrainingArguments(

@@ -1,5 +1,5 @@
 /* The public functions for host memory. */
-#include "bindings/c/statistics.h"
+#include "bindings/c/verbose.h"
 #include "offload/copy/store.h"
 #include "offload/host/pool.h"
 
@@ -8,7 +8,7 @@ pageweave_status pageweave_host_allocate(void **pointer, size_t size) {
     if (!size)
         return PAGEWEAVE_OK;
     PW_TRY(pw_host_allocate(PW_ANY_TIER, size, pointer));
-    pw_summarize_at_exit(pw_options_if_fixed());
+    pw_start_reporting();
     return PAGEWEAVE_OK;
 }
 

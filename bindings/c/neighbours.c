@@ -67,11 +67,14 @@ size_t pw_name_other_processes(int ordinal, pw_writer *out) {
     unsigned count = MOST_PROCESSES, named = 0;
     void *card = find_card(ordinal);
     if (!card || nvml.processes(card, &count, processes))
-        return 0;
+        return PW_UNKNOWN_SHARE;
     /* In a container NVML gives the host's pids, and this process cannot be told from the rest. */
-    bool sees_self = false;
-    for (unsigned i = 0; i < count; i++)
-        sees_self |= processes[i].pid == (unsigned)getpid();
+    bool sees_self = false, has_sizes = false;
+    for (unsigned i = 0; i < count; i++) {
+        bool is_self = processes[i].pid == (unsigned)getpid();
+        sees_self |= is_self;
+        has_sizes |= is_self && processes[i].used <= PW_LARGEST_REQUEST;
+    }
     qsort(processes, count, sizeof *processes, larger_first);
 
     size_t total = 0;
@@ -92,7 +95,7 @@ size_t pw_name_other_processes(int ordinal, pw_writer *out) {
     }
     if (total && !sees_self)
         pw_write(out, ", which may include this process");
-    return sees_self ? total : 0;
+    return has_sizes ? total : PW_UNKNOWN_SHARE;
 }
 
 size_t pw_free_on_card(int ordinal) {

@@ -4,7 +4,8 @@
 #include "allocator/base/writer.h"
 
 /* Writes "python (pid 12, 3.00 GiB), ..." for the other processes on the card, largest first,
- * and returns what they hold together. Writes nothing where NVML does not tell. */
+ * and returns what they hold together, if NVML can tell that. */
+#define PW_UNKNOWN_SHARE SIZE_MAX
 size_t pw_name_other_processes(int ordinal, pw_writer *out);
 
 /* 0 if that cannot be found out. */

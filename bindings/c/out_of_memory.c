@@ -1,24 +1,21 @@
-/* Every word of the out-of-memory error, but for a binding's own. A test follows each piece of
- * advice to a finished run. */
+/* Every word of the out-of-memory error, but for a binding's own. */
 #include "bindings/c/out_of_memory.h"
 
 #include "allocator/device.h"
-#include "allocator/live.h"
+#include "bindings/c/binding.h"
 #include "bindings/c/neighbours.h"
+#include "bindings/c/paste.h"
 #include "offload/host/machine.h"
 #include "offload/residency/manager.h"
 
-/* The newest activations are the failing operation's own inputs, which could not have moved. */
-enum { ACTIVATIONS_IN_USE = 8 };
-
 typedef struct {
+    pw_shortage facts; /* with no options if the device could not be opened */
     int ordinal;
-    size_t size;
-    size_t total, driver_free, limit, reserved, allocated;
-    size_t pooled;  /* under the same limit, in PyTorch's own allocator */
-    size_t outside; /* taken by anything but pageweave */
-    size_t ever_freed, idle_activations, replacements, grown_size;
-    const pw_options *options; /* NULL if the device could not be opened */
+    size_t limit, reserved, allocated;
+    size_t pooled; /* under the same limit, in PyTorch's own allocator */
+    size_t replacements, grown_size;
+    bool can_remap;
+    pw_whereabouts buffers;
 } situation;
 
 static const char *_Atomic cures[PAGEWEAVE_CAUSES];
@@ -37,45 +34,49 @@ static void add_cure(pageweave_cause cause, pw_writer *out) {
 }
 
 static void look_inside(const pw_device *device, situation *now) {
-    now->options = device->options;
-    now->total = device->total;
+    size_t reachable = pw_reserved(device) + now->facts.gpu.bytes[PAGEWEAVE_UNUSED];
+    now->facts.options = device->options;
+    now->facts.capacity = pw_min(pw_excess(reachable, device->headroom),
+                                 pw_excess(device->limit, device->reserved_elsewhere));
+    now->facts.overflowed = (size_t)device->stats.overflow_bytes.current;
     now->limit = device->limit;
     now->reserved = pw_reserved(device);
     now->pooled = device->reserved_elsewhere;
     now->allocated = pw_allocated(device);
-    now->ever_freed = (size_t)device->stats.allocated_bytes[PAGEWEAVE_ALL].removed;
     now->replacements = device->growth.replacements;
     now->grown_size = device->growth.newest ? device->growth.newest->size : 0;
-    for (const pw_block *block = NULL; (block = pw_live_next(&device->live, block));) {
-        if (block->activation && block->activation + ACTIVATIONS_IN_USE <= device->activations)
-            now->idle_activations += block->size;
-    }
+    now->can_remap = device->ability != PW_SEGMENTS;
 }
 
-static situation look_at(int ordinal, size_t size) {
-    situation now = {.ordinal = ordinal, .size = size};
-    pw_context *context = NULL;
-    if (pw_context_get(ordinal, &context) == PAGEWEAVE_OK &&
-        pw_context_enter(context) == PAGEWEAVE_OK) {
-        pw_driver.memory_info(&now.driver_free, &now.total);
-        pw_context_leave();
-    }
-    now.limit = now.total;
-    pw_device *device = pw_device_peek(ordinal);
-    if (device) {
-        pw_lock(&device->lock);
-        look_inside(device, &now);
-        pw_unlock(&device->lock);
-    }
-    now.outside = pw_excess(now.total, now.driver_free + now.reserved + now.pooled);
-    return now;
+static void look_at(situation *now) {
+    pw_shortage *facts = &now->facts;
+    pw_device *device = pw_device_peek(now->ordinal);
+    if (!device)
+        return;
+    facts->gpu = pw_device_account(now->ordinal);
+    facts->host = pw_host_account();
+    pw_tally_buffers(now->ordinal, &now->buffers);
+    pw_lock(&device->lock);
+    look_inside(device, now);
+    pw_unlock(&device->lock);
+
+    pageweave_offload_stats offload;
+    pageweave_get_offload_stats(&offload, sizeof offload);
+    bool paging = facts->options->offload == PAGEWEAVE_OFFLOAD_ALL;
+    facts->host_was_full =
+        paging ? now->buffers.host_was_full && facts->size <= now->limit : offload.refused_sends;
+    facts->job.can_page |= paging && pw_answers_shortages(now->ordinal);
+    facts->is_paging = paging && facts->job.can_page;
+    facts->keeps_growing = now->grown_size > now->limit / 10 &&
+                           now->replacements >= (facts->size > now->grown_size ? 2 : 4);
 }
 
 static size_t available(const situation *now) {
-    return pw_min(now->driver_free, pw_excess(now->limit, now->reserved + now->pooled));
+    return pw_min(now->facts.gpu.bytes[PAGEWEAVE_UNUSED],
+                  pw_excess(now->limit, now->reserved + now->pooled));
 }
 
-static size_t shortfall(const situation *now) { return pw_excess(now->size, available(now)); }
+static size_t shortfall(const situation *now) { return pw_excess(now->facts.size, available(now)); }
 
 /* The name that CUDA_VISIBLE_DEVICES has for a card, which it may already have renumbered. */
 static void write_card_name(pw_writer *out, int ordinal) {
@@ -94,9 +95,9 @@ static void name_cards_with_room(const situation *now, pw_writer *out) {
     pw_driver.device_count(&count);
     for (int ordinal = 0; ordinal < count; ordinal++) {
         size_t room = ordinal == now->ordinal ? 0 : pw_free_on_card(ordinal);
-        if (room < now->allocated + now->size)
+        if (room < now->allocated + now->facts.size)
             continue;
-        pw_write(out, "%sGPU %d has %s free", best < 0 ? "\n" : ", ", ordinal, PW_SIZE(room));
+        pw_write(out, "%sGPU %d has %s free", best < 0 ? " " : ", ", ordinal, PW_SIZE(room));
         best = room > most ? ordinal : best;
         most = pw_max(most, room);
     }
@@ -106,168 +107,190 @@ static void name_cards_with_room(const situation *now, pw_writer *out) {
     }
 }
 
-/* Returns whether they hold so much that nothing else is worth saying. */
-static bool blame_others(const situation *now, pw_writer *out) {
+static void blame_others(const situation *now, pw_writer *out) {
+    const pw_account *gpu = &now->facts.gpu;
     char names[512] = "";
     size_t named = pw_name_other_processes(now->ordinal, &(pw_writer){names, sizeof names, 0});
-    bool mostly_theirs = !now->total || now->outside > now->total / 2;
-    if (!mostly_theirs && named <= shortfall(now))
-        return false;
+    size_t theirs = gpu->bytes[PAGEWEAVE_OTHER_PROCESSES];
+    bool is_known = named != PW_UNKNOWN_SHARE;
+    if (gpu->total && theirs <= (is_known ? pw_min(shortfall(now), gpu->total / 2)
+                                          : now->pooled + gpu->total / 2))
+        return;
     pw_write(out, "\nOther processes%s hold %s of this card%s%s.",
-             names[0] ? "" : ", or other libraries in this one,",
-             now->total ? PW_SIZE(named ? named : now->outside) : "nearly all",
-             names[0] ? ": " : "", names);
+             is_known ? "" : ", or other libraries in this one,",
+             gpu->total ? PW_SIZE(theirs) : "nearly all", names[0] ? ": " : "", names);
     name_cards_with_room(now, out);
-    return mostly_theirs;
 }
 
-static void name_the_budget(const situation *now, pw_writer *out) {
-    if (now->size > now->total)
-        pw_write(out, "\nThis one tensor is larger than the whole card.");
-    else if (now->size > now->total / 4 * 3)
-        pw_write(out, "\nThis one tensor is nearly the whole card (%zu%%).",
-                 now->size / (now->total / 100));
-    else if (available(now) < now->driver_free)
+static void name_fragmentation(const situation *now, pw_writer *out) {
+    pw_write(
+        out,
+        "Memory is fragmented: %s is free in the cache, but in pieces that are too small, and ",
+        PW_SIZE(now->facts.gpu.bytes[PAGEWEAVE_CACHE]));
+    pw_write(out, "%s",
+             now->can_remap            ? "share their pages with live tensors."
+             : now->facts.options->vmm ? "this GPU has no virtual memory management to join them."
+                                       : "vmm:off forbids joining them.");
+}
+
+static void name_the_shortage(const situation *now, pw_writer *out) {
+    const pw_account *gpu = &now->facts.gpu;
+    size_t size = now->facts.size, cached = gpu->bytes[PAGEWEAVE_CACHE];
+    bool limited = available(now) < gpu->bytes[PAGEWEAVE_UNUSED];
+    pw_write(out, "\n");
+    if (size > gpu->total)
+        pw_write(out, "This one tensor is larger than the whole card.");
+    else if (shortfall(now) && cached >= shortfall(now) &&
+             cached > now->reserved / (now->can_remap ? 16 : 64))
+        name_fragmentation(now, out);
+    else if (size > gpu->total / 4 * 3)
+        pw_write(out, "This one tensor is nearly the whole card (%zu%%).",
+                 size / (gpu->total / 100));
+    else if (limited)
         pw_write(out,
-                 "\nThe limit of %s, from device_limit or the memory fraction, ran out before the "
-                 "card did. Raise it.",
+                 "The limit of %s, from device_limit or the memory fraction, ran out before the "
+                 "card did.",
                  PW_SIZE(now->limit));
-    else if (!shortfall(now))
-        pw_write(out, "\nThe driver would not provide or map more pages.");
+    else if (!shortfall(now) && size > PW_SLAB_SIZE)
+        pw_write(out, "The driver would not provide or map more pages.");
     else
-        pw_write(out, "\nThe card ran out: the request is %s more than is free.",
-                 PW_SIZE(shortfall(now)));
+        pw_write(out, "The card is full.");
+    if (now->pooled)
+        pw_write(out, " CUDA graphs and memory pools hold %s.", PW_SIZE(now->pooled));
+    if (now->facts.job.request)
+        pw_write(out, " The request is for %s.", now->facts.job.request);
 }
 
-static bool keeps_growing(const situation *now) {
-    return now->grown_size > now->limit / 10 &&
-           now->replacements >= (now->size > now->grown_size ? 2 : 4);
-}
-
-static void report_spilling(const situation *now, pw_writer *out) {
-    pageweave_offload_stats offload;
-    pageweave_get_offload_stats(&offload, sizeof offload);
-    pw_write(out, "\noffload:auto has moved %s to the host, ",
-             PW_SIZE(pw_account_of(now->ordinal).evicted));
-    if (offload.refused_sends)
-        pw_write(out, "and host_limit (%s) ran out. Raise it, if the host has the RAM.",
-                 PW_SIZE(offload.host_limit));
-    else
-        pw_write(out, "and the rest is in use. Lower the batch size or the length.");
-}
-
-static void report_paging(const situation *now, pw_writer *out) {
-    pageweave_offload_stats offload;
-    pageweave_get_offload_stats(&offload, sizeof offload);
-    pw_account account = pw_account_of(now->ordinal);
-    size_t in_use = pw_excess(now->allocated, account.wired);
-    pw_write(out, "\noffload:all has moved %s to the host. ", PW_SIZE(account.evicted));
-    if (account.host_was_full && now->size <= now->limit)
-        pw_write(out, "The host is full too: host_limit is %s. Raise it, if the host has the RAM.",
-                 PW_SIZE(offload.host_limit));
-    else if (account.wired > in_use + now->size)
+static void say_why_no_more_moved(const situation *now, pw_writer *out) {
+    size_t wired = now->buffers.wired, in_use = pw_excess(now->allocated, wired);
+    if (now->facts.host_was_full)
+        pw_write(out, " The host is full too: host_limit is %s.",
+                 PW_SIZE(pw_host_limit(now->facts.options)));
+    else if (!now->facts.is_paging)
+        return;
+    else if (wired > in_use + now->facts.size)
         pw_write(out,
-                 "%s cannot move, because it is exported, shared with a process, captured in a "
+                 " %s cannot move, because it is exported, shared with a process, captured in a "
                  "graph, or known by its address.",
-                 PW_SIZE(account.wired));
+                 PW_SIZE(wired));
     else
         pw_write(out,
-                 "One operator's tensors exceed the GPU: it needs this %s beside %s that is in use "
-                 "or too small to move. Lower the batch size or the length.",
-                 PW_SIZE(now->size), PW_SIZE(in_use));
+                 " One operator's tensors exceed the GPU: it needs this %s beside %s that is in "
+                 "use or too small to move.",
+                 PW_SIZE(now->facts.size), PW_SIZE(in_use));
 }
 
-static void report_growth(const situation *now, pw_writer *out) {
-    pw_write(out,
-             "\nThe requests are getting ever larger: one tensor has been replaced by a larger one "
-             "%zu times, and is now %s.",
-             now->replacements, PW_SIZE(now->grown_size));
-    add_cure(PAGEWEAVE_GROWING_TENSOR, out);
+static void say_why_nothing_overflowed(const situation *now, const pw_remedy *remedy,
+                                       pw_writer *out) {
+    pw_overflow_refusal refusal = now->facts.overflow;
+    if (refusal.reason == PW_NOT_ADDRESSABLE)
+        pw_write(out,
+                 " Nothing can overflow, since this card does not share the host's addresses.");
+    else if (remedy->cannot_pin)
+        pw_write(out,
+                 " It cannot overflow to the host, since the driver refused to pin that much.");
+    else if (refusal.reason == PW_OVER_BUDGET)
+        pw_write(out, " With %s overflowed, the budget for that ran out too.",
+                 PW_SIZE(refusal.in_use));
+    else if (refusal.reason)
+        pw_write(out, " Overflow counts against pinned_limit (%s), which ran out.",
+                 PW_SIZE(pw_pinned_limit(now->facts.options)));
 }
 
-static void report_large_batch(pw_writer *out) {
-    pw_write(out, "\nLittle is waiting for backward, so offload would free little. Lower the batch "
-                  "size.");
-    add_cure(PAGEWEAVE_LARGE_BATCH, out);
-}
-
-static void name_the_cure(const situation *now, const char *advice, pw_writer *out) {
-    bool spilling = now->options->offload == PAGEWEAVE_OFFLOAD_AUTO;
-    bool could_spill =
-        !spilling && now->idle_activations > pw_max(shortfall(now), now->allocated / 16);
-    if (advice)
-        pw_write(out, "\n%s", advice);
-    if (now->options->offload == PAGEWEAVE_OFFLOAD_ALL && pw_answers_shortages(now->ordinal)) {
-        report_paging(now, out);
+/* What only a change to the script can do. */
+static void name_smaller_job(const situation *now, const pw_remedy *remedy, pw_writer *out) {
+    size_t batch = now->facts.job.batch;
+    if (remedy->state_exceeds_room) {
+        pw_write(out, " Use a smaller or quantised model, train fewer of its weights, or add RAM.");
         return;
     }
-    if (advice && !could_spill)
-        return;
-    if (keeps_growing(now))
-        report_growth(now, out);
-    else if (now->size > now->total / 4 * 3)
-        pw_write(out, " Lower the batch size, or crop the longest input, to which all are padded.");
-    else if (spilling && pw_answers_shortages(now->ordinal))
-        report_spilling(now, out);
-    else if (could_spill)
-        pw_write(out,
-                 "\nAbout %s is activations that wait for backward. offload:auto would have freed "
-                 "that much, by moving them to the host.",
-                 PW_SIZE(now->idle_activations));
-    else if (now->ever_freed < now->allocated / 256)
-        pw_write(out, "\nNearly all that was ever allocated is still in use, as when a model is "
-                      "loaded that does not fit. offload:all keeps what does not fit on the host.");
+    if (batch > 1)
+        pw_write(out, " Lower the batch size, which is %zu, or shorten the inputs.", batch);
     else
-        report_large_batch(out);
+        pw_write(out, " Use %s, or %s.", batch ? "shorter inputs" : "smaller tensors",
+                 remedy->cannot_pin ? "a larger GPU" : "add RAM");
+    if (batch != 1)
+        add_cure(PAGEWEAVE_LARGE_BATCH, out);
 }
 
-static void report_overflow(const situation *now, pw_overflow_refusal refusal, pw_writer *out) {
-    pageweave_host_stats host = pw_host_stats();
-    if (refusal.reason == PW_OVER_BUDGET)
-        pw_write(out, "\noverflow (%s, with %s in use) ran out too. Raise it to at least %s.",
-                 PW_SIZE(now->options->overflow), PW_SIZE(refusal.in_use),
-                 PW_SIZE(refusal.in_use +
-                         pw_round_up(pw_min(now->size, PW_LARGEST_REQUEST), PW_ALIGNMENT)));
-    else if (refusal.reason == PW_NOT_ADDRESSABLE)
-        pw_write(out, "\noverflow cannot help: this card does not share the host's addresses.");
-    else if ((size_t)host.pinned_limit < pw_pinned_limit(now->options))
-        pw_write(out, "\noverflow needs pinned memory, and with %s pinned the driver refused more.",
-                 PW_SIZE(host.pinned_bytes.current));
+static void name_the_remedy(const situation *now, const pw_remedy *remedy, pw_writer *out) {
+    if (remedy->outlook == PW_NOTHING_FINISHES) {
+        pw_write(out, "\nNo setting would finish this job");
+        if (!remedy->cannot_pin || remedy->state_exceeds_room)
+            pw_write(out, " in the %s of RAM that it can have", PW_SIZE(remedy->room));
+        pw_write(out, ".");
+        name_smaller_job(now, remedy, out);
+        return;
+    }
+    if (remedy->outlook == PW_FINISHES)
+        pw_write(out, "\nTo finish the job, with up to %s of RAM", PW_SIZE(remedy->room));
     else
+        pw_write(out, "\nTo finish the job, provided that %s of RAM is enough%s",
+                 PW_SIZE(remedy->room),
+                 remedy->may_not_pin ? " and each operator fits the GPU" : "");
+    pw_write(out, "%s, set\n  ", remedy->lean ? " (lean changes rounding)" : "");
+    pw_write_setting(out, &now->facts.job, remedy);
+}
+
+static void explain(const situation *now, const char *advice, pw_writer *out) {
+    pw_remedy remedy = pw_choose_remedy(&now->facts);
+    name_the_shortage(now, out);
+    say_why_no_more_moved(now, out);
+    say_why_nothing_overflowed(now, &remedy, out);
+    if (remedy.outlook == PW_MAY_FINISH && now->facts.job.batch > 1 && !now->facts.keeps_growing) {
+        pw_write(out, " Its batch size is %zu, and a smaller one would need less.",
+                 now->facts.job.batch);
+        add_cure(PAGEWEAVE_LARGE_BATCH, out);
+    }
+    if (now->facts.keeps_growing) {
         pw_write(out,
-                 "\noverflow counts against pinned_limit (%s, with %s pinned), which ran out. "
-                 "Raise it, if the host has the RAM.",
-                 PW_SIZE(host.pinned_limit), PW_SIZE(host.pinned_bytes.current));
+                 "\nThe requests are getting ever larger: one tensor has been replaced by a larger "
+                 "one %zu times, and is now %s.",
+                 now->replacements, PW_SIZE(now->grown_size));
+        add_cure(PAGEWEAVE_GROWING_TENSOR, out);
+    }
+    if (advice)
+        pw_write(out, "\n%s", advice);
+    name_the_remedy(now, &remedy, out);
+}
+
+static void write_accounts(const pw_shortage *facts, pw_writer *out) {
+    pw_write(out, "has a total capacity of %s of which %s is free.\nOn the GPU: ",
+             PW_SIZE(facts->gpu.total), PW_SIZE(facts->gpu.bytes[PAGEWEAVE_UNUSED]));
+    pw_write_account(out, &facts->gpu);
+    pw_write(out, ".\nOn the host: ");
+    pw_write_account(out, &facts->host);
+    pw_write(out, ".");
 }
 
 PW_OFF_PATH pageweave_status pw_out_of_memory(int ordinal, size_t size,
-                                              pw_overflow_refusal overflow, const char *advice) {
-    char text[2048];
+                                              pw_overflow_refusal overflow) {
+    char text[PW_MESSAGE_BYTES];
     pw_writer out = {text, sizeof text, 0};
-    situation now = look_at(ordinal, size);
-
+    situation now = {.ordinal = ordinal,
+                     .facts = {.size = pw_min(size, PW_LARGEST_REQUEST), .overflow = overflow}};
     /* PyTorch's words come first, because callers match on them. */
     pw_write(&out, "CUDA out of memory. Tried to allocate %s. GPU %d ",
              size < PW_LARGEST_REQUEST ? PW_SIZE(size) : "more than 1EB memory", ordinal);
-    if (now.total)
-        pw_write(&out,
-                 "has a total capacity of %s of which %s is free. pageweave holds %s, of which %s "
-                 "is allocated; %s is in use by CUDA itself, other libraries or other processes.",
-                 PW_SIZE(now.total), PW_SIZE(now.driver_free), PW_SIZE(now.reserved),
-                 PW_SIZE(now.allocated), PW_SIZE(now.outside));
+    /* Nobody reads a trial's error. */
+    if (pw_is_trial())
+        return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "%sis full.", text);
+
+    PW_ASSERT_UNLOCKED();
+    if (pw_binding.survey)
+        pw_binding.survey(ordinal, size, &now.facts.job);
+    look_at(&now);
+    if (now.facts.options)
+        write_accounts(&now.facts, &out);
     else
         pw_write(&out, "has no room even for a CUDA context.");
-    if (now.pooled)
-        pw_write(&out, " CUDA graphs and memory pools hold %s.", PW_SIZE(now.pooled));
-
-    if (!blame_others(&now, &out) && now.options) {
-        name_the_budget(&now, &out);
-        name_the_cure(&now, advice, &out);
-        if (!now.options->overflow)
-            pw_write(&out, "\nAs a slow last resort, overflow:SIZE puts what does not fit in "
-                           "pinned host memory.");
-    }
-    if (overflow.reason && now.options)
-        report_overflow(&now, overflow, &out);
+    blame_others(&now, &out);
+    if (now.facts.options)
+        explain(&now, pw_binding.advise ? pw_binding.advise(size) : NULL, &out);
+    else
+        pw_write(&out,
+                 "\nNo setting would finish this job on this card, until they give memory back.");
+    if (pw_binding.failed)
+        pw_binding.failed(text);
     return PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "%s", text);
 }

@@ -2,7 +2,6 @@
 
 #include "offload/host/overflow.h"
 
-/* Sets the last error to say which budget ran out and what would help, and returns
- * PAGEWEAVE_OUT_OF_DEVICE_MEMORY. The binding's `advice` is a line to add, or NULL. */
-pageweave_status pw_out_of_memory(int ordinal, size_t size, pw_overflow_refusal overflow,
-                                  const char *advice);
+/* Sets the last error to say where the memory went, what ran out and which setting would finish the
+ * job. Returns PAGEWEAVE_OUT_OF_DEVICE_MEMORY. Hold no lock. */
+pageweave_status pw_out_of_memory(int ordinal, size_t size, pw_overflow_refusal overflow);

@@ -1,17 +1,13 @@
 /* A request for device memory, and what is tried when the card cannot serve it. */
 #include "allocator/blocks.h"
 #include "allocator/device.h"
+#include "bindings/c/binding.h"
 #include "bindings/c/out_of_memory.h"
-#include "bindings/c/statistics.h"
+#include "bindings/c/verbose.h"
+#include "offload/copy/store.h"
 #include "offload/host/overflow.h"
 #include "offload/host/pool.h"
 #include "offload/residency/manager.h"
-
-static pageweave_binding binding;
-
-void pageweave_set_binding(const pageweave_binding *given, size_t size) {
-    pw_copy_stats(&binding, sizeof binding, given, size);
-}
 
 typedef struct {
     pw_device *device;
@@ -28,7 +24,7 @@ PW_OFF_PATH static pageweave_status on_card(const request *asked, unsigned more_
 
 static bool free_cached(int ordinal) {
     PW_ASSERT_UNLOCKED();
-    return binding.free_cached && binding.free_cached(ordinal);
+    return pw_binding.free_cached && pw_binding.free_cached(ordinal);
 }
 
 /* Follows an attempt with these flags that found the card full. */
@@ -49,6 +45,23 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
     return status;
 }
 
+static size_t left_by_offload(void) {
+    pageweave_offload_stats store = pw_store_stats();
+    return pw_excess(
+        (size_t)store.host_limit,
+        (size_t)(store.ring_bytes + store.pinned_bytes.current + store.pageable_bytes.current));
+}
+
+/* overflow:auto has what offload leaves of host_limit. */
+static size_t overflow_budget(const request *asked) {
+    if (asked->device->options->overflow != PW_AUTO)
+        return asked->device->options->overflow;
+    if (left_by_offload() < pw_overflow_peak() + pw_min(asked->size, PW_LARGEST_REQUEST) &&
+        pw_store_trim() == PAGEWEAVE_OK)
+        pw_host_shed_pageable();
+    return left_by_offload();
+}
+
 PW_OFF_PATH static pageweave_status relieve(const request *asked, int ordinal, bool spills) {
     bool overflows = asked->device->options->overflow;
     bool spares_headroom = spills || overflows;
@@ -58,10 +71,9 @@ PW_OFF_PATH static pageweave_status relieve(const request *asked, int ordinal, b
         return status;
 
     pw_overflow_refusal refusal = {PW_NOT_ASKED, 0};
-    if (overflows && !(binding.is_trial && binding.is_trial())) {
-        status = pw_overflow_allocate(asked->device, asked->size, asked->stream,
-                                      !(asked->flags & PAGEWEAVE_PERMANENT_STREAM), asked->pointer,
-                                      &refusal);
+    if (overflows && !pw_is_trial()) {
+        status = pw_overflow_allocate(asked->device, asked->size, overflow_budget(asked),
+                                      asked->stream, asked->flags, asked->pointer, &refusal);
         if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
             return status;
     }
@@ -71,8 +83,7 @@ PW_OFF_PATH static pageweave_status relieve(const request *asked, int ordinal, b
     pw_lock(&asked->device->lock);
     asked->device->stats.failures++;
     pw_unlock(&asked->device->lock);
-    return pw_out_of_memory(ordinal, asked->size, refusal,
-                            binding.advise ? binding.advise(asked->size) : NULL);
+    return pw_out_of_memory(ordinal, asked->size, refusal);
 }
 
 PW_HOT_PATH pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
@@ -84,9 +95,10 @@ PW_HOT_PATH pageweave_status pageweave_allocate(void **pointer, size_t size, int
     pageweave_status status = pw_device_get(device, &target);
     if (status != PAGEWEAVE_OK)
         return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY
-                   ? pw_out_of_memory(device, size, (pw_overflow_refusal){0}, NULL)
+                   ? pw_out_of_memory(device, size, (pw_overflow_refusal){0})
                    : status;
-    pw_summarize_at_exit(target->options);
+    if (target->options->verbose.on || target->options->report[0])
+        pw_start_reporting();
     /* Headroom goes last. A job that spills or overflows keeps the card full, and cuBLAS could
      * otherwise never make a handle for a new thread. */
     bool spills = pw_answers_shortages(device),

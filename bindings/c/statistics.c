@@ -1,6 +1,4 @@
 /* Reports that cover the devices, the host pool and offload together. */
-#include "bindings/c/statistics.h"
-
 #include <inttypes.h>
 
 #include "allocator/base/writer.h"
@@ -101,44 +99,6 @@ size_t pageweave_stats_json(char *buffer, size_t capacity) {
     put_offload(&out);
     pw_write(&out, "}");
     return out.length;
-}
-
-static void summarize(void) {
-    if (pw_forked)
-        return;
-    for (int ordinal = 0; pw_device_next(&ordinal);) {
-        pageweave_device_stats stats;
-        pageweave_get_device_stats(ordinal - 1, &stats, sizeof stats);
-        pw_say("GPU %d: peak %s allocated, %s reserved; %" PRId64 " blocks stitched, %" PRId64
-               " pages mapped, %" PRId64 " unmapped, %" PRId64 " requests failed",
-               ordinal - 1, PW_SIZE(stats.allocated_bytes[PAGEWEAVE_ALL].peak),
-               PW_SIZE(stats.held_bytes[PAGEWEAVE_ALL].peak), stats.stitched_blocks,
-               stats.map_calls, stats.unmap_calls, stats.failures);
-        if (stats.overflow_blocks.added)
-            pw_say("GPU %d: %" PRId64 " blocks overflowed, at most %s at once", ordinal - 1,
-                   stats.overflow_blocks.added, PW_SIZE(stats.overflow_bytes.peak));
-    }
-    pageweave_host_stats host;
-    pageweave_get_host_stats(&host, sizeof host);
-    pw_say("host pool: peak %s live, %s pinned, %s pageable; %" PRId64 " pins, %" PRId64 " refused",
-           PW_SIZE(host.live_bytes.peak), PW_SIZE(host.pinned_bytes.peak),
-           PW_SIZE(host.pageable_bytes.peak), host.pinned_chunks.added, host.refused_pins);
-    pageweave_offload_stats offload;
-    pageweave_get_offload_stats(&offload, sizeof offload);
-    if (offload.bytes_to_host)
-        pw_say("offload: %s to the host and %s back, %s of it through pageable memory; peak %s "
-               "stored; stalled for %.2f s",
-               PW_SIZE(offload.bytes_to_host), PW_SIZE(offload.bytes_to_device),
-               PW_SIZE(offload.staged_bytes), PW_SIZE(offload.stored_bytes.peak),
-               (double)offload.stalled_nanoseconds / 1e9);
-}
-
-static void register_summary(void) { atexit(summarize); }
-
-void pw_summarize_at_exit(const pw_options *options) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    if (options->verbose)
-        pthread_once(&once, register_summary);
 }
 
 pageweave_status pageweave_validate(void) {

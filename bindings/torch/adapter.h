@@ -2,9 +2,13 @@
 #pragma once
 
 #include <c10/core/StorageImpl.h>
+#include <c10/core/TensorImpl.h>
 #include <c10/cuda/CUDAStream.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstddef>
+
+#include "pageweave.h"
 
 #define ADAPTER_EXPORT extern "C" __attribute__((visibility("default")))
 
@@ -12,6 +16,7 @@ namespace pageweave {
 
 void install_device_allocator();
 void install_host_allocator();
+bool is_from_host_pool(const c10::DataPtr &data);
 
 ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device);
 
@@ -19,10 +24,18 @@ ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device
 ADAPTER_EXPORT void *pageweave_adapter_allocate(size_t size, int device, cudaStream_t stream,
                                                 unsigned flags);
 
-/* How paging is told of its storages. The second returns false for any other. */
+/* Labels the block or the buffer of a tensor on a card. It fetches nothing, and takes no pointer.
+ */
+ADAPTER_EXPORT void pageweave_adapter_label_one(c10::TensorImpl *tensor, pageweave_kind kind);
+
+using Visitor = c10::function_ref<void(void *memory, pageweave_buffer *buffer)>;
+
+/* How paging is told of its storages. For any other, all but the first return false. */
 struct PagingHooks {
     void (*record_stream)(const c10::DataPtr &data, c10::cuda::CUDAStream stream);
     bool (*pointer_taken)(c10::StorageImpl &storage);
+    /* Calls `visit` with the storage's memory and buffer, either of which may be NULL. */
+    bool (*inspect)(c10::StorageImpl &storage, Visitor visit);
 };
 
 /* Call it once, before any storage is paged. They must last. */

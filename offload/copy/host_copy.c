@@ -1,5 +1,7 @@
 #include "offload/copy/host_copy.h"
 
+#include "allocator/base/profiler.h"
+
 /* The pinned part goes by the channel's direct stream, and the pageable part by the workers. */
 typedef struct {
     pw_event *ready, *direct_done;
@@ -86,7 +88,10 @@ static pageweave_status start(pw_host_copy *copy, pw_direction direction, const 
                        "a graph is being captured that needs an offloaded tensor; capture the "
                        "forward pass too, or run that without offload");
     copy->pending = &copy->transfers[direction];
+    void *span = pw_profile_begin(direction == PW_TO_HOST ? "pageweave::copy_to_host"
+                                                          : "pageweave::copy_to_device");
     pageweave_status status = queue(copy, direction, (uintptr_t)address, stream);
+    pw_profile_end(span);
     if (status != PAGEWEAVE_OK)
         return abandon(copy, status);
     bytes_moved[direction] += (int64_t)copy->size;

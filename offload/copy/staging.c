@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <time.h>
 
+#include "allocator/base/profiler.h"
 #include "allocator/base/thread.h"
 
 /* Smaller chunks cost more in driver calls than more workers gain. */
@@ -309,6 +310,10 @@ static int64_t nanoseconds(void) {
 
 static pageweave_status wait_until(const pw_job *job, bool (*is_done)(const pw_job *)) {
     pw_lock(&lock);
+    bool stalls = !is_done(job) && !job->failed;
+    pw_unlock(&lock);
+    void *span = stalls ? pw_profile_begin("pageweave::stall") : NULL;
+    pw_lock(&lock);
     while (!is_done(job) && !job->failed) {
         int64_t began = nanoseconds();
         pw_await(&progress, &lock);
@@ -317,6 +322,7 @@ static pageweave_status wait_until(const pw_job *job, bool (*is_done)(const pw_j
     pageweave_status status =
         job->failed ? PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "%s", job->error) : PAGEWEAVE_OK;
     pw_unlock(&lock);
+    pw_profile_end(span);
     return status;
 }
 

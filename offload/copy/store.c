@@ -1,6 +1,7 @@
 #include "offload/copy/store.h"
 
 #include "offload/host/machine.h"
+#include "offload/host/overflow.h"
 
 #define SMALLEST_SLAB PW_MIB
 #define LARGEST_SLAB (256 * PW_MIB)
@@ -27,12 +28,20 @@ static void lock_store(const pw_options *fixed) {
     if (options || !fixed)
         return;
     options = fixed;
-    size_t for_loaders = pw_min(pw_pinned_limit(options) / 8, 64 * PW_MIB);
-    left_to_others = for_loaders + pw_min(options->overflow, PW_LARGEST_REQUEST);
+    size_t limit = pw_pinned_limit(options), for_loaders = pw_min(limit / 8, 64 * PW_MIB);
+    /* Where the driver sets a low cap, all of that goes to overflow, which has no other way. */
+    size_t for_overflow = options->overflow == PW_AUTO
+                              ? pw_max(limit / 4, pw_min(limit, PW_HIGHEST_KNOWN_CAP))
+                              : options->overflow;
+    left_to_others = for_loaders + pw_min(for_overflow, PW_LARGEST_REQUEST);
     stats.host_limit = (int64_t)pw_min(pw_host_limit(options), PW_LARGEST_REQUEST);
 }
 
-static size_t room(void) { return pw_excess((size_t)stats.host_limit, committed); }
+/* Overflow's peak comes again at each step, and the pool keeps its chunks meanwhile. */
+static size_t room(void) {
+    size_t shared = options->overflow == PW_AUTO ? pw_overflow_peak() : 0;
+    return pw_excess((size_t)stats.host_limit, committed + shared);
+}
 
 /* Releases the lock meanwhile. */
 static pageweave_status pin_ring(void) {
@@ -46,7 +55,7 @@ static pageweave_status pin_ring(void) {
     ring = found;
     committed += ring.size;
     stats.ring_bytes = (int64_t)ring.size;
-    if (options->verbose)
+    if (options->verbose.on)
         pw_say("offload: a ring of %s", PW_SIZE(ring.size));
     return PAGEWEAVE_OK;
 }

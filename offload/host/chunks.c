@@ -99,6 +99,18 @@ static pageweave_status give_back(const pw_chunk *chunk) {
     return status;
 }
 
+pageweave_status pw_chunks_try_pinning(size_t size) {
+    pw_range range = {0};
+    pw_chunk trial = {.tier = PW_PINNED, .size = size, .first = &range};
+    void *memory = NULL;
+    PW_TRY(obtain(&trial, &memory));
+    range.start = (uintptr_t)memory;
+    CUstreamCaptureMode mode = pw_capture_relax();
+    pageweave_status status = give_back(&trial);
+    pw_capture_restore(mode);
+    return status;
+}
+
 static pageweave_counter *reserved_bytes(pw_tier tier) {
     return tier == PW_PINNED ? &pw_chunks.stats.pinned_bytes : &pw_chunks.stats.pageable_bytes;
 }

@@ -68,3 +68,6 @@ pageweave_status pw_chunks_shed(pw_tier tier, size_t target);
 
 /* Recounts the chunks, and sets `taken` to the bytes that are not in holes. */
 pageweave_status pw_chunks_validate(size_t *taken);
+
+/* Pins that much and gives it back. It touches nothing of the pool's, and needs no lock. */
+pageweave_status pw_chunks_try_pinning(size_t size);

@@ -104,13 +104,43 @@ static size_t local_ranks(void) {
     return ranks > 0 ? (size_t)ranks : 1;
 }
 
-/* Pinned pages cannot be swapped or reclaimed: leave the rest of the machine half. */
+static size_t total_ram(const pw_options *options) {
+    return options->ram != PW_AUTO ? options->ram : pw_usable_ram();
+}
+
+/* From a file of lines such as "MemAvailable:  1024 kB". */
+static size_t read_figure(const char *path, const char *name, size_t otherwise) {
+    FILE *file = fopen(path, "re");
+    if (!file)
+        return otherwise;
+    size_t figure = otherwise;
+    for (char line[256]; fgets(line, sizeof line, file);)
+        if (!strncmp(line, name, strlen(name)))
+            figure = strtoull(line + strlen(name), NULL, 10) * PW_KIB;
+    fclose(file);
+    return figure;
+}
+
+pw_ram pw_survey_ram(void) {
+    size_t given = pw_ram_option(), total = given != PW_AUTO ? given : pw_usable_ram();
+    return (pw_ram){.total = total,
+                    .available = given != PW_AUTO
+                                     ? total
+                                     : read_figure("/proc/meminfo", "MemAvailable:", total),
+                    .anonymous = read_figure("/proc/self/status", "RssAnon:", 0),
+                    .ranks = local_ranks()};
+}
+
+/* Pinned pages cannot be swapped or reclaimed: leave the rest of the machine half. But
+ * overflow:auto may need all of host_limit pinned. */
 size_t pw_pinned_limit(const pw_options *options) {
+    if (options->pinned_limit == PW_AUTO && options->overflow == PW_AUTO)
+        return pw_min(pw_host_limit(options), PW_LARGEST_REQUEST);
     return options->pinned_limit != PW_AUTO ? options->pinned_limit
-                                            : pw_usable_ram() / 2 / local_ranks();
+                                            : total_ram(options) / 2 / local_ranks();
 }
 
 size_t pw_host_limit(const pw_options *options) {
     return options->host_limit != PW_AUTO ? options->host_limit
-                                          : pw_usable_ram() / 3 * 2 / local_ranks();
+                                          : total_ram(options) / 3 * 2 / local_ranks();
 }

@@ -12,6 +12,15 @@ static inline size_t pw_ring_limit(size_t host_limit) { return host_limit / 8; }
 /* The RAM that this process may use: the machine's, or its cgroup's limit if that is lower. */
 size_t pw_usable_ram(void);
 
+typedef struct {
+    size_t total, available;
+    size_t anonymous; /* what this process has resident, but for files and pinned memory */
+    size_t ranks;     /* on this host */
+} pw_ram;
+
+/* The ram option stands for a host on which nothing else runs. */
+pw_ram pw_survey_ram(void);
+
 /* The lowest memory limit on the way up from each cgroup listed in `membership`, a file like
  * /proc/self/cgroup, with the cgroup file system at `root`. SIZE_MAX if there is none. */
 size_t pw_cgroup_limit(const char *membership, const char *root);

@@ -7,6 +7,7 @@
 static pw_mutex lock = PW_MUTEX(PW_RANK_OVERFLOW);
 static pw_table blocks; /* of pageweave_block_info */
 static size_t in_use;   /* by all devices together */
+static atomic_size_t peak;
 
 static void count(const pageweave_block_info *info, const void *pointer, bool made) {
     pw_device *device = pw_device_peek(info->device);
@@ -21,7 +22,7 @@ static void count(const pageweave_block_info *info, const void *pointer, bool ma
 static pageweave_status charge(size_t size, size_t budget, pw_overflow_refusal *refusal) {
     pw_lock(&lock);
     *refusal = (pw_overflow_refusal){PW_OVER_BUDGET, in_use};
-    bool fits = size <= budget - in_use;
+    bool fits = size <= pw_excess(budget, in_use);
     in_use += fits ? size : 0;
     pw_unlock(&lock);
     return fits ? PAGEWEAVE_OK : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
@@ -54,6 +55,7 @@ static pageweave_status adopt(const pw_device *device, void *pointer, pageweave_
     if (stored) {
         *record = info;
         pw_table_add(&blocks, (uintptr_t)pointer, record);
+        peak = pw_max(peak, in_use);
     }
     pw_unlock(&lock);
     if (!stored)
@@ -67,19 +69,20 @@ static void refund(size_t size) {
     pw_unlock(&lock);
 }
 
-pageweave_status pw_overflow_allocate(pw_device *device, size_t size, CUstream stream,
-                                      bool transient, void **pointer,
+pageweave_status pw_overflow_allocate(pw_device *device, size_t size, size_t budget,
+                                      CUstream stream, unsigned flags, void **pointer,
                                       pw_overflow_refusal *refusal) {
     pageweave_block_info info = {.requested = size,
                                  .size =
                                      pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT),
                                  .device = device->context->ordinal,
                                  .stream = pw_stream_canonical(stream),
-                                 .overflowed = true};
-    PW_TRY(charge(info.size, device->options->overflow, refusal));
+                                 .overflowed = true,
+                                 .kind = pw_kind_of_request(flags)};
+    PW_TRY(charge(info.size, budget, refusal));
     pageweave_status status = lease(info.size, pointer, refusal);
     if (status == PAGEWEAVE_OK)
-        status = adopt(device, *pointer, info, transient);
+        status = adopt(device, *pointer, info, !(flags & PAGEWEAVE_PERMANENT_STREAM));
     if (status != PAGEWEAVE_OK) {
         pw_host_release(*pointer);
         *pointer = NULL;
@@ -100,6 +103,31 @@ PW_OFF_PATH bool pw_overflow_describe(const void *pointer, pageweave_block_info 
         *info = *found;
     pw_unlock(&lock);
     return found;
+}
+
+size_t pw_overflow_peak(void) { return peak; }
+
+bool pw_overflow_label(const void *pointer, pageweave_kind kind) {
+    pw_lock(&lock);
+    pageweave_block_info *found = pw_table_find(&blocks, (uintptr_t)pointer);
+    if (found)
+        found->kind = kind;
+    pw_unlock(&lock);
+    return found;
+}
+
+size_t pw_overflow_tally(size_t *by_kind) {
+    size_t sum = 0;
+    pw_lock(&lock);
+    for (size_t at = 0; at < blocks.capacity; at++) {
+        const pageweave_block_info *block = blocks.slots[at].record;
+        if (block) {
+            by_kind[block->kind] += block->size;
+            sum += block->size;
+        }
+    }
+    pw_unlock(&lock);
+    return sum;
 }
 
 PW_OFF_PATH pageweave_status pw_overflow_release(void *pointer) {

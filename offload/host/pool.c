@@ -206,7 +206,7 @@ static pageweave_status start_pool(void) {
         if (!pw_chunks.stats.jemalloc)
             pw_say("using its own host pool, because %s", pageweave_last_error());
     }
-    if (options->verbose)
+    if (options->verbose.on)
         pw_say("host pool: up to %s pinned%s", PW_SIZE(pw_chunks.budget.limit),
                pw_chunks.stats.jemalloc ? ", placed by jemalloc" : "");
     return PAGEWEAVE_OK;
@@ -343,6 +343,15 @@ pageweave_status pw_host_record_stream(void *pointer, int device, CUstream strea
                                   : refuse_pointer(pointer);
     pw_unlock(&pw_host_lock);
     return status;
+}
+
+bool pw_driver_would_pin(size_t bytes) {
+    static atomic_size_t proven;
+    size_t wanted = pw_min(bytes, PW_HIGHEST_KNOWN_CAP);
+    size_t lacking = pw_excess(wanted, (size_t)pw_host_stats().pinned_bytes.current);
+    if (wanted > proven && (!lacking || pw_chunks_try_pinning(lacking) == PAGEWEAVE_OK))
+        proven = wanted;
+    return wanted <= proven;
 }
 
 pageweave_host_stats pw_host_stats(void) {

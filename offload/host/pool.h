@@ -27,6 +27,13 @@ typedef struct {
 /* Pins the staging ring if there is none yet, and keeps it for good. Its size may be 0. */
 pageweave_status pw_host_ring(size_t most, pw_ring *ring);
 
+/* Above the caps that WSL has been seen to set on pinning. */
+#define PW_HIGHEST_KNOWN_CAP (3 * PW_GIB)
+
+/* Whether the driver would let that much be pinned in all. It finds out by pinning what is lacking,
+ * up to that cap, and giving it back. */
+bool pw_driver_would_pin(size_t bytes);
+
 pageweave_host_stats pw_host_stats(void);
 void pw_host_reset_stats(unsigned what);
 

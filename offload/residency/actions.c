@@ -32,6 +32,7 @@ static pageweave_status write_back(pageweave_buffer *buffer, bool only_if_idle) 
     pw_company company = {0};
     if (!source)
         return PAGEWEAVE_OK;
+    pw_buffer_keep_kind(buffer, source);
     /* Data that moves now is being read, so its writers have been waited for. */
     PW_TRY(gather(buffer, only_if_idle, &company));
     pageweave_status status =

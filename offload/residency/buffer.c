@@ -1,5 +1,8 @@
 #include "offload/residency/buffer.h"
 
+#include "allocator/base/profiler.h"
+#include "allocator/blocks.h"
+
 static atomic_int_fast64_t late_fetches;
 
 pageweave_status pw_buffer_open(pageweave_buffer **opened, pageweave_manager *manager, size_t size,
@@ -11,7 +14,10 @@ pageweave_status pw_buffer_open(pageweave_buffer **opened, pageweave_manager *ma
     pageweave_buffer *buffer = malloc(sizeof *buffer);
     if (!buffer)
         return PW_NO_METADATA();
-    *buffer = (pageweave_buffer){.manager = manager, .storage = storage};
+    *buffer = (pageweave_buffer){.manager = manager,
+                                 .storage = storage,
+                                 .use = manager->owner.wake ? PAGEWEAVE_TEMPORARIES
+                                                            : PAGEWEAVE_ACTIVATIONS};
     pw_lock(&manager->lock);
     pw_queues_add(&manager->queues, &buffer->entry, size);
     pw_unlock(&manager->lock);
@@ -134,12 +140,20 @@ pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save) {
     return PAGEWEAVE_OK;
 }
 
+/* What is saved is an activation, whoever's memory it lies in. */
+void pw_buffer_keep_kind(pageweave_buffer *buffer, const void *block) {
+    pageweave_block_info info;
+    if (buffer->manager->owner.wake && pw_block_describe(block, &info) == PAGEWEAVE_OK)
+        buffer->use = info.kind;
+}
+
 pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source, size_t size) {
     pageweave_status status = pw_host_copy_make(&buffer->copy, buffer->manager->channels, source,
                                                 size, buffer->users.anchor);
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY)
         pw_note_full_host(buffer->manager);
     PW_TRY(status);
+    buffer->copied = size;
     pw_move(buffer, PW_WRITING);
     return PAGEWEAVE_OK;
 }
@@ -159,6 +173,8 @@ pageweave_status pw_buffer_quiesce(pageweave_buffer *buffer) {
 pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUstream stream,
                                     unsigned flags) {
     PW_TRY(pw_buffer_use(buffer, stream, flags));
+    if (target && buffer->manager->owner.answers_shortages)
+        pw_block_label(target, buffer->use);
     if (target)
         PW_TRY(pw_host_copy_restore(buffer->copy, target, stream));
     pw_move(buffer, PW_FETCHING);
@@ -180,6 +196,12 @@ static pageweave_status settle(pageweave_buffer *buffer, bool joined, CUstream s
     return record_stream(buffer, stream, flags);
 }
 
+static pageweave_status fetch_now(pageweave_buffer *buffer, void *target, CUstream stream,
+                                  unsigned flags) {
+    PW_TRY(pw_buffer_prefetch(buffer, target, stream, flags));
+    return join_transfer(buffer, stream, flags);
+}
+
 pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
                                    unsigned flags) {
     pageweave_manager *manager = buffer->manager;
@@ -191,8 +213,10 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
     bool missed = buffer->entry.state == PW_EVICTED && target;
     if (buffer->entry.state == PW_EVICTED) {
         late_fetches += missed;
-        PW_TRY(pw_buffer_prefetch(buffer, target, stream, flags));
-        PW_TRY(join_transfer(buffer, stream, flags));
+        void *span = missed ? pw_profile_begin("pageweave::late_fetch") : NULL;
+        pageweave_status status = fetch_now(buffer, target, stream, flags);
+        pw_profile_end(span);
+        PW_TRY(status);
     }
     /* Whoever acquires a lazy buffer may write to it. An eager one is only read. */
     if (buffer->entry.kind == PW_LAZY || (paged && flags & PAGEWEAVE_WRITES))

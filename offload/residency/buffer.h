@@ -18,6 +18,9 @@ pageweave_status pw_buffer_use(pageweave_buffer *buffer, CUstream stream, unsign
 /* The data is on the device, whatever the state was. */
 pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save);
 
+/* A block's kind passes to its buffer before a write-back, and back after a prefetch. */
+void pw_buffer_keep_kind(pageweave_buffer *buffer, const void *block);
+
 /* Drops the host copy, if there is one, of data that is on the device. */
 void pw_buffer_make_dirty(pageweave_buffer *buffer);
 

@@ -43,6 +43,7 @@ pageweave_status pw_escaped_evict(pageweave_buffer *buffer) {
     if (!part.size)
         return PAGEWEAVE_OK;
     PW_TRY(pw_context_synchronize(context));
+    pw_buffer_keep_kind(buffer, address);
     pageweave_status status = pw_buffer_write_back(buffer, (void *)part.start, part.size);
     if (status != PAGEWEAVE_OK)
         return status == PAGEWEAVE_OUT_OF_HOST_MEMORY ? PAGEWEAVE_OK : status;

@@ -1,5 +1,6 @@
 #include "offload/residency/manager.h"
 
+#include "allocator/base/profiler.h"
 #include "allocator/device.h"
 #include "offload/residency/replacement.h"
 
@@ -212,7 +213,9 @@ static pageweave_status relieve(pageweave_manager *manager, size_t bytes, size_t
     pw_unlock(&manager->lock);
 
     PW_ASSERT_UNLOCKED();
+    void *span = pw_profile_begin("pageweave::make_room");
     pageweave_status status = manager->relieve(manager);
+    pw_profile_end(span);
     shortage.manager = NULL;
 
     pw_lock(&manager->lock);
@@ -238,18 +241,22 @@ pageweave_status pw_relieve_for_block(int device, size_t size, size_t *freed) {
                                freed);
 }
 
-pw_account pw_account_of(int device) {
-    pw_account account = {0};
+void pw_tally_buffers(int device, pw_whereabouts *found) {
     for (pageweave_manager *manager = newest[device]; manager; manager = manager->opened_before) {
         const pw_queues *queues = &manager->queues;
         pw_lock(&manager->lock);
-        account.evicted += pw_lazily_evicted(queues);
-        account.wired += manager->stuck;
-        account.host_was_full |=
-            manager->awake && queues->host_refusal >= manager->forecast.checked;
+        for (pw_node *node = pw_tree_first(queues->known); node;
+             node = pw_tree_next(queues->known, node)) {
+            const pageweave_buffer *buffer = PW_RECORD_OF(node, pageweave_buffer, entry.known);
+            if (buffer->entry.state == PW_EVICTED)
+                found->evicted[buffer->use] += buffer->copied;
+            else if (buffer->entry.state != PW_DIRTY)
+                found->spare += buffer->copied;
+        }
+        found->wired += manager->stuck;
+        found->host_was_full |= manager->awake && queues->host_refusal >= manager->forecast.checked;
         pw_unlock(&manager->lock);
     }
-    return account;
 }
 
 pageweave_status pw_managers_validate(void) {

@@ -22,6 +22,10 @@ struct pageweave_buffer {
     size_t stuck;      /* of an escaped buffer: about what it keeps of the card for good */
     bool anchor_used_last; /* so that it need not wait for `settled` again */
     bool let_go;           /* it was evicted while in use, so the data may still be on the device */
+
+    /* For the account, which reads them without a lease. */
+    _Atomic pageweave_kind use; /* the kind of its block, kept for while it has none */
+    atomic_size_t copied;       /* the size of its last host copy */
 };
 
 struct pageweave_manager {
@@ -78,12 +82,13 @@ pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed);
 pageweave_status pw_relieve_for_block(int device, size_t size, size_t *freed);
 
 typedef struct {
-    size_t evicted;     /* for lack of room */
+    size_t evicted[PAGEWEAVE_KINDS];
+    size_t spare;       /* host copies of what is on the device too */
     size_t wired;       /* of paged buffers, what can never move */
     bool host_was_full; /* in the last shortage of a manager that pages */
-} pw_account;
+} pw_whereabouts;
 
-/* Of all the device's managers. */
-pw_account pw_account_of(int device);
+/* Adds those of all the device's managers. */
+void pw_tally_buffers(int device, pw_whereabouts *found);
 
 pageweave_status pw_managers_validate(void);

@@ -198,7 +198,7 @@ static const struct {
 };
 
 TEST_LOOP(ranks_share_the_machines_budgets, COUNT(launchers)) {
-    const pw_options automatic = {.pinned_limit = PW_AUTO, .host_limit = PW_AUTO};
+    const pw_options automatic = {.pinned_limit = PW_AUTO, .host_limit = PW_AUTO, .ram = PW_AUTO};
     clearenv();
     size_t pinned = pw_pinned_limit(&automatic), host = pw_host_limit(&automatic);
     ck_assert_uint_eq(pinned, pw_usable_ram() / 2);

@@ -88,7 +88,7 @@ TEST_LOOP(the_four_largest_neighbours_are_named_and_all_are_counted, 2) {
     stand_in("libnvidia-ml.so.1", nvml, COUNT(nvml));
     OK(pw_driver_open());
     ck_assert_uint_eq(pw_name_other_processes(0, &(pw_writer){text, sizeof text, 0}),
-                      in_container ? 0 : 15 * MIB);
+                      in_container ? PW_UNKNOWN_SHARE : 15 * MIB);
     ck_assert_mem_eq(text, named, strlen(named));
     ck_assert_str_eq(text + strlen(named), in_container ? ", which may include this process" : "");
     ck_assert_uint_eq(pw_free_on_card(0), GIB);
@@ -128,7 +128,8 @@ TEST_LOOP(nothing_is_claimed_where_nvml_does_not_tell, COUNT(silences)) {
         nvml[silences[_i].replaced].address = silences[_i].by.address;
         stand_in("libnvidia-ml.so.1", nvml, COUNT(nvml));
     }
-    ck_assert_uint_eq(pw_name_other_processes(0, &(pw_writer){text, sizeof text, 0}), 0);
+    ck_assert_uint_eq(pw_name_other_processes(0, &(pw_writer){text, sizeof text, 0}),
+                      PW_UNKNOWN_SHARE);
     ck_assert_str_eq(text, "");
     ck_assert_uint_eq(pw_free_on_card(0), 0);
 }

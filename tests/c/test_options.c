@@ -35,6 +35,26 @@ TEST_LOOP(sizes_are_read_as_people_type_them, COUNT(spellings)) {
 }
 END_TEST
 
+static const struct {
+    const char *options;
+    size_t milliseconds;
+} intervals[] = {{"verbose:90s", 90000}, {"verbose=1.5 min", 90000}, {"VERBOSE: 90 seconds", 90000},
+                 {"verbose:90", 90000},  {"verbose:250ms", 250},     {"verbose:2H", 7200000},
+                 {"verbose:1", 0},       {"verbose:5s,verbose", 0}};
+
+TEST_LOOP(intervals_are_read_as_people_type_them, COUNT(intervals)) {
+    size_t milliseconds = 1;
+    char path[32];
+    OK(pageweave_configure(intervals[_i].options, NULL, 0));
+    OK(pageweave_configure("report:my runs/1,2.html", NULL, 0));
+    OK(pageweave_get_log_interval(&milliseconds));
+    OK(pageweave_get_report(path, sizeof path));
+    ck_assert_uint_eq(milliseconds, intervals[_i].milliseconds);
+    ck_assert_str_eq(path, "my runs/1,2.html");
+    ck_assert(fixed()->verbose.on);
+}
+END_TEST
+
 static const char *const mistakes[][2] = {
     {"pined_limit:1G", "did you mean 'pinned_limit'"},
     {"expandable_segment:True", "did you mean 'expandable_segments'"},
@@ -49,6 +69,13 @@ static const char *const mistakes[][2] = {
     {"per_process_memory_fraction:-1", "a number from 0 to 1"},
     {"stitch:maybe", "on or off"},
     {"trace:", "a file name"},
+    {"report:", "a file name"},
+    {"ram:64", "ram needs a size, such as 64G"},
+    {"ram:lots", "ram needs a size, such as 64G"},
+    {"verbose:5ms", "an interval from 10ms to 24h"},
+    {"verbose:25h", "an interval from 10ms to 24h"},
+    {"verbose:3weeks", "an interval from 10ms to 24h"},
+    {"verbose:often", "an interval from 10ms to 24h"},
     {"overflow:16", "overflow needs a unit: write 16G, 16M, or 16B"},
     {"pinned_limit:512", "pinned_limit needs a unit"},
     {"host_limit:16000", "host_limit needs a unit"},
@@ -65,7 +92,7 @@ TEST_LOOP(a_mistake_is_named_and_changes_nothing, COUNT(mistakes)) {
     snprintf(options, sizeof options, "verbose:on,%s", mistakes[_i][0]);
     ck_assert_int_eq(pageweave_configure(options, NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
     CONTAINS(pageweave_last_error(), mistakes[_i][1]);
-    ck_assert(!fixed()->verbose);
+    ck_assert(!fixed()->verbose.on);
 }
 END_TEST
 

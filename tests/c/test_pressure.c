@@ -97,7 +97,8 @@ static const char *error_for(size_t size) {
 }
 
 TEST(overflow_is_the_last_resort_and_never_for_a_trial) {
-    pageweave_binding binding = {free_cached, is_trial, advise};
+    pageweave_binding binding = {
+        .free_cached = free_cached, .is_trial = is_trial, .advise = advise};
     pageweave_set_binding(&binding, sizeof binding);
     start("memory:16M", "overflow:40M,verbose");
     said();
@@ -113,77 +114,8 @@ TEST(overflow_is_the_last_resort_and_never_for_a_trial) {
     allocate(8 * MIB, NULL);
     ck_assert_int_eq(counter("held"), 8 * MIB);
     CONTAINS(error_for(100 * MIB), "Do less.");
-    CONTAINS(error_for(30 * MIB), "Raise it to at least 50.00 MiB");
+    CONTAINS(error_for(30 * MIB), "With 20.00 MiB overflowed, the budget for that ran out too");
     CONTAINS(said(), "lies in host memory");
-}
-END_TEST
-
-static void grow_by_concatenation(void) {
-    void *so_far = NULL, *larger = NULL;
-    for (size_t size = 8 * MIB; (larger = pageweave_malloc(size, 0, NULL)); size += 8 * MIB) {
-        OK(pageweave_release(so_far));
-        so_far = larger;
-    }
-}
-
-static void fill_with(unsigned flags) {
-    void *block = NULL;
-    while (!pageweave_allocate(&block, 4 * MIB, 0, NULL, flags))
-        continue;
-}
-
-static void load_weights(void) { fill_with(0); }
-
-static void run_forward(void) { fill_with(PAGEWEAVE_ACTIVATION); }
-
-static void evaluate(void) {
-    OK(pageweave_release(allocate(50 * MIB, NULL)));
-    fill_with(0);
-}
-
-static void ask_for_most(void) {
-    allocate(20 * MIB, NULL);
-    error_for(120 * MIB);
-}
-
-static void spill_all(void) {
-    static tensor saved[8];
-    pageweave_manager *manager = new_manager();
-    for (int i = 0; i < COUNT(saved); i++)
-        OK(save(&saved[i], manager, MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
-    fill_with(0);
-}
-
-static const struct {
-    const char *card, *options;
-    void (*run)(void);
-    const char *words;
-} failures[] = {
-    {"", "", grow_by_concatenation, "ever larger"},
-    {"", "", load_weights, "as when a model is loaded"},
-    {"", "", run_forward, "About 96.00 MiB is activations"},
-    {"", "", evaluate, "Lower the batch size. Ours is --rows."},
-    {"", "", ask_for_most, "nearly the whole card (93%)"},
-    {"", "device_limit:64M", evaluate, "The limit of 64.00 MiB"},
-    {"", "offload:auto", spill_all, "has moved 8.00 MiB to the host, and the rest is in use"},
-    {"", "offload:auto,host_limit:4M", spill_all, "host_limit (4.00 MiB) ran out"},
-    {"", "overflow:1G,pinned_limit:8M", load_weights, "counts against pinned_limit"},
-    {"pinned:8M", "overflow:1G", load_weights, "the driver refused more"},
-    {"others:20M", "", load_weights, "Other processes hold 20.00 MiB"},
-    {"devices:3,others:100M,nvml:off", "", load_weights, "MiB free, GPU 2 has 128.00 MiB free"},
-    {"devices:2,others:100M", "", load_weights, "CUDA_VISIBLE_DEVICES=1"},
-};
-
-TEST_LOOP(the_error_names_what_ran_out, COUNT(failures)) {
-    if (_i == COUNT(failures) - 1)
-        setenv("CUDA_VISIBLE_DEVICES", "0,1", 1);
-    simgpu_configure("memory:128M,data:sparse");
-    start(failures[_i].card, failures[_i].options);
-    said();
-    OK(pageweave_set_cure(PAGEWEAVE_LARGE_BATCH, "Ours is --rows."));
-    ck_assert_int_eq(pageweave_set_cure(PAGEWEAVE_CAUSES, ""), PAGEWEAVE_INVALID_ARGUMENT);
-    failures[_i].run();
-    CONTAINS(pageweave_last_error(), failures[_i].words);
 }
 END_TEST
 
@@ -307,6 +239,25 @@ TEST_LOOP(overflow_is_used_before_headroom_and_headroom_before_failing, 2) {
         allocate(size, NULL);
     ck_assert_ptr_null(pageweave_malloc(size, 0, NULL));
     CONTAINS(pageweave_last_error(), "ran out too");
+}
+END_TEST
+
+TEST(automatic_overflow_and_offload_share_the_host_limit) {
+    start("memory:16M", "headroom:0,overflow:auto,host_limit:64M");
+    said();
+    pageweave_manager *manager = new_manager();
+    train_step(manager, 28, 2 * MIB);
+    ck_assert_int_ge(offload_stats().pinned_bytes.current + offload_stats().pageable_bytes.current,
+                     40 * MIB);
+    allocate(16 * MIB, NULL);
+    OK(pageweave_release(allocate(48 * MIB, NULL)));
+    ck_assert_ptr_null(pageweave_malloc(60 * MIB, 0, NULL));
+    pageweave_host_copy *copy = NULL;
+    void *source = allocate(12 * MIB, NULL);
+    ck_assert_int_eq(pageweave_write_back(&copy, source, 12 * MIB, 0, NULL),
+                     PAGEWEAVE_OUT_OF_HOST_MEMORY);
+    ck_assert_int_le(host_stats().pinned_bytes.current + host_stats().pageable_bytes.current,
+                     64 * MIB);
 }
 END_TEST
 

@@ -284,10 +284,11 @@ def train_long(tokens, **settings):
 def follow_the_advice():
     text = train_long(10000, attention="eager")
     assert "attention matrices" in text
-    assert "pageweave.lean(model)" in text
+    assert ",lean:on," in text
     gc.collect()
     text = train_long(20000, repeat_heads=True)
-    assert "logits over the whole vocabulary. pageweave.lean(model)" in text
+    assert "logits over the whole vocabulary" in text
+    assert ",lean:on," in text
     gc.collect()
     assert train_long(20000, lean=True, steps=1) is None
 

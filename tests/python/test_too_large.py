@@ -3,6 +3,7 @@
 import gc
 import itertools
 import re
+import shlex
 
 import pytest
 import torch
@@ -23,8 +24,13 @@ def error_of(job, *args, **kwargs):
     del caught
     gc.collect()
     assert text.startswith("CUDA out of memory. Tried to allocate ")
-    assert len(text.splitlines()) <= 5
+    assert len(text.splitlines()) <= 8
     return text
+
+
+def setting_in(error):
+    [setting] = shlex.split(error.rpartition("\n  PYTORCH_CUDA_ALLOC_CONF=")[2])
+    return setting
 
 
 def t5(**options):
@@ -50,11 +56,11 @@ def test_t5_fits_24_gib_and_moves_nothing_then_moves_little_more_than_the_excess
     assert (offload["late_fetches"], said) == (0, [])
 
 
-def test_t5_is_told_of_offload_auto_and_then_finishes_on_5_gib():
+def test_t5_is_told_of_its_activations_and_finishes_on_5_gib_with_offload_auto():
     (text, held), _ = call(t5_error, card="memory:5G")
-    promised = float(re.search(r"About ([\d.]+) GiB is activations.*offload:auto", text)[1]) * GIB
+    activations = float(re.search(r"activations ([\d.]+) GiB", text)[1]) * GIB
     weights = 223e6 * 4
-    assert promised == pytest.approx(held - weights, rel=0.15)
+    assert activations == pytest.approx(held - weights, rel=0.1)
     # Most of what is stored is then pageable.
     (moved, _, _), _ = call(t5, conf=f"{AUTO},host_limit:100G", card="memory:5G,pinned:1G")
     assert len(moved) == 4
@@ -63,17 +69,13 @@ def test_t5_is_told_of_offload_auto_and_then_finishes_on_5_gib():
 @pytest.mark.once
 def test_a_host_limit_that_runs_out_is_named():
     (text, _), _ = call(t5_error, conf=f"{AUTO},host_limit:2G", card="memory:5G")
-    assert "host_limit (2.00 GiB) ran out" in text
+    assert "The host is full too: host_limit is 2.00 GiB" in text
 
 
 def evaluate(**options):
-    """Trainer turns the logits into numpy at the end, which sparse memory cannot pay for."""
-    from transformers import trainer_pt_utils
-
     from workloads import evaluate
 
-    trainer_pt_utils.nested_numpify = lambda logits: logits.new_empty(0).cpu().numpy()
-    evaluate.evaluate(**options)
+    evaluate.evaluate(keep_results=False, **options)
     return torch.cuda.max_memory_allocated(), pageweave.stats()["devices"][0]
 
 
@@ -85,13 +87,15 @@ def evaluation_advice():
     evaluate(accumulation=1)
 
     text = error_of(evaluate, batch=24, accumulation=1)
-    assert "per_device_eval_batch_size" in text, text
+    assert "Its batch size is 24" in text, text
+    assert "per_device_eval_batch_size" in text
     assert "eval_accumulation_steps" not in text
+    assert "lean" not in text
     evaluate(batch=8, accumulation=1)
 
 
 def test_evaluation_is_told_to_accumulate_or_to_use_smaller_batches():
-    call(evaluation_advice, card="memory:12G")
+    call(evaluation_advice, conf=f"{OURS},ram:64G", card="memory:12G")
 
 
 @pytest.mark.once
@@ -115,14 +119,15 @@ def hubert_advice():
     text = error_of(hubert)
     assert "Tried to allocate 13.7" in text
     assert "one tensor is nearly the whole card" in text
-    assert "overflow:SIZE" in text
-    return hubert(seconds=(5, 5))
+    assert hubert(seconds=(5, 5)) == 2
+    return setting_in(text)
 
 
 @pytest.mark.once
 def test_hubert_is_one_tensor_that_only_overflow_holds():
     card = "card:t4,memory:14.8G"
-    assert call(hubert_advice, card=card)[0] == 2
+    advised, _ = call(hubert_advice, conf=f"{OURS},ram:96G", card=card)
+    assert call(hubert, conf=advised, card=card)[0] == 2
     assert call(hubert, conf=f"{AUTO},overflow:48G,{ROOMY_HOST}", card=card)[0] == 2
 
 
@@ -147,7 +152,7 @@ def test_a_card_that_others_fill(card, variables, free):
     assert re.search(r"Other processes.* hold 23\.\d+ GiB of this card", text)
     assert ("other-job (pid 4242424, 23.83 GiB)" in text) == ("nvml:off" not in card)
     assert "GPU 0 has 2" in text
-    assert text.endswith(f"CUDA_VISIBLE_DEVICES={free}")
+    assert f"CUDA_VISIBLE_DEVICES={free}\n" in text
     assert call(on_the_last_card, card=card, CUDA_VISIBLE_DEVICES=free)[0] == 96 * MIB
 
 
@@ -160,18 +165,20 @@ def five_blocks():
 
 @pytest.mark.once
 @pytest.mark.parametrize(
-    ("options", "card", "words", "cure"),
+    ("options", "card", "words"),
     [
-        ("", "memory:500M", "as when a model is loaded", "overflow:1G"),
-        ("device_limit:300M", "", "The limit of 300.00 MiB", "device_limit:600M"),
-        ("device_limit:300M,overflow:150M", "", "at least 200.00 MiB", "overflow:200M"),
-        ("device_limit:300M,overflow:1G,pinned_limit:150M", "", "pinned_limit", "pinned_limit:1G"),
-        ("device_limit:300M,overflow:1G", "pinned:150M", "the driver refused", None),
+        ("", "memory:500M", "The card is full"),
+        ("device_limit:300M", "", "The limit of 300.00 MiB"),
+        ("device_limit:300M,overflow:150M", "", "With 100.00 MiB overflowed"),
+        ("device_limit:300M,overflow:1G,pinned_limit:150M", "", "against pinned_limit"),
+        ("device_limit:300M,overflow:1G", "pinned:150M", "the driver refused"),
     ],
 )
-def test_each_budget_is_named(options, card, words, cure):
-    assert words in call(five_blocks, conf=f"{OURS},{options}", card=card)[0]
-    assert not cure or call(five_blocks, conf=f"{OURS},{options},{cure}", card=card)[0] == 5
+def test_each_budget_is_named_and_the_users_options_are_kept(options, card, words):
+    error, _ = call(five_blocks, conf=f"{OURS},{options}", card=card)
+    assert words in error
+    assert options.partition(",")[0] in setting_in(error)
+    assert call(five_blocks, conf=setting_in(error), card=card)[0] == 5
 
 
 @in_child(conf=f"{OURS},overflow:8G,pinned_limit:9G", card="memory:1G,workspace:2G")

@@ -1,4 +1,4 @@
-"""`pageweave bench` and `pageweave simulate`, as installed."""
+"""`pageweave bench`, as installed."""
 
 import html.parser
 import json
@@ -144,54 +144,6 @@ def test_bench_times_whole_steps_against_the_faster_peer():
     results = {"sources": {"step_time": ""}, "offload": {}, "context": {}, "steps": {"a": runs}}
     [table] = tables.job_tables(results)
     assert table.rows[0][-1] == "0.5000"
-
-
-SCRIPT = """
-import sys, torch
-mask = torch.ones(2, 4096, dtype=torch.bool).cuda()
-weight = torch.empty(1 << 14, 1 << 14, device=f"cuda:{torch.cuda.device_count() - 1}")
-staged = torch.empty(100 << 20, dtype=torch.uint8, pin_memory=True)
-if mask.all():
-    scores = torch.empty(1, int(sys.argv[1]), 16384, 16384, device="cuda")
-if weight.sum() > 0:
-    print("never")
-torch.save(mask, "new.pt")
-torch.save(mask, "real.pt")
-"""
-
-
-def test_simulate_says_what_fits_and_what_it_cannot_know_and_spares_real_weights(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    (tmp_path / "real.pt").write_text("trained for a week")
-    text = command(
-        "simulate", "--card", "M40", "--", sys.executable, "train.py", 8, cwd=tmp_path
-    ).stdout
-    assert "it fits" in text
-    assert "Peak device memory, GPU 0: 9.0" in text
-    assert "8.00 GiB  float32 [1, 8, 16384, 16384], from empty at" in text
-    assert "attention matrices" in text
-    assert "pageweave.lean" in text
-    assert [line[-10:] for line in text.splitlines() if "branched on" in line] == ["train.py:8"]
-    assert "new.pt was saved with meaningless values" in text
-    assert "before it could replace or delete real.pt" in text
-    assert (tmp_path / "real.pt").read_text() == "trained for a week"
-
-
-def test_simulate_names_the_line_that_would_fail(tmp_path):
-    (tmp_path / "train.py").write_text(SCRIPT)
-    arguments = ("--card=p40", "--cards=2", "--pinned=50M", "--json", "train.py", 24)
-    answer = json.loads(command("simulate", *arguments, cwd=tmp_path, status=1).stdout)
-    [process] = answer["processes"]
-    assert answer["fits"] is False
-    assert "train.py:7: scores = torch.empty" in process["ended_by"]["line"]
-    assert process["devices"]["1"]["peak_allocated"] == GIB
-    assert process["peak_pinned"] <= 50 * MIB < process["peak_pageable"]
-
-
-def test_simulate_has_no_answer_for_a_script_that_breaks_or_uses_no_gpu(tmp_path):
-    done = command("simulate", "--wsl", sys.executable, "-c", "1 / 0", cwd=tmp_path, status=2)
-    assert "there is no answer" in done.stdout
-    assert "ZeroDivisionError" in done.stderr
 
 
 def test_beladys_rule_fetches_the_excess_of_a_cycle_and_nothing_that_is_dead():

@@ -6,11 +6,13 @@ This runs at the start of every interpreter, so it imports its parts only when t
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import unsloth
+    from ._account import stats
     from ._activation import install
     from ._checkpoints import checkpoint
     from ._lean import lean
-    from ._library import empty_host_cache, stats
+    from ._library import empty_host_cache
     from ._saving import offload_activations
+    from ._trainer import TrainerCallback as TrainerCallback
 
 __all__ = [
     "checkpoint",
@@ -28,13 +30,15 @@ _HOMES = {
     "install": "_activation",
     "lean": "_lean",
     "offload_activations": "_saving",
-    "stats": "_library",
+    "stats": "_account",
+    # Not in __all__, since it needs transformers.
+    "TrainerCallback": "_trainer",
 }
 
 
 def __getattr__(name: str) -> object:
     # The hook's own imports ask here first, and must not pay for importlib.
-    if name not in __all__ and name != "__version__":
+    if name not in (*_HOMES, "unsloth", "__version__"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from importlib import import_module
 

@@ -15,7 +15,9 @@ _NO_CHANGE = "release_lock_on_cudamalloc:False"
 
 _SIGNATURES: _library.Signatures = {
     "pageweave_adapter_install": (ctypes.c_char_p,),
-    "pageweave_adapter_set_adviser": (None, ctypes.c_void_p),
+    "pageweave_adapter_set_survey": (None, ctypes.c_void_p),
+    "pageweave_adapter_set_report": (None, ctypes.c_void_p),
+    "pageweave_adapter_address": (ctypes.c_void_p, ctypes.c_void_p),
 }
 
 _installed: ctypes.CDLL | None = None
@@ -67,13 +69,6 @@ def configure(setting: str) -> None:
         _rewriting = False
 
 
-def _offer_advice() -> None:
-    from . import _advice
-
-    if _installed:
-        _advice.offer_to(_installed)
-
-
 def _turn_off_nccl_registration() -> None:
     """It would outlive the mapping of free pages. Expandable segments turn it off too."""
     for prefix in ("TORCH_", ""):
@@ -86,6 +81,8 @@ def _turn_off_nccl_registration() -> None:
 def _install_adapter() -> None:
     global _installed
     import torch
+
+    from ._account import failure
 
     if torch.cuda.is_initialized():
         raise RuntimeError(
@@ -101,7 +98,7 @@ def _install_adapter() -> None:
         raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
     _installed = loaded
     _turn_off_nccl_registration()
-    after_import("transformers", _offer_advice)
+    failure.answer(loaded)
     if _adapter.this_torch().minor > _adapter.NEWEST_MINOR:
         _library.say(
             f"PyTorch {torch.__version__} is newer than 2.{_adapter.NEWEST_MINOR}, the last that "
@@ -148,6 +145,10 @@ def _start_integrations() -> None:
     watch_for_unsloth()
     if _library.is_tracing():
         _mark_optimizer_steps()
+    if _installed and (_library.report_path() or _library.log_interval()):
+        from ._account import monitor
+
+        monitor.start_with_cuda()
     if _library.is_lean():
         _watch_for_models()
     if _library.offload_mode() == "checkpoints":

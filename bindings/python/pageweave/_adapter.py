@@ -31,6 +31,7 @@ _INTERFACES = (
     "ATen/record_function.h",
     "torch/csrc/autograd/engine.h",
     "torch/csrc/autograd/function.h",
+    "torch/csrc/autograd/functions/accumulate_grad.h",
 )
 _OLDEST_MINOR, NEWEST_MINOR = 3, 16
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")

@@ -18,7 +18,7 @@ _loaded: ctypes.CDLL | None = None
 # Each function's result, and then its arguments.
 Signatures = dict[str, tuple[Any, ...]]
 
-ABI_VERSION = 5
+ABI_VERSION = 6
 SIGNATURES: Signatures = {
     "pageweave_abi_version": (c_int,),
     "pageweave_last_error": (c_char_p,),
@@ -27,6 +27,12 @@ SIGNATURES: Signatures = {
     "pageweave_get_lean": (c_int, c_void_p),
     "pageweave_get_tracing": (c_int, c_void_p),
     "pageweave_mark_step": (None,),
+    "pageweave_get_report": (c_int, c_char_p, c_size_t),
+    "pageweave_get_log_interval": (c_int, c_void_p),
+    "pageweave_get_account": (None, c_int, c_void_p, c_size_t),
+    "pageweave_kind_name": (c_char_p, c_int),
+    "pageweave_log_account": (None,),
+    "pageweave_describe": (c_int, c_void_p, c_void_p, c_size_t),
     "pageweave_working_room": (c_int, c_int, c_void_p),
     "pageweave_set_cure": (c_int, c_int, c_char_p),
     "pageweave_allocate": (c_int, c_void_p, c_size_t, c_int, c_void_p, c_uint),
@@ -124,6 +130,18 @@ def is_tracing() -> bool:
     return bool(on.value)
 
 
+def report_path() -> str:
+    path = ctypes.create_string_buffer(4096)
+    check(library().pageweave_get_report(path, len(path)))
+    return os.fsdecode(path.value)
+
+
+def log_interval() -> float:
+    milliseconds = c_size_t()
+    check(library().pageweave_get_log_interval(ctypes.byref(milliseconds)))
+    return milliseconds.value / 1000
+
+
 def working_room(device: int) -> int:
     room = c_size_t()
     check(library().pageweave_working_room(device, ctypes.byref(room)))
@@ -135,8 +153,8 @@ def empty_host_cache() -> None:
     check(library().pageweave_host_empty_cache())
 
 
-def stats() -> dict[str, Any]:
-    """Counters for each device in use, the host and offload. docs/interfaces.md lists them."""
+def counters() -> dict[str, Any]:
+    """For each device in use, the host and offload."""
     length = 4095
     while True:
         text = ctypes.create_string_buffer(length + 1)

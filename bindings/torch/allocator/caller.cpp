@@ -1,7 +1,7 @@
 #include "allocator/caller.h"
 
 #include <ATen/SequenceNumber.h>
-#include <c10/core/GradMode.h>
+#include <c10/core/AutogradState.h>
 #include <dlfcn.h>
 #include <execinfo.h>
 
@@ -15,21 +15,32 @@
 namespace pageweave {
 namespace {
 
-std::atomic<const char *(*)(size_t)> adviser{nullptr};
+std::atomic<decltype(&survey_job)> python_survey{nullptr};
+std::atomic<decltype(&report_failure)> python_report{nullptr};
 
 } // namespace
 
-ADAPTER_EXPORT void pageweave_adapter_set_adviser(const char *(*function)(size_t)) {
-    adviser = function;
+ADAPTER_EXPORT void pageweave_adapter_set_survey(decltype(&survey_job) survey) {
+    python_survey = survey;
 }
 
-/* A trial's error is never read, and is not worth Python's lock. */
-const char *advise(size_t size) {
-    auto function = adviser.load();
-    return function && !is_cudnn_trial() ? function(size) : nullptr;
+ADAPTER_EXPORT void pageweave_adapter_set_report(decltype(&report_failure) report) {
+    python_report = report;
 }
 
-/* An operation that records gradients makes its node, and then its few results. */
+void survey_job(int device, size_t size, pageweave_job *job) {
+    if (auto survey = python_survey.load())
+        survey(device, size, job);
+}
+
+void report_failure(const char *error) {
+    if (auto report = python_report.load())
+        report(error);
+}
+
+/* An operation that records gradients makes its node, and then its few results. A custom
+ * Function, such as a reentrant checkpoint, may make any number, with both modes of gradients off.
+ */
 unsigned activation_flag(size_t size) {
     constexpr size_t SMALLEST = 64 << 10, RESULTS_PER_NODE = 3;
     if (size < SMALLEST)
@@ -41,8 +52,11 @@ unsigned activation_flag(size_t size) {
     uint64_t node = at::sequence_number::peek();
     if (node != last.node)
         last = {node, RESULTS_PER_NODE};
-    if (!last.results_left || !c10::GradMode::is_enabled())
+    if (!last.results_left)
         return 0;
+    const auto &state = c10::AutogradState::get_tls_state();
+    if (!state.get_grad_mode())
+        return state.get_fw_grad_mode() || state.get_inference_mode() ? 0 : PAGEWEAVE_ACTIVATION;
     last.results_left--;
     return PAGEWEAVE_ACTIVATION;
 }

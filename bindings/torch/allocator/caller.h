@@ -3,6 +3,8 @@
 
 #include <cstddef>
 
+#include "pageweave.h"
+
 namespace pageweave {
 
 /* PAGEWEAVE_ACTIVATION, or 0. */
@@ -11,7 +13,8 @@ unsigned activation_flag(size_t size);
 /* Whether cuDNN wants a workspace, and would try another algorithm if it got none. */
 int is_cudnn_trial();
 
-/* What Python has to say about a request that failed, or NULL. */
-const char *advise(size_t size);
+/* Python's part in the error for a request that failed. */
+void survey_job(int device, size_t size, pageweave_job *job);
+void report_failure(const char *error);
 
 } // namespace pageweave

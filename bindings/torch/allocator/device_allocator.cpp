@@ -348,7 +348,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
 void install_device_allocator() {
     native = caching::get();
-    pageweave_binding binding = {free_cached, is_cudnn_trial, advise};
+    pageweave_binding binding = {free_cached, is_cudnn_trial, nullptr, survey_job, report_failure};
     pageweave_set_binding(&binding, sizeof binding);
     sharing::install();
     /* Never destroyed: tensors are freed until the very end of the process. */

@@ -141,6 +141,10 @@ void replace_pinned_allocator() {
 
 } // namespace
 
+bool is_from_host_pool(const c10::DataPtr &data) {
+    return data.get_deleter() == release_host_block;
+}
+
 void install_host_allocator() { replace_pinned_allocator(); }
 
 } // namespace pageweave

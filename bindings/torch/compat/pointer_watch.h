@@ -13,15 +13,6 @@
 
 namespace pageweave {
 
-/* The pointer that PyTorch's kernels see, with no report. */
-inline c10::DataPtr &pointer_of(c10::StorageImpl &storage) {
-#if TORCH_MINOR >= 7
-    return storage._mutable_data_ptr_no_checks();
-#else
-    return const_cast<c10::DataPtr &>(storage.data_ptr());
-#endif
-}
-
 /* Does nothing if another thread has just given the storage other memory. */
 inline void repoint(c10::DataPtr &data, void *from, void *to) {
     __atomic_compare_exchange_n(reinterpret_cast<void **>(&data), &from, to, false,

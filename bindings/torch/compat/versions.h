@@ -145,4 +145,13 @@ inline double configured_memory_fraction() {
 #endif
 }
 
+/* The pointer that PyTorch's kernels see, with no report. */
+inline c10::DataPtr &pointer_of(c10::StorageImpl &storage) {
+#if TORCH_MINOR >= 7
+    return storage._mutable_data_ptr_no_checks();
+#else
+    return const_cast<c10::DataPtr &>(storage.data_ptr());
+#endif
+}
+
 } // namespace pageweave

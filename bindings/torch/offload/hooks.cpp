@@ -7,6 +7,7 @@
 #include "compat/engine_hooks.h"
 #include "compat/stream_switches.h"
 #include "compat/versions.h"
+#include "offload/observers.h"
 #include "offload/owner.h"
 #include "translate.h"
 
@@ -97,6 +98,7 @@ std::unique_ptr<autograd::SavedVariableHooks> hooks_under(const void *pack) {
 }
 
 void install(const void *checkpoint, const void *activations) {
+    name_spans_in_the_profiler();
     checkpoint_marker = checkpoint;
     activations_marker = activations;
     TORCH_CHECK(provide_saved_tensor_hooks(hooks_under), "autograd's engine cannot be changed");

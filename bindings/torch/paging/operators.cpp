@@ -8,6 +8,7 @@
 
 #include "adapter.h"
 #include "compat/import_slots.h"
+#include "offload/observers.h"
 #include "offload/owner.h"
 #include "paging/embedding.h"
 #include "paging/schemas.h"
@@ -133,6 +134,7 @@ void install_paging() {
                               .needsOutputs(true)
                               .scopes({at::RecordScope::FUNCTION}));
     install_embedding();
+    name_spans_in_the_profiler();
     leave_saves_to_paging();
 }
 

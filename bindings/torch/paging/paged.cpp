@@ -134,7 +134,13 @@ bool install_storages() {
                                        if (Paged *paged = Paged::of(data))
                                            paged->record_stream(stream);
                                    },
-                                   note_pointer_taken};
+                                   note_pointer_taken,
+                                   [](c10::StorageImpl &storage, Visitor visit) {
+                                       Paged *paged = Paged::of(storage);
+                                       if (paged)
+                                           paged->inspect(visit);
+                                       return paged != nullptr;
+                                   }};
     allocate_from_heap = reinterpret_cast<decltype(allocate_from_heap)>(
         dlsym(RTLD_DEFAULT, "pageweave_adapter_allocate"));
     free_to_heap = caching::get()->raw_deleter();
@@ -223,6 +229,11 @@ void Paged::open(uint64_t site, cudaStream_t stream, unsigned flags) noexcept {
 pageweave_buffer *Paged::buffer() {
     Guard guard(lock_);
     return buffer_;
+}
+
+void Paged::inspect(Visitor visit) {
+    Guard guard(lock_);
+    visit(memory_, buffer_);
 }
 
 bool Paged::hold() {

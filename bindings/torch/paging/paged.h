@@ -11,7 +11,7 @@
 #include <list>
 #include <mutex>
 
-#include "pageweave.h"
+#include "adapter.h"
 
 namespace pageweave::paging {
 
@@ -55,6 +55,9 @@ class Paged : public c10::intrusive_ptr_target {
 
     /* NULL while it is dormant. It lasts as long as the storage has this memory. */
     pageweave_buffer *buffer();
+
+    /* Nothing moves during the visit. */
+    void inspect(Visitor visit);
 
     void record_stream(c10::cuda::CUDAStream stream);
     void renew_watch();

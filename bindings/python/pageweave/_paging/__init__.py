@@ -11,6 +11,7 @@ def start() -> None:
     try:
         owner.install()
     except (RuntimeError, OSError) as error:
+        owner.has_failed = True
         say(f"offload:all is off, so the job has to fit on the GPU, because {error}")
         return
     pointers.watch()

@@ -22,6 +22,7 @@ _SIGNATURES: Signatures = {
 }
 
 native: ctypes.CDLL
+has_failed = False
 # Whether any GPU has been short of memory.
 has_woken: ctypes.c_bool
 

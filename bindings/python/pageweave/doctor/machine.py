@@ -78,7 +78,7 @@ def _virtual_memory(ordinal: int, offered: bool) -> str:
         return "untested, since nothing can be allocated"
     library.pageweave_release(block)
     library.pageweave_empty_cache()
-    return "works" if _library.stats()["devices"][ordinal]["stitching"] else "cannot stitch"
+    return "works" if _library.counters()["devices"][ordinal]["stitching"] else "cannot stitch"
 
 
 def _card(cuda: ctypes.CDLL, nvml: ctypes.CDLL | None, ordinal: int) -> dict[str, Any]:
@@ -109,7 +109,7 @@ def _pinning(cuda: ctypes.CDLL) -> dict[str, Any] | None:
         return None
     _library.library().pageweave_host_release(block)
     _library.empty_host_cache()
-    host = _library.stats()["host"]
+    host = _library.counters()["host"]
     blocks: list[int | None] = []
     refused = bool(host["refused_pins"])
     while not refused and len(blocks) < min(_PIN_STEPS, host["pinned_limit"] // _PIN_STEP):

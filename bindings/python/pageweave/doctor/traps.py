@@ -76,6 +76,17 @@ def _runs_on(architectures: list[str], capability: tuple[int, ...]) -> bool:
     return False
 
 
+def of_kernels(capability: tuple[int, ...], architectures: list[str]) -> str | None:
+    """The cure, if a torch that is built for these has no kernels for the card."""
+    if _runs_on(architectures, capability):
+        return None
+    if capability < (7, 5):
+        return (
+            "pip install torch==2.5.1, or a cu126 build of 2.14 or older from download.pytorch.org."
+        )
+    return "Install a newer torch."
+
+
 def _card(
     name: str, capability: tuple[int, ...], packages: dict[str, Any]
 ) -> Iterator[tuple[str, str, str]]:
@@ -84,14 +95,8 @@ def _card(
         for each in ("triton", "bitsandbytes", "unsloth", "trl")
     )
     card, is_old = "{} (sm_{}{})".format(name, *capability), capability < (7, 0)
-    if packages["torch_cuda"] and not _runs_on(packages["torch_architectures"], capability):
-        yield (
-            "torch_architecture",
-            f"This torch has no kernels for the {card}.",
-            "pip install torch==2.5.1, or a cu126 build of 2.14 or older from download.pytorch.org."
-            if capability < (7, 5)
-            else "Install a newer torch.",
-        )
+    if packages["torch_cuda"] and (cure := of_kernels(capability, packages["torch_architectures"])):
+        yield "torch_architecture", f"This torch has no kernels for the {card}.", cure
     if not is_old:
         return
     if triton and triton < (3, 0):

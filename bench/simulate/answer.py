@@ -1,0 +1,152 @@
+"""The answer of `pageweave simulate`, in words."""
+
+import re
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from pageweave._account import KINDS, amount, name_of
+
+from .runs import Run
+
+_READS = {"branch": "branched on", "size": "sized a tensor by", "number": "read"}
+
+
+def _short(line: str) -> str:
+    return line.rpartition("-packages/")[2]
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:,.2f} s" if seconds >= 1 else f"{1000 * seconds:.3g} ms"
+
+
+def _account(account: dict[str, Any], moment: str) -> Iterator[str]:
+    places = {f"GPU {ordinal}": each for ordinal, each in account["devices"].items()}
+    places["Host"] = account["host"]
+    yield f"{f'Memory at the {moment}:':24}" + "".join(f"{name:>12}" for name in places)
+    for kind in KINDS:
+        sizes = [each[kind] for each in places.values()]
+        if any(sizes):
+            yield f"  {name_of(kind):22}" + "".join(
+                f"{amount(size) if size else '-':>12}" for size in sizes
+            )
+
+
+def _largest(process: dict[str, Any], moment: str) -> Iterator[str]:
+    rows = [
+        (amount(each["bytes"]), f"{name_of(each['use'])}: {each['what']}", each)
+        for each in process["largest"]
+    ]
+    if moment == "failure" and (failure := process["failure"]):
+        rows.insert(0, (failure["request"], "the request that failed", failure))
+    if rows:
+        yield f"Largest tensors at the {moment}:"
+    for size, what, each in rows:
+        origin = f", from {each['operator']} at {_short(each['line'])}" if each["operator"] else ""
+        yield f"  {size:>10}  {what}{origin}"
+    # Where it fails, the error has the advice.
+    for kind, cure in process["cures"].items() if moment == "peak" else ():
+        total = sum(each["bytes"] for each in process["largest"] if each["kind"] == kind)
+        if total > process["card_bytes"] / 10:
+            yield f"{amount(total)} of these look like {cure}"
+
+
+def _pace(pace: dict[str, Any]) -> Iterator[str]:
+    unit = "the whole run" if pace["unit"] == "run" else f"a {pace['unit']}"
+    mean = f" (the mean of {pace['count']})" if pace["count"] > 1 else ""
+    whole, kernels = _duration(pace["seconds"]), _duration(pace["kernel_seconds"])
+    out, back = amount(pace["bytes_to_host"]), amount(pace["bytes_to_device"])
+    yield f"In the cost model, {unit} takes {whole}{mean}, of which its kernels need {kernels}."
+    yield f"Link traffic in {unit}: {out} to the host, {back} to the GPU"
+
+
+def _process(process: dict[str, Any]) -> Iterator[str]:
+    ending = process.get("ended_by")
+    moment = "failure" if ending and ending["out_of_memory"] else "peak"
+    if ending:
+        line = _short(ending["line"] or "its start")
+        yield f"{'It would fail' if ending['out_of_memory'] else 'It raised'} at {line}"
+        if process["failure"] and ending["out_of_memory"]:
+            yield f"  in {_short(process['failure']['line'])}"
+        yield from (f"  {line}" for line in ending["error"].splitlines()[:20])
+    elif process["failure"]:
+        yield f"It ran out of memory at {_short(process['failure']['line'])}, and caught the error."
+    for ordinal, device in process["devices"].items():
+        held, card = amount(device["peak_held"]), amount(process["card_bytes"])
+        yield f"Peak device memory, GPU {ordinal}: {held} of {card}"
+    yield f"Peak pinned memory: {amount(process['peak_pinned'])}"
+    host = process["peak_pinned"] + process["peak_pageable"] + process["peak_process"]
+    yield (
+        f"Peak host memory: about {amount(host)}, of which {amount(process['peak_process'])} is "
+        f"the process as it ran here and {amount(process['peak_pageable'])} pageable offload"
+    )
+    if not ending:
+        yield from _pace(process["pace"])
+    if process["account"] and process["account"]["devices"]:
+        yield from _account(process["account"], moment)
+    yield from _largest(process, moment)
+    yield from _unknowns(process)
+
+
+def _unknowns(process: dict[str, Any]) -> Iterator[str]:
+    yield "What the simulator cannot know:"
+    if process["stopped"]:
+        yield f"  It stopped the script {process['stopped']}; what comes later may need more."
+    reads = sorted(process["unknown_reads"], key=lambda each: list(_READS).index(each[0]))
+    for kind, line, count in reads[:8]:
+        yield f"  The script {_READS[kind]} data that was not computed, {count}x at {_short(line)}"
+    if reads:
+        yield "  Such data reads as zero, so a real run may take another branch."
+    for name in process["junk_files"][:8]:
+        yield f"  {name} was saved with meaningless values: delete it."
+    yield "  The context's size is assumed, cuDNN has no workspaces, and no kernel is run."
+    yield "  Times are for the card's nominal peak rates, so a real step is slower."
+
+
+def _verdict(run: Run) -> str:
+    if run.fits is None:
+        return (
+            "there is no answer, because the command crashed" if run.crash else "there is no answer"
+        )
+    if run.exceeds_ram and not run.errors:
+        return f"it does not fit: it needs about {amount(run.host_bytes)} of RAM"
+    return "it fits" if run.fits else "it does not fit"
+
+
+def _mishaps(run: Run) -> Iterator[str]:
+    if run.fits is None and run.crash:
+        place = re.search(r'File "(.*)", line (\d+)', "\n".join(run.deaths))
+        yield f"It died of {run.crash}{f' at {_short(place[1])}:{place[2]}' if place else ''}."
+    elif run.deaths and not run.errors:
+        yield "A process used the GPU, and ended without Python's exit, so its figures are lost."
+    elif not run.processes:
+        yield "The command never used the GPU through a Python that has pageweave installed."
+    if run.fits is None and run.status and not run.crash:
+        yield f"Its exit status was {run.status}."
+
+
+def describe(run: Run, card: str) -> Iterator[str]:
+    missing = next(filter(None, (each["missing_kernels"] for each in run.processes)), None)
+    caveat = (
+        f"{', but' if run.fits else ', and'} it would not run there: {missing}" if missing else "."
+    )
+    yield f"By the counters of a simulated {card.upper()}, {_verdict(run)}{caveat}"
+    yield from _mishaps(run)
+    for number, process in enumerate(run.processes, 1):
+        yield from ["", f"Process {number}:"] if len(run.processes) > 1 else []
+        yield from _process(process)
+
+
+def compare(tried: list[Run], chosen: Run) -> Iterator[str]:
+    yield "Settings tried:"
+    for each in tried:
+        time = (
+            f", {_duration(each.pace())} a {each.processes[0]['pace']['unit']}" if each.fits else ""
+        )
+        yield f"  {each.setting}: {_verdict(each)}{time}"
+    if chosen.fits:
+        rounding = " (lean changes rounding)" if "lean:on" in chosen.setting else ""
+        yield f"The cheapest that fits{rounding}:"
+        yield f"  PYTORCH_CUDA_ALLOC_CONF={shlex.quote(chosen.setting)}"
+    elif chosen.fits is False:
+        yield "None of them fits."

@@ -1,0 +1,155 @@
+"""Running the command under one setting, or under several to find the cheapest that fits."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import simgpu
+from pageweave import _setting
+
+WSL_CAP = "1G"
+_BEGAN = time.time()
+# From the least that moves to the most.
+_EXACT = ("", "offload:auto", "offload:all")
+_LEAN = ("lean:on", "lean:on,offload:auto", "lean:on,offload:all")
+# lean changes rounding, so it is tried only for a step that offload slows by more than this.
+_TOLERATED = 1.05
+_MOST_ADVICE = 2
+
+
+@dataclass
+class Run:
+    setting: str
+    status: int
+    ram: int | None
+    processes: list[dict[str, Any]]
+    # For each process that began to use the GPU and left no report: Python's last words, if any.
+    deaths: list[str] = field(default_factory=list)
+
+    @property
+    def errors(self) -> list[str]:
+        endings = [each.get("ended_by", {}) for each in self.processes]
+        return [each["error"] for each in endings if each.get("out_of_memory")]
+
+    @property
+    def host_bytes(self) -> int:
+        parts = ("peak_pinned", "peak_pageable", "peak_process")
+        return sum(process[part] for process in self.processes for part in parts)
+
+    @property
+    def exceeds_ram(self) -> bool:
+        return self.ram is not None and self.host_bytes > self.ram
+
+    @property
+    def crash(self) -> str | None:
+        """A shell reports its child's signal as 128 more."""
+        number = -self.status if self.status < 0 else self.status - 128
+        if number in set(signal.Signals):
+            return signal.Signals(number).name
+        fatal = re.search(r"Fatal Python error: (.*)", "\n".join(self.deaths))
+        return fatal[1] if fatal else None
+
+    @property
+    def fits(self) -> bool | None:
+        if self.errors or self.exceeds_ram:
+            return False
+        return True if self.processes and not self.status and not self.crash else None
+
+    def pace(self, figure: str = "seconds") -> float:
+        return max((each["pace"][figure] for each in self.processes), default=0)
+
+
+def users_setting() -> str:
+    theirs = [os.environ.get(name, "") for name in reversed(_setting.VARIABLES)]
+    ours = "" if any(map(_setting.backend_in, theirs)) else "backend:pageweave"
+    return _setting.merge(ours, *theirs)
+
+
+def run(options: argparse.Namespace, setting: str) -> Run:
+    settings = [f"card:{options.card},devices:{options.cards},data:sparse,schedule:clock"]
+    settings += [f"memory:{options.memory}"] if options.memory else []
+    settings += [f"pinned:{WSL_CAP}"] if options.wsl else []
+    settings += [f"pinned:{options.pinned}"] if options.pinned is not None else []
+    variables = simgpu.environment(",".join(settings))
+    variables.pop(_setting.VARIABLES[1], None)
+    variables[_setting.VARIABLES[0]] = setting
+    if options.ram:
+        ram = f"ram:{options.ram}"
+        variables["PAGEWEAVE_CONF"] = _setting.merge(variables.get("PAGEWEAVE_CONF", ""), ram)
+    startup = str(Path(__file__).with_name("startup"))
+    with tempfile.TemporaryDirectory() as name:
+        variables |= {
+            "PYTHONPATH": os.pathsep.join([startup, variables["PYTHONPATH"]]),
+            "PAGEWEAVE_SIMULATE_REPORTS": name,
+            "PAGEWEAVE_SIMULATE_STEPS": str(options.steps),
+            "PAGEWEAVE_SIMULATE_BEGAN": str(_BEGAN),
+        }
+        output = sys.stderr if options.json else None
+        status = subprocess.call(options.command, env=variables, stdout=output)
+        reports = [json.loads(each.read_text()) for each in sorted(Path(name).glob("*.json"))]
+        dead = [
+            each for each in Path(name).glob("*.began") if not each.with_suffix(".json").exists()
+        ]
+        return Run(
+            setting,
+            status,
+            options.ram,
+            reports,
+            [each.read_text(errors="replace") for each in dead],
+        )
+
+
+def _climb(options: argparse.Namespace, base: str, ladder: tuple[str, ...]) -> Iterator[Run]:
+    for addition in ladder:
+        yield (tried := _announced(options, _setting.merge(base, addition)))
+        if tried.fits is not False:
+            return
+
+
+def _announced(options: argparse.Namespace, setting: str) -> Run:
+    print(f"pageweave simulate: trying {setting}", file=sys.stderr, flush=True)
+    return run(options, setting)
+
+
+def _advice(failed: Run) -> str | None:
+    found = re.search(rf"^  {_setting.VARIABLES[0]}=(.*)", "\n".join(failed.errors), re.MULTILINE)
+    return shlex.split(found[1])[0] if found else None
+
+
+def search(options: argparse.Namespace) -> list[Run]:
+    """The runs that it took. The user's own offload and lean are what is being chosen."""
+    base = re.sub(
+        r"(?i)(^|[,; ]) *(offload|lean)\b *([:=] *['\"]?\w*['\"]?)?", "", users_setting()
+    ).lstrip(",; ")
+    tried = list(_climb(options, base, _EXACT))
+    last = tried[-1]
+    is_slowed = (
+        last.fits and len(tried) > 1 and last.pace() > _TOLERATED * last.pace("kernel_seconds")
+    )
+    if (is_slowed or last.fits is False) and any(
+        each["uses_transformers"] for each in last.processes
+    ):
+        tried += _climb(options, base, _LEAN)
+    for _ in range(_MOST_ADVICE):
+        if any(each.fits for each in tried) or not (advice := _advice(last)):
+            break
+        tried.append(last := _announced(options, advice))
+    return tried
+
+
+def cheapest(tried: list[Run]) -> Run:
+    """The first that is nearly as fast as any. If none fits, the last."""
+    fitting = [each for each in tried if each.fits]
+    fastest = min((each.pace() for each in fitting), default=0)
+    return next((each for each in fitting if each.pace() <= _TOLERATED * fastest), tried[-1])

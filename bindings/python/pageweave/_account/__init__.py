@@ -1,0 +1,66 @@
+"""The account of memory: bytes by kind, on each GPU and on the host."""
+
+import ctypes
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from .. import _library
+
+# In the order of pageweave_kind. A tensor has one of the first six.
+KINDS = (
+    "weights",
+    "gradients",
+    "optimizer_state",
+    "activations",
+    "kv_cache",
+    "temporaries",
+    "cache",
+    "runtime",
+    "other_processes",
+    "free",
+)
+TENSOR_KINDS = KINDS[:6]
+_HOST = -1
+
+Account = dict[str, int]
+
+
+def _account_of(place: int) -> Account:
+    sizes = (ctypes.c_size_t * len(KINDS))()
+    _library.library().pageweave_get_account(place, sizes, len(sizes))
+    return dict(zip(KINDS, sizes, strict=True))
+
+
+def name_of(kind: str) -> str:
+    return str(_library.library().pageweave_kind_name(KINDS.index(kind)).decode())
+
+
+def amount(size: float) -> str:
+    if size >= 2**30:
+        return f"{size / 2**30:,.2f} GiB"
+    if size >= 2**20 or not size:
+        return f"{size / 2**20:,.0f} MiB"
+    return f"{size / 2**10:,.0f} KiB" if size >= 2**10 else f"{size:.0f} bytes"
+
+
+def tensor_bytes(accounts: Iterable[Account]) -> int:
+    return sum(account[kind] for account in accounts for kind in TENSOR_KINDS)
+
+
+def as_labelled() -> dict[str, Any]:
+    """The counters, and the account by the labels of the last census."""
+    found = _library.counters()
+    devices = {ordinal: _account_of(ordinal) for ordinal in found["devices"]}
+    return found | {"account": {"devices": devices, "host": _account_of(_HOST)}}
+
+
+def stats() -> dict[str, Any]:
+    """Where the memory is, and counters for each GPU, the host and offload.
+
+    docs/memory.md explains the account, and docs/interfaces.md lists the counters.
+    """
+    # It is loaded along with the adapter.
+    if census := sys.modules.get(f"{__name__}.census"):
+        census.take()
+    return as_labelled()

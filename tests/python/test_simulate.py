@@ -1,0 +1,176 @@
+"""`pageweave simulate`, as installed."""
+
+import argparse
+import json
+import sys
+
+import pytest
+import torch
+
+import simgpu
+from harness import GIB, MIB, call, in_child
+from test_tools import command
+
+once = pytest.mark.once
+
+SCRIPT = """
+import sys, torch
+mask = torch.ones(2, 4096, dtype=torch.bool).cuda()
+weight = torch.empty(1 << 14, 1 << 14, device=f"cuda:{torch.cuda.device_count() - 1}")
+staged = torch.empty(100 << 20, dtype=torch.uint8, pin_memory=True)
+if mask.all():
+    scores = torch.empty(1, int(sys.argv[1]), 16384, 16384, device="cuda")
+if weight.sum() > 0:
+    print("never")
+torch.save(mask, "new.pt")
+torch.save(mask, "real.pt")
+"""
+
+
+@once
+def test_simulate_says_what_fits_and_what_it_cannot_know_and_spares_real_weights(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    (tmp_path / "real.pt").write_text("trained for a week")
+    text = command(
+        "simulate", "--card", "M40", "--", sys.executable, "train.py", 8, cwd=tmp_path
+    ).stdout
+    assert "it fits" in text
+    assert "Peak device memory, GPU 0: 9.0" in text
+    assert "8.00 GiB  temporaries: float32 [1, 8, 16384, 16384], from empty at" in text
+    assert "attention matrices" in text
+    assert "pageweave.lean" in text
+    assert [line[-10:] for line in text.splitlines() if "branched on" in line] == ["train.py:8"]
+    assert "new.pt was saved with meaningless values" in text
+    assert "before it could replace or delete real.pt" in text
+    assert (tmp_path / "real.pt").read_text() == "trained for a week"
+
+
+@once
+def test_simulate_names_the_line_that_would_fail(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+    arguments = ("--card=p40", "--cards=2", "--pinned=50M", "--json", "train.py", 24)
+    answer = json.loads(command("simulate", *arguments, cwd=tmp_path, status=1).stdout)
+    [process] = answer["processes"]
+    assert answer["fits"] is False
+    assert "train.py:7: scores = torch.empty" in process["ended_by"]["line"]
+    assert process["devices"]["1"]["peak_allocated"] == GIB
+    assert process["failure"]["request"] == "24.00 GiB"
+    assert process["peak_pinned"] <= 50 * MIB < process["peak_pageable"]
+
+
+@once
+def test_simulate_has_no_answer_for_a_script_that_breaks_or_uses_no_gpu(tmp_path):
+    done = command("simulate", "--wsl", sys.executable, "-c", "1 / 0", cwd=tmp_path, status=2)
+    assert "there is no answer" in done.stdout
+    assert "ZeroDivisionError" in done.stderr
+
+
+@once
+def test_the_request_that_failed_is_listed_when_nothing_else_is(tmp_path):
+    job = "import torch; torch.empty(13 << 30, dtype=torch.uint8, device='cuda')"
+    arguments = ("--card", "RTX 5090", "--memory=12G", "--ram", "8 GB", sys.executable, "-c", job)
+    text = command("simulate", *arguments, cwd=tmp_path, status=1).stdout
+    assert "at the failure:\n   13.00 GiB  the request that failed, from empty at" in text
+    assert "No setting would finish this job in the 6." in text
+    assert f"would not run there: PyTorch {torch.__version__} has no kernels" in text
+
+
+@once
+def test_a_crash_is_reported_as_one(tmp_path):
+    (tmp_path / "train.py").write_text(
+        "import ctypes, torch\ntorch.ones(1).cuda()\nctypes.string_at(8)"
+    )
+    text = command("simulate", "train.py", cwd=tmp_path, status=2).stdout
+    assert "the command crashed" in text
+    assert "SIGSEGV at" in text
+    assert "never used" not in text
+
+
+TRAINING = """
+import torch
+model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, False, "cuda") for _ in range(8)))
+optimizer = torch.optim.AdamW(model.parameters())
+while True:
+    model(torch.empty(1024, 4096, device="cuda")).sum().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+"""
+
+
+@once
+def test_the_cheapest_setting_is_found_with_its_account_step_and_traffic(tmp_path):
+    (tmp_path / "train.py").write_text(TRAINING)
+    arguments = (
+        "--card=Tesla-P40",
+        "--memory=1.5G",
+        "--ram=16G",
+        "--steps=5",
+        "--cheapest",
+        "--json",
+    )
+    answer = json.loads(command("simulate", *arguments, "train.py", cwd=tmp_path).stdout)
+    assert [each["fits"] for each in answer["tried"]] == [False, False, True]
+    assert answer["setting"] == "backend:pageweave,offload:all"
+    [process] = answer["processes"]
+    gpu, host = process["account"]["devices"]["0"], process["account"]["host"]
+    assert gpu["weights"] + host["weights"] == GIB / 2
+    assert (sum(gpu.values()), sum(host.values())) == (1.5 * GIB, 16 * GIB)
+    pace = process["pace"]
+    assert (pace["unit"], pace["count"]) == ("step", 3)
+    assert GIB / 4 < pace["bytes_to_device"] < 3 * GIB
+    # The P40's link and arithmetic. The first layer's input needs no gradient.
+    assert pace["seconds"] > pace["bytes_to_device"] / 11.5e9
+    assert pace["seconds"] > pace["kernel_seconds"] > 23 * 2 * 1024 * 4096**2 / 12e12
+
+
+@once
+@pytest.mark.parametrize(
+    ("typed", "found"),
+    [
+        ("3060", ("3060", None)),
+        ("NVIDIA GeForce RTX 4060 Ti 16GB", ("4060ti", "16G")),
+        ("rtx_4070_ti_super", ("4070tisuper", None)),
+        ("Tesla V100-SXM2-32GB", ("v100", "32G")),
+        ("NVIDIA A100 80GB PCIe", ("a100", "80G")),
+        ("NVIDIA H100 80GB HBM3", ("h100", "80G")),
+        ("L4", ("l4", None)),
+    ],
+)
+def test_cards_are_known_by_their_usual_names(typed, found):
+    assert simgpu.card_named(typed) == found
+    with pytest.raises(argparse.ArgumentTypeError, match="none of m40"):
+        simgpu.card_named(f"{typed}x1")
+
+
+@once
+@in_child()
+def test_the_driver_has_every_card():
+    """It ends the process at a name that it lacks."""
+    for name in simgpu.CARDS:
+        simgpu.configure(f"card:{name}")
+    assert torch.cuda.get_device_name().endswith("RTX 5090")
+    assert torch.cuda.get_device_capability() == (12, 0)
+
+
+def run_kernels_that_are_compiled_late():
+    from simgpu.small_values import SmallValues
+
+    names = [
+        name for name in dir(torch.special) if name.endswith(("0", "1", "_ai", "erfcx", "entr"))
+    ]
+    with SmallValues():
+        for size in (8, 1 << 20):
+            values = torch.full((size,), 0.5, device="cuda")
+            results = [getattr(torch.special, name)(values) for name in names]
+            results += [values.erfinv(), values.lgamma(), values.sinc(), values.cfloat().sqrt()]
+            results += [values.long().gcd(values.long()), values.prod().expand(size)]
+            assert {each.shape for each in results} == {values.shape}
+        torch.nn.init.trunc_normal_(torch.empty(768, 768, device="cuda"))
+        return len(names), torch.tensor([0.5]).cuda().erfinv_().item()
+
+
+@pytest.mark.parametrize("card", ["m40", "t4", "5090"])
+def test_operators_that_pytorch_compiles_at_run_time_work(card):
+    (count, value), _ = call(run_kernels_that_are_compiled_late, card=f"card:{card},schedule:eager")
+    assert count > 10
+    assert value == pytest.approx(0.476936)
