@@ -129,9 +129,8 @@ def _advice(failed: Run) -> str | None:
 
 def search(options: argparse.Namespace) -> list[Run]:
     """The runs that it took. The user's own offload and lean are what is being chosen."""
-    base = re.sub(
-        r"(?i)(^|[,; ]) *(offload|lean)\b *([:=] *['\"]?\w*['\"]?)?", "", users_setting()
-    ).lstrip(",; ")
+    chosen = r"(?i)(^|,)\s*(offload|lean)\s*([:=]\s*\w+\s*)?(?=,|$)"
+    base = re.sub(chosen, "", users_setting()).lstrip(",")
     tried = list(_climb(options, base, _EXACT))
     last = tried[-1]
     is_slowed = (

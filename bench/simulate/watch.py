@@ -47,6 +47,12 @@ def _begin() -> None:
     faulthandler.enable(os.open(_file(".began"), os.O_WRONLY | os.O_CREAT), all_threads=False)
 
 
+def _mapped_bytes() -> int:
+    """Resident files, which the kernel can drop, and the simulator's stand-in for the GPU."""
+    sizes = re.findall(rb"Rss(?:File|Shmem):\s*(\d+)", Path("/proc/self/status").read_bytes())
+    return sum(map(int, sizes)) << 10
+
+
 def _missing_kernels() -> str | None:
     built_for = (torch._C._cuda_getArchFlags() or "").split()
     problem = traps.of_kernels(torch.cuda.get_device_capability(0), built_for)
@@ -64,7 +70,7 @@ class Watch(SmallValues):
             "stopped": None,
         }
         self._origins, self._pace = largest.Origins(), Pace()
-        self._surveyed_at = self._runtime = 0
+        self._surveyed_at = self._runtime = self._mapped = 0
         self._operator = ""
         self._overflows = False
 
@@ -108,7 +114,13 @@ class Watch(SmallValues):
         self._runtime = max(self._runtime, host["runtime"])
         host["free"] = max(0, host["free"] + host["runtime"] - self._runtime)
         host["runtime"] = self._runtime
+        self._mapped = max(self._mapped, _mapped_bytes())
         return {"account": account, "largest": self._origins.largest(device)}
+
+    def _peak_process(self) -> int:
+        """The kernel's peak catches what came and went between surveys."""
+        resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+        return max(self._runtime, resident - max(self._mapped, _mapped_bytes()))
 
     def note_failure(self, error: str) -> None:
         asked = re.search(r"allocate (.*?)\. GPU (\d+)", error)
@@ -167,7 +179,7 @@ class Watch(SmallValues):
             # The driver's figure would include the error's trial of pinning.
             "peak_pinned": host["peak_pinned_bytes"] if is_ours else simgpu.counter("pinned_peak"),
             "peak_pageable": host["peak_pageable_bytes"],
-            "peak_process": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10,
+            "peak_process": self._peak_process(),
             "pace": self._pace.summary(),
             "missing_kernels": _missing_kernels(),
             "uses_transformers": "transformers.modeling_utils" in sys.modules,

@@ -76,6 +76,21 @@ def test_the_request_that_failed_is_listed_when_nothing_else_is(tmp_path):
 
 
 @once
+def test_ram_counts_what_came_and_went_and_not_what_stands_in_for_the_gpu(tmp_path, monkeypatch):
+    # Or glibc's heap would keep the memory of freed tensors.
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")
+
+    def process_bytes(work):
+        job = f"import torch; torch.ones(1).cuda(); {work}"
+        answer = command("simulate", "--json", sys.executable, "-c", job, cwd=tmp_path).stdout
+        return json.loads(answer)["processes"][0]["peak_process"]
+
+    on_device = process_bytes("kept = [torch.arange(1 << 18).cuda() for _ in range(400)]")
+    on_host = process_bytes("torch.ones(800 << 20, dtype=torch.uint8)")
+    assert on_host - on_device == pytest.approx(800 * MIB, abs=150 * MIB)
+
+
+@once
 def test_a_crash_is_reported_as_one(tmp_path):
     (tmp_path / "train.py").write_text(
         "import ctypes, torch\ntorch.ones(1).cuda()\nctypes.string_at(8)"
