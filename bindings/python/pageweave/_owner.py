@@ -17,7 +17,6 @@ _SIGNATURES: Signatures = {
     "pageweave_offload_install": (c_char_p, c_void_p, c_void_p),
     "pageweave_offload_when_needed": (None,),
     "pageweave_offload_saves_seen": (c_uint64,),
-    "pageweave_offload_label_gradients": (None,),
     "pageweave_offload_open": (c_char_p, c_int),
     "pageweave_offload_start": (c_char_p, c_void_p, c_void_p),
     "pageweave_offload_finish": (c_char_p, c_void_p, c_size_t),

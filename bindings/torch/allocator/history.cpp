@@ -164,7 +164,7 @@ void note_free(void *pointer, const pageweave_block_info &block) {
 }
 
 void note_failure(c10::DeviceIndex device, size_t size, size_t free, cudaStream_t stream) {
-    pageweave_block_info wanted{size, size, device, stream, 0, 0};
+    pageweave_block_info wanted{size, size, device, stream, 0, 0, PAGEWEAVE_TEMPORARIES};
     /* PyTorch keeps the free memory in place of an address. */
     auto entry = entry_for(TraceEntry::OOM, free, wanted, gather(RecordContext::STATE));
     std::lock_guard<std::mutex> guard(records.lock);
@@ -189,7 +189,7 @@ void note_releases_of(void (*action)()) {
     for (int device = 0; device < static_cast<int>(before.size()); device++) {
         before[device].for_each_not_in(held_on(device), [&](uintptr_t start, size_t size) {
             auto entry = entry_for(TraceEntry::SEGMENT_FREE, start,
-                                   {size, size, device, nullptr, 0, 0}, context);
+                                   {size, size, device, nullptr, 0, 0, PAGEWEAVE_CACHE}, context);
             std::lock_guard<std::mutex> guard(records.lock);
             append(std::move(entry));
         });

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import os
 import sys
 import threading
 import weakref
@@ -19,6 +20,10 @@ class Holders(NamedTuple):
 _lock = threading.RLock()
 _known: "list[weakref.ref[Any]]" = []
 _references_at_search = 0
+# A fork must not leave it held by a thread that the child lacks.
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 def _with_subclasses(*classes: type) -> set[type]:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import torch
 
-from .. import _library, _owner
+from .. import _adapter, _library
 from . import census, failure, timeline
 
 # A census holds Python's lock. After this many seconds of them, they get this share of the time.
@@ -52,8 +52,11 @@ _absolute = functools.cache(os.path.abspath)
 
 @functools.cache
 def _prepare() -> None:
-    if owner := _owner.load():
-        owner.pageweave_offload_label_gradients()
+    name = "pageweave_offload_label_gradients"
+    try:
+        getattr(_adapter.load("offload", {name: (None,)}), name)()
+    except (RuntimeError, OSError) as error:
+        _library.say(f"gradients will be shown as temporaries while it trains, because {error}")
     torch.cuda._lazy_call(_start)
 
 
