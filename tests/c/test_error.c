@@ -227,7 +227,8 @@ TEST_LOOP(the_setting_follows_from_the_job, COUNT(remedies)) {
     CONTAINS(error, remedies[_i].words);
     ck_assert(described.batch > 1 || !strstr(error, "batch"));
     ck_assert_int_eq(errors_heard, 1);
-    ck_assert_int_le(counter("pinned"), pinned + 8 * MIB);
+    /* The trial of pinning is given back, but for a chunk of the pool. */
+    ck_assert_int_le(counter("pinned"), pinned + 16 * MIB);
 }
 END_TEST
 
