@@ -18,7 +18,7 @@ CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(C
 
 .PHONY: build tools test-tools build-tests package demo test test-c test-rigour test-sanitizers \
 	test-coverage soak test-models test-matrix test-gpu upstream test-upstream adapters wheel test-wheel \
-	lint lint-c lint-python format clean
+	docs-figures lint lint-c lint-python format clean
 .NOTPARALLEL:
 
 build: tools
@@ -125,6 +125,13 @@ test-wheel: build wheel
 	CONDA_OVERRIDE_CUDA=12.9 scripts/conda-environment.sh "$(ENVS)/conda-2.10" 'pytorch=2.10.0=cuda129*' pip
 	"$(ENVS)/conda-2.10/bin/python" -m pip install -q $$(grep -v ^torch scripts/stacks/2.11.0.txt | grep -v '^#')
 	"$(ENVS)/2.11.0/bin/python" tests/release.py dist/*manylinux*.whl "$(ENVS)/2.11.0/bin/python" "$(ENVS)/conda-2.10/bin/python"
+
+# The tables of docs/measurements.md. All of them take well over an hour.
+FIGURES ?= advice demo placement offload counts paging operators context lean
+STACK_demo = 2.5.1
+STACK_offload = 2.5.1-extras
+docs-figures: build install-2.11.0 $(foreach name,$(FIGURES),$(STACK_$(name):%=install-%))
+	$(foreach name,$(FIGURES),PYTHONPATH="$(CURDIR)/bench" "$(ENVS)/$(or $(STACK_$(name)),2.11.0)/bin/python" -m figures $(name) &&) true
 
 # Sets nothing up, because the machine may have no network.
 test-gpu: PATH := $(subst $(ENVS)/tools/bin:,,$(PATH))

@@ -17,7 +17,7 @@ class Table:
     rows: list[list[str]]  # a row of two cells under a longer header is a reason for no figures
 
 
-def _cell(value: float | None, form: str = ",.0f", scale: float = 1) -> str:
+def cell(value: float | None, form: str = ",.0f", scale: float = 1) -> str:
     return "n/a" if value is None else format(value / scale, form)
 
 
@@ -28,7 +28,7 @@ def _rows(results: dict[str, Any], cells: Callable[[Any], list[str]]) -> list[li
     ]
 
 
-def _quiet_from(handles: list[int] | None) -> str:
+def quiet_from(handles: list[int] | None) -> str:
     if not handles:
         return "n/a"
     last = max((step for step, count in enumerate(handles, 1) if count), default=0)
@@ -56,11 +56,11 @@ def _memory_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
         _rows(
             work["allocators"],
             lambda found: [
-                _cell(found["peak_held"], ".4f", live),
-                _cell(found["smallest_card"], ".4f", live),
-                _cell(found["driver_calls_per_step"]),
-                _cell(found["handles_per_step"]),
-                _quiet_from(found.get("handles_by_step")),
+                cell(found["peak_held"], ".4f", live),
+                cell(found["smallest_card"], ".4f", live),
+                cell(found["driver_calls_per_step"]),
+                cell(found["handles_per_step"]),
+                quiet_from(found.get("handles_by_step")),
             ],
         ),
     )
@@ -75,7 +75,7 @@ def _driver_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
         _rows(
             timed,
             lambda found: [
-                _cell(found[key], ",.1f", scale)
+                cell(found[key], ",.1f", scale)
                 for key in ("driver_ms_per_step", "driver_ms")
                 for scale in (1, 0.1)
             ],
@@ -93,7 +93,7 @@ def _time_table(work: dict[str, Any], results: dict[str, Any]) -> Table:
         _rows(
             timed,
             lambda found: [
-                _cell((found[run] or {}).get(key))
+                cell((found[run] or {}).get(key))
                 for run in ("host_ns", "host_ns_threaded")
                 for key in keys
             ],
@@ -107,7 +107,7 @@ def _scaling_table(title: str, caption: str, unit: str, runs: dict[str, Any]) ->
         title,
         caption,
         ["Allocator", *(f"{int(count):,} {unit}" for count in counts)],
-        _rows(runs, lambda found: list(map(_cell, found.values()))),
+        _rows(runs, lambda found: list(map(cell, found.values()))),
     )
 
 
@@ -133,9 +133,9 @@ def _steps_table(lengths: str, runs: dict[str, Any], sources: dict[str, str]) ->
         _rows(
             runs,
             lambda found: [
-                _cell(found["peak_reserved"], scale=_MIB),
-                _cell(found["step_seconds"], ".4f"),
-                _cell(faster and found["step_seconds"] / faster, ".4f"),
+                cell(found["peak_reserved"], scale=_MIB),
+                cell(found["step_seconds"], ".4f"),
+                cell(faster and found["step_seconds"] / faster, ".4f"),
             ],
         ),
     )
@@ -151,11 +151,11 @@ def _offload_table(ways: dict[str, Any], sources: dict[str, str]) -> Table:
         _rows(
             ways,
             lambda found: [
-                _cell(found["peak_allocated"], scale=_MIB),
-                _cell(found["peak_pinned"], ".3f", found["live_hidden_states"]),
-                _cell(found["peak_pageable"], ".3f", found["live_hidden_states"]),
-                _cell(found["step_seconds"], ".3f"),
-                _cell(plain and found["step_seconds"] / plain, ".4f"),
+                cell(found["peak_allocated"], scale=_MIB),
+                cell(found["peak_pinned"], ".3f", found["live_hidden_states"]),
+                cell(found["peak_pageable"], ".3f", found["live_hidden_states"]),
+                cell(found["step_seconds"], ".3f"),
+                cell(plain and found["step_seconds"] / plain, ".4f"),
             ],
         ),
     )
@@ -166,19 +166,19 @@ def _paging_table(name: str, ways: dict[str, Any], sources: dict[str, str]) -> T
     live, plain = roomy.get("peak_allocated"), roomy.get("step_seconds")
     title, peer = paging.JOBS[name]
     return Table(
-        f"Too large for {_cell(ours.get('gpu'), scale=_GIB)} GiB: {title}",
-        f"Peak live {_cell(live, '.2f', _GIB)} GiB. Means over steps or tokens 3 to 6. The peer is "
+        f"Too large for {cell(ours.get('gpu'), scale=_GIB)} GiB: {title}",
+        f"Peak live {cell(live, '.2f', _GIB)} GiB. Means over steps or tokens 3 to 6. The peer is "
         f"{peer}. Traffic: {sources['memory']}. Step: {sources['step_time']}.",
         ["Way", "In, GiB", "Belady's, GiB", "Out, GiB", "Step, s", "Step / large enough"],
         _rows(
             ways,
             lambda found: [
                 *(
-                    _cell(found.get(key), ".2f", _GIB)
+                    cell(found.get(key), ".2f", _GIB)
                     for key in ("bytes_in", "least_in", "bytes_out")
                 ),
-                _cell(found["step_seconds"], ".3f"),
-                _cell(plain and found["step_seconds"] / plain, ".3f"),
+                cell(found["step_seconds"], ".3f"),
+                cell(plain and found["step_seconds"] / plain, ".3f"),
             ],
         ),
     )
@@ -193,8 +193,8 @@ def _lean_tables(results: dict[str, Any]) -> Iterator[Table]:
             _rows(
                 results["lean"],
                 lambda found: [
-                    _cell(found["tokens"]),
-                    *(_cell(found[key], ".1f", _GIB) for key in ("peak_reserved", "peak_on_host")),
+                    cell(found["tokens"]),
+                    *(cell(found[key], ".1f", _GIB) for key in ("peak_reserved", "peak_on_host")),
                 ],
             ),
         )
@@ -206,8 +206,8 @@ def _lean_tables(results: dict[str, Any]) -> Iterator[Table]:
             _rows(
                 results["lean_step"],
                 lambda found: [
-                    *(_cell(found[key], ".3f") for key in ("plain_seconds", "step_seconds")),
-                    _cell(found["step_seconds"] / found["plain_seconds"], ".3f"),
+                    *(cell(found[key], ".3f") for key in ("plain_seconds", "step_seconds")),
+                    cell(found["step_seconds"] / found["plain_seconds"], ".3f"),
                 ],
             ),
         )
@@ -235,5 +235,5 @@ def job_tables(results: dict[str, Any]) -> Iterator[Table]:
             f"Longest context in 24 GiB, Llama {shape.upper()}",
             "Trainer, fp16, LoRA, one unpadded sequence. The simulator's counters, for a P40.",
             ["Set-up", "Tokens"],
-            _rows(set_ups, lambda found: [_cell(found["tokens"])]),
+            _rows(set_ups, lambda found: [cell(found["tokens"])]),
         )

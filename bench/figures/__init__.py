@@ -1,0 +1,1 @@
+"""`make docs-figures`: measures, and rewrites the tables of docs/measurements.md."""
