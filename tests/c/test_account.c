@@ -58,6 +58,7 @@ TEST(the_host_counts_each_byte_once) {
         sum += bytes[kind];
     ck_assert_uint_eq(sum, GIB);
     ck_assert_int_eq(host_stats().pinned_limit, GIB / 2);
+    pageweave_discard(copy);
 }
 END_TEST
 
@@ -123,5 +124,6 @@ TEST(verbose_logs_at_intervals_with_no_binding) {
     CONTAINS(said(), "GPU 0: temporaries 4.00 MiB, free 60.00 MiB; host: activations 4.00 MiB");
     CONTAINS(said(), "since the last line 4.00 MiB out, 0 bytes in, 0 late fetches");
     CONTAINS(said(), "there will be no report");
+    pageweave_discard(copy);
 }
 END_TEST
