@@ -2,15 +2,18 @@
 
 import pytest
 import torch
+import transformers
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from harness import OURS, in_child
+from harness import MIB, OURS, block, in_child
 from suite import advice
 from workloads import common
 
 P40, CAPPED, LITTLE_RAM, NO_VMM = advice.MACHINES
 NONE, CHECKPOINTS, AUTO, SMALL_HOST, LIMITED = advice.OPTIONS
 
-# What the first error has to say, and then its outlook.
+# What the first error has to say, and then its outlook. No case is so near the limit of RAM that
+# the size of the interpreter would decide it.
 EXPECTED = {
     ("loading", P40, NONE): ("On the GPU: weights 1.8", "may finish"),
     ("optimizer state", CAPPED, AUTO): ("gradients", "finishes"),
@@ -19,7 +22,7 @@ EXPECTED = {
     ("logits", P40, CHECKPOINTS): (",lean:on,", "finishes"),
     ("attention", CAPPED, AUTO): ("attention matrices", "finishes"),
     ("long prompt", CAPPED, NONE): ("KV cache", "finishes"),
-    ("long prompt", LITTLE_RAM, NONE): ("Use shorter inputs", "none"),
+    ("long prompt", LITTLE_RAM, LIMITED): ("Use shorter inputs", "none"),
     ("one large tensor", P40, LIMITED): ("larger than the whole card", "may finish"),
     ("holes", NO_VMM, NONE): ("Memory is fragmented", "may finish"),
 }
@@ -41,6 +44,7 @@ def test_one_setting_finishes_the_job_or_none_does(outcomes, case):
     assert words in error
     assert "batch" not in error
     assert ("lean:on" in error) == (case[0] in ("logits", "attention"))
+    assert ("attention matrices" in error) == (case[0] == "attention")
     assert len(error.splitlines()) <= 6
 
 
@@ -57,3 +61,31 @@ def test_a_job_is_given_up_only_for_state_that_is_sure_to_come(kind, words):
     optimizer = kind(model.parameters())
     with pytest.raises(torch.cuda.OutOfMemoryError, match=words):
         common.step(model(torch.empty(64, 4096, device="cuda")).sum(), optimizer)
+
+
+def fill_the_card():
+    return block(torch.cuda.mem_get_info()[0] - 160 * MIB)
+
+
+@pytest.mark.parametrize(("batch", "length"), [(1, 4096), (1024, 64)])
+@pytest.mark.parametrize("backward", [False, True])
+@in_child(conf=f"{OURS},headroom:0", card="card:p40,memory:3G")
+def test_only_a_square_request_is_called_attention_matrices(batch, length, backward):
+    def forward(self):
+        if not backward:
+            _held = fill_the_card()
+            return sdpa_attention_forward(self, heads, heads, heads, None, is_causal=False)
+        weights = torch.empty(batch * 8, length, length, device="cuda", requires_grad=length > 64)
+        mixed = torch.bmm(weights, heads.flatten(0, 1))
+        gradient = torch.empty_like(mixed)
+        _held = fill_the_card()
+        return mixed.backward(gradient)
+
+    torch.backends.cuda.enable_mem_efficient_sdp(False)
+    config = transformers.LlamaConfig(num_hidden_layers=0, vocab_size=8, hidden_size=64)
+    model = transformers.LlamaModel(config)
+    model.forward = forward.__get__(model)
+    heads = torch.empty(batch, length, 8, 128, device="cuda").transpose(1, 2).requires_grad_()
+    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
+        model()
+    assert ("attention matrices" in str(caught.value)) == (length > 64), caught.value

@@ -8,10 +8,12 @@ import collections
 import contextlib
 import ctypes
 import functools
+import math
 import os
 import sys
 import traceback
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -23,18 +25,9 @@ _REQUESTS = {
     "attention": b"attention matrices, which grow with the square of the length",
     "logits": b"logits over the whole vocabulary",
 }
-_FUNCTIONS = {
-    "sdpa_attention_forward": "attention",
-    "eager_attention_forward": "attention",
-    "ForCausalLMLoss": "logits",
-}
-_NODES = {
-    "SafeSoftmaxBackward0": "attention",
-    "SoftmaxBackward0": "attention",
-    "BmmBackward0": "attention",
-    "LogSoftmaxBackward0": "logits",
-    "NllLossBackward0": "logits",
-}
+_ATTENTION_FUNCTIONS = ("sdpa_attention_forward", "eager_attention_forward")
+_ATTENTION_NODES = ("SafeSoftmaxBackward0", "SoftmaxBackward0", "BmmBackward0")
+_LOSS_NODES = ("LogSoftmaxBackward0", "NllLossBackward0")
 _BATCHES = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
 
 
@@ -173,13 +166,31 @@ def _describe_generation(job: Job, model: Any, stack: _Stack) -> None:
         job.least_cache = per_position * length
 
 
-def _kind_of_request(stack: _Stack) -> str | None:
+def _is_square_gradient(node: Any, size: int) -> bool:
+    """Routers and experts have these operators too, but not a column for each row."""
+    shape = node._input_metadata[0].shape
+    elements = math.prod(shape[:-1]) * shape[-2] if len(shape) > 2 else 0
+    return size in (2 * elements, 4 * elements)
+
+
+def _exceeds_operands(attention: FrameType, size: int) -> bool:
+    """Attention also copies its operands, at most for every head and in fp32."""
+    query, key = (attention.f_locals[name] for name in attention.f_code.co_varnames[1:3])
+    length = max(query.shape[-2], key.shape[-2])
+    return bool(size > 4 * math.prod(query.shape[:-2]) * length * query.shape[-1])
+
+
+def _kind_of_request(stack: _Stack, size: int) -> str | None:
     if stack.node and not stack.modules:
-        return _NODES.get(stack.node.name())
+        if stack.node.name() in _ATTENTION_NODES and _is_square_gradient(stack.node, size):
+            return "attention"
+        return "logits" if stack.node.name() in _LOSS_NODES else None
     modules = stack.modules
-    if len(modules) >= 2 and modules[1]._modules.get("lm_head") is modules[0]:
+    is_in_the_head = len(modules) >= 2 and modules[1]._modules.get("lm_head") is modules[0]
+    if is_in_the_head or "ForCausalLMLoss" in stack.names:
         return "logits"
-    return next((_FUNCTIONS[name] for name in stack.names if name in _FUNCTIONS), None)
+    calls = (each for each in stack.frames if each.f_code.co_name in _ATTENTION_FUNCTIONS)
+    return "attention" if any(_exceeds_operands(each, size) for each in calls) else None
 
 
 def _has_shared_attention(model: Any) -> bool:
@@ -209,7 +220,7 @@ def _describe_transformers(job: Job, stack: _Stack, found: holders.Holders, size
     ]
     if not models:
         return
-    kind = _kind_of_request(stack) if 32 * size >= torch.cuda.memory_reserved() else None
+    kind = _kind_of_request(stack, size) if 32 * size >= torch.cuda.memory_reserved() else None
     job.request = _REQUESTS.get(kind or "")
     _describe_generation(job, models[-1], stack)
     if "pageweave._lean" in sys.modules or "unsloth" in sys.modules:
