@@ -46,8 +46,8 @@ both = $(1) & first=$$!; $(2); second=$$?; wait $$first && exit $$second
 # Two lanes keep the cores busy while PyTorch downloads. What they share is made first.
 LANE = $(MAKE) --no-print-directory -o tools -o build -o build-tests
 test: build-tests
-	$(call both,$(LANE) test-c lint-c test-rigour,$(LANE) lint-python $(STACKS:%=test-torch-%) $(STACKS:%=test-extras-%))
-	$(LANE) -o install-2.11.0 test-upstream
+	$(call both,$(LANE) test-c lint-c test-rigour,$(LANE) lint-python test-torch-2.5.1)
+	$(call both,$(LANE) -o install-2.11.0 test-torch-2.11.0 test-upstream,$(LANE) -o package $(STACKS:%=test-extras-%))
 
 test-tools: tools
 	@scripts/system-packages.sh check pkg-config libjemalloc2 git
@@ -78,7 +78,7 @@ test-rigour: test-sanitizers test-coverage
 
 # ThreadSanitizer needs a fixed layout of addresses.
 test-sanitizers: build-asan build-tsan
-	$(call both,build/asan/c_tests,CK_EXCLUDE_TAGS=sweep setarch -R build/tsan/c_tests)
+	$(call both,build/asan/c_tests,CK_EXCLUDE_TAGS="sweep parser" setarch -R build/tsan/c_tests)
 
 test-coverage: build-coverage
 	find build/coverage -name '*.gcda' -delete

@@ -180,6 +180,13 @@ void add_test(const char *file, const TTest *test, int runs) {
     tests[test_count++].runs = runs;
 }
 
+/* For CK_EXCLUDE_TAGS. Options are parsed on one thread, where TSan is slow and finds nothing. */
+static const char *tag_of(const char *file) {
+    if (!strcmp(file, "test_options.c"))
+        return "parser";
+    return strncmp(file, "test_faults", 11) ? "" : "sweep";
+}
+
 /* CK_RUN_CASE=test_heap.c runs one file. */
 int main(void) {
     unsetenv("SIMGPU");
@@ -189,7 +196,7 @@ int main(void) {
     for (size_t i = 0; i < test_count; i++) {
         if (!i || strcmp(tests[i].file, tests[i - 1].file) != 0) {
             group = tcase_create(tests[i].file);
-            tcase_set_tags(group, strncmp(tests[i].file, "test_faults", 11) ? "" : "sweep");
+            tcase_set_tags(group, tag_of(tests[i].file));
             tcase_set_timeout(group, 600);
             tcase_add_checked_fixture(group, NULL, after_each);
             suite_add_tcase(suite, group);

@@ -125,7 +125,7 @@ END_TEST
 
 TEST(exhaustion_is_explained_and_leaves_the_heap_usable) {
     static const size_t sizes[] = {65 * MIB, 300 * MIB, SIZE_MAX - 1, SIZE_MAX};
-    start("memory:256M", "");
+    start("memory:256M,data:sparse", "");
     void *kept = allocate(192 * MIB, NULL), *block = kept;
     for (int i = 0; i < 1000; i++) {
         ck_assert_int_eq(pageweave_allocate(&block, sizes[i % COUNT(sizes)], 0, NULL, 0),

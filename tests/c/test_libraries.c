@@ -196,7 +196,7 @@ TEST_LOOP(pytorch_is_thrown_its_own_error, 2 * COUNT(torches)) {
     int device = _i % 2;
     pthread_t thread;
     void *result = NULL;
-    start("memory:64M", "");
+    start("memory:64M,data:sparse", "");
     stand_in("libc10_cuda.so", torches[_i / 2], TORCH_SYMBOLS);
     pretend_caller(_i / 2 ? "/lib/libc10_cuda.so" : "/lib/libtorch_python.so");
     ck_assert_int_eq(pthread_create(&thread, NULL, ask_too_much, &device), 0);
