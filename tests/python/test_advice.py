@@ -5,7 +5,7 @@ import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from harness import MIB, OURS, block, in_child
+from harness import MIB, OURS, TORCH, block, in_child
 from suite import advice
 from workloads import common
 
@@ -69,7 +69,7 @@ def fill_the_card():
 
 @pytest.mark.parametrize(("batch", "length"), [(1, 4096), (1024, 64)])
 @pytest.mark.parametrize("backward", [False, True])
-@in_child(conf=f"{OURS},headroom:0", card="card:p40,memory:3G")
+@in_child(conf=f"{OURS},headroom:0,ram:64G", card="card:p40,memory:3G")
 def test_only_a_square_request_is_called_attention_matrices(batch, length, backward):
     def forward(self):
         if not backward:
@@ -88,4 +88,7 @@ def test_only_a_square_request_is_called_attention_matrices(batch, length, backw
     heads = torch.empty(batch, length, 8, 128, device="cuda").transpose(1, 2).requires_grad_()
     with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
         model()
-    assert ("attention matrices" in str(caught.value)) == (length > 64), caught.value
+    is_seen = length > 64 and (not backward or TORCH >= (2, 4))
+    assert ("attention matrices" in str(caught.value)) == is_seen, caught.value
+    if backward:
+        assert "To finish the job, with" in str(caught.value)

@@ -168,6 +168,9 @@ def _describe_generation(job: Job, model: Any, stack: _Stack) -> None:
 
 def _is_square_gradient(node: Any, size: int) -> bool:
     """Routers and experts have these operators too, but not a column for each row."""
+    # PyTorch 2.3 does not tell the shape, and unpacking a saved tensor to see it could recompute.
+    if not hasattr(node, "_input_metadata"):
+        return False
     shape = node._input_metadata[0].shape
     elements = math.prod(shape[:-1]) * shape[-2] if len(shape) > 2 else 0
     return size in (2 * elements, 4 * elements)
