@@ -21,6 +21,12 @@ static bool is_reachable(uintptr_t address, size_t size, int device, bool by_cop
     return true;
 }
 
+/* Host pages behind a device address are on the far side of the link. */
+static bool is_on_gpu(uintptr_t address) {
+    sim_extent extent;
+    return sim_resolve(address, &extent) && !extent.on_host;
+}
+
 static bool moves_data(size_t size) { return sim.real_data || size <= SPARSE_LIMIT; }
 
 static CUresult check_end(uintptr_t address, size_t size, int device, bool *pageable) {
@@ -64,7 +70,8 @@ CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bo
                        : to_device              ? "a copy to the device"
                                                 : "a copy to the host";
     sim_lane_advance(lane);
-    charge_copy(lane, to_device, from_device, to_pageable || from_pageable, size);
+    bool to_gpu = is_on_gpu(to), from_gpu = is_on_gpu(from);
+    charge_copy(lane, to_gpu, from_gpu, to_pageable || from_pageable, size);
     /* The driver reads pageable memory before it returns, and may finish the copy later. */
     SIM_TRY(sim_touch(from_pageable ? NULL : lane, name, (simgpu_access){from, size, false}));
     SIM_TRY(sim_touch(lane, name, (simgpu_access){to, size, true}));
@@ -80,8 +87,8 @@ CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bo
         sim_count.host_waits++;
         sim_finish(sim_lane_clock(lane));
     }
-    if (to_device != from_device) {
-        *(to_device ? &sim_count.bytes_to_device : &sim_count.bytes_to_host) += (int64_t)size;
+    if (to_gpu != from_gpu) {
+        *(to_gpu ? &sim_count.bytes_to_device : &sim_count.bytes_to_host) += (int64_t)size;
         sim_count.pageable_copies += to_pageable || from_pageable;
     }
     return CUDA_SUCCESS;
@@ -108,6 +115,12 @@ CUresult cuMemcpyDtoHAsync(void *dstHost, CUdeviceptr srcDevice, size_t ByteCoun
                            CUstream hStream) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
     return sim_copy((uintptr_t)dstHost, srcDevice, ByteCount, hStream, false);
+}
+
+CUresult cuMemcpyDtoDAsync(CUdeviceptr dstDevice, CUdeviceptr srcDevice, size_t ByteCount,
+                           CUstream hStream) {
+    SIM_CALL(SIM_NEEDS_CONTEXT);
+    return sim_copy(dstDevice, srcDevice, ByteCount, hStream, false);
 }
 
 CUresult cuMemcpyPeerAsync(CUdeviceptr dstDevice, CUcontext dstContext, CUdeviceptr srcDevice,

@@ -11,12 +11,15 @@
 
 #define FILE_SIZE ((off_t)1 << 56)
 
+/* CU_MEM_LOCATION_TYPE_HOST_NUMA, and the first driver that knows it. */
+enum { HOST_NUMA = 3, FIRST_WITH_HOST_PAGES = 12020 };
+
 typedef struct {
     uint64_t offset;
     size_t size;
     int device;
     size_t mappings;
-    bool released, exportable;
+    bool released, exportable, on_host;
     bool adopted;
     sim_backing backing; /* an adopted one's file is closed once nothing can map it again */
 } handle;
@@ -25,6 +28,7 @@ typedef struct {
     handle *handle;
     uintptr_t address;
     uint32_t access;
+    bool read_only;
 } mapping;
 
 typedef struct {
@@ -77,7 +81,9 @@ bool sim_resolve(uintptr_t address, sim_extent *extent) {
                            .size = found->handle->size - offset,
                            .device = found->handle->device,
                            .access = found->access,
-                           .plain = space->plain};
+                           .plain = space->plain,
+                           .on_host = found->handle->on_host,
+                           .read_only = found->read_only};
     return true;
 }
 
@@ -120,8 +126,12 @@ static void unreserve(reservation *space) {
     memmove(space, space + 1, (size_t)(reservations + --reservation_count - space) * sizeof *space);
 }
 
-static handle *create(size_t size, int device) {
-    if (size > sim_free_memory(device))
+static sim_level *level_of(const handle *physical) {
+    return physical->on_host ? &sim_count.pinned : &sim_count.held[physical->device];
+}
+
+static handle *create(size_t size, int device, bool on_host) {
+    if (on_host ? !sim_can_pin(size) : size > sim_free_memory(device))
         return NULL;
     if (file < 0 &&
         ((file = memfd_create("simgpu", MFD_CLOEXEC)) < 0 || ftruncate(file, FILE_SIZE) != 0)) {
@@ -132,6 +142,7 @@ static handle *create(size_t size, int device) {
     *created = (handle){.offset = file_used,
                         .size = size,
                         .device = device,
+                        .on_host = on_host,
                         .backing = {file, device, file_used, size}};
     file_used += size;
     if (sim.real_data) {
@@ -140,7 +151,9 @@ static handle *create(size_t size, int device) {
         memset(memory, 0xFF, size);
         munmap(memory, size);
     }
-    sim_level_add(&sim_count.held[device], (int64_t)size);
+    if (on_host)
+        sim_spend(sim_cost_of("a MiB of host pages") * (double)size / PW_MIB);
+    sim_level_add(level_of(created), (int64_t)size);
     sim_level_add(&sim_count.handles, 1);
     return created;
 }
@@ -155,7 +168,7 @@ static void destroy_if_unused(handle *physical) {
         return;
     if (!physical->adopted) {
         discard_contents(physical);
-        sim_level_add(&sim_count.held[physical->device], -(int64_t)physical->size);
+        sim_level_add(level_of(physical), -(int64_t)physical->size);
         sim_level_add(&sim_count.handles, -1);
     }
     free(physical);
@@ -232,12 +245,20 @@ static CUresult check_location(CUmemLocation location) {
                : CUDA_ERROR_INVALID_DEVICE;
 }
 
+static CUresult check_backing(CUmemLocation location) {
+    if ((int)location.type != HOST_NUMA || !sim.vmm)
+        return check_location(location);
+    if (location.id || sim.driver_version < FIRST_WITH_HOST_PAGES)
+        return CUDA_ERROR_INVALID_VALUE;
+    return sim.host_pages ? CUDA_SUCCESS : CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuMemGetAllocationGranularity(size_t *granularity, const CUmemAllocationProp *prop,
                                        CUmemAllocationGranularity_flags option) {
     SIM_CALL(SIM_NEEDS_INIT);
     (void)option;
     *granularity = SIM_GRANULE;
-    return check_location(prop->location);
+    return check_backing(prop->location);
 }
 
 CUresult cuMemAddressReserve(CUdeviceptr *ptr, size_t size, size_t alignment, CUdeviceptr addr,
@@ -266,12 +287,13 @@ CUresult cuMemAddressFree(CUdeviceptr ptr, size_t size) {
 CUresult cuMemCreate(CUmemGenericAllocationHandle *handle_out, size_t size,
                      const CUmemAllocationProp *prop, unsigned long long flags) {
     SIM_CALL(SIM_NEEDS_HEALTH);
-    SIM_TRY(check_location(prop->location));
+    SIM_TRY(check_backing(prop->location));
     if (!is_granular(size) || flags || prop->type != CU_MEM_ALLOCATION_TYPE_PINNED)
         return CUDA_ERROR_INVALID_VALUE;
-    if (prop->requestedHandleTypes & ~(sim.exports ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0U))
+    bool on_host = (int)prop->location.type == HOST_NUMA, exports = sim.exports && !on_host;
+    if (prop->requestedHandleTypes & ~(exports ? CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR : 0U))
         return CUDA_ERROR_NOT_SUPPORTED;
-    handle *created = pw_table_reserve(&handles) ? create(size, prop->location.id) : NULL;
+    handle *created = pw_table_reserve(&handles) ? create(size, prop->location.id, on_host) : NULL;
     if (!created)
         return CUDA_ERROR_OUT_OF_MEMORY;
     created->exportable = prop->requestedHandleTypes;
@@ -316,13 +338,20 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc *des
     uint32_t granted = 0, revoked = 0;
     for (size_t i = 0; i < count; i++) {
         SIM_TRY(check_location(desc[i].location));
-        if (!sim.peers && desc[i].location.id != (*granule_at(space, ptr))->handle->device)
+        const handle *first = (*granule_at(space, ptr))->handle;
+        if (!sim.peers && !first->on_host && desc[i].location.id != first->device)
             return CUDA_ERROR_INVALID_DEVICE;
         *(desc[i].flags == CU_MEM_ACCESS_FLAGS_PROT_NONE ? &revoked : &granted) |=
             1U << desc[i].location.id;
     }
-    for (uintptr_t at = ptr; at < ptr + size; at += (*granule_at(space, at))->handle->size)
-        set_access(*granule_at(space, at), ((*granule_at(space, at))->access & ~revoked) | granted);
+    bool read_only = desc->flags == CU_MEM_ACCESS_FLAGS_PROT_READ;
+    if (read_only)
+        SIM_TRY(sim_require_idle("made read-only", ptr, size));
+    for (uintptr_t at = ptr; at < ptr + size; at += (*granule_at(space, at))->handle->size) {
+        mapping *mapped = *granule_at(space, at);
+        set_access(mapped, (mapped->access & ~revoked) | granted);
+        mapped->read_only = read_only;
+    }
     return CUDA_SUCCESS;
 }
 
@@ -353,7 +382,7 @@ CUresult cuMemAlloc(CUdeviceptr *dptr, size_t bytesize) {
     if (size > sim_free_memory(device))
         return CUDA_ERROR_OUT_OF_MEMORY;
     SIM_TRY(reserve(size, SIM_GRANULE, true, dptr));
-    map_as_plain(*dptr, create(size, device));
+    map_as_plain(*dptr, create(size, device, false));
     return CUDA_SUCCESS;
 }
 

@@ -209,6 +209,8 @@ CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
     for (size_t left = access.size; left; left -= made.size, made.address += made.size) {
         sim_extent extent = {.physical = HOST_SPACE + made.address, .size = left};
         sim_resolve(made.address, &extent);
+        if (extent.read_only && access.writes)
+            return sim_hazard("%s writes 0x%zx, which is read-only", name, made.address);
         made.physical = extent.physical;
         made.size = pw_min(extent.size, left);
         SIM_TRY(check_race(lane, &made));

@@ -33,7 +33,7 @@ sim_pinning sim_pinning_of(uintptr_t address, size_t size) {
                : SIM_STRADDLING;
 }
 
-static bool has_room(size_t size) {
+bool sim_can_pin(size_t size) {
     return size <= pw_min(sim.largest_pin, PW_LARGEST_REQUEST) &&
            pw_round_up(size, HOST_PAGE) <= pw_excess(sim.pinned, (size_t)sim_count.pinned.now);
 }
@@ -68,9 +68,9 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
     SIM_UNSAFE_IN_CAPTURE();
     if (!bytesize)
         return CUDA_SUCCESS;
-    void *memory = has_room(bytesize) ? mmap(NULL, bytesize, PROT_READ | PROT_WRITE,
-                                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
-                                      : MAP_FAILED;
+    void *memory = sim_can_pin(bytesize) ? mmap(NULL, bytesize, PROT_READ | PROT_WRITE,
+                                                MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+                                         : MAP_FAILED;
     if (memory == MAP_FAILED)
         return CUDA_ERROR_OUT_OF_MEMORY;
     if (sim.real_data)
@@ -92,7 +92,7 @@ CUresult cuMemHostRegister(void *p, size_t bytesize, unsigned Flags) {
         return CUDA_ERROR_INVALID_VALUE;
     if (sim_pinning_of((uintptr_t)p, bytesize) != SIM_PAGEABLE)
         return CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED;
-    if (!has_room(bytesize))
+    if (!sim_can_pin(bytesize))
         return CUDA_ERROR_OUT_OF_MEMORY;
     add(p, bytesize, false, Flags & CU_MEMHOSTREGISTER_DEVICEMAP);
     return CUDA_SUCCESS;

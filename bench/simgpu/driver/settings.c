@@ -50,6 +50,8 @@ static bool apply(pw_text key, pw_text value) {
         return read_others(value);
     if (pw_text_is(key, "vmm"))
         return pw_parse_switch(value, &sim.vmm);
+    if (pw_text_is(key, "host_pages"))
+        return pw_parse_switch(value, &sim.host_pages);
     if (pw_text_is(key, "exports"))
         return pw_parse_switch(value, &sim.exports);
     if (pw_text_is(key, "stub"))
@@ -91,6 +93,7 @@ void sim_read_environment(void) {
                          .pinned = SIZE_MAX,
                          .largest_pin = SIZE_MAX,
                          .vmm = true,
+                         .host_pages = true,
                          .exports = true,
                          .peers = true,
                          .nvml = true,

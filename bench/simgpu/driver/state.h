@@ -35,7 +35,7 @@ typedef struct {
     size_t devices, driver_version, seed;
     size_t pinned, largest_pin, workspace;
     size_t others[SIM_MAX_DEVICES];
-    bool vmm, exports, peers, nvml, stub, real_data;
+    bool vmm, host_pages, exports, peers, nvml, stub, real_data;
     sim_aliasing aliasing;
     sim_schedule schedule;
 } sim_settings;
@@ -167,6 +167,7 @@ typedef struct {
     int device;
     uint32_t access; /* a bit for each device that may touch them */
     bool plain;      /* from cuMemAlloc */
+    bool on_host, read_only;
 } sim_extent;
 
 bool sim_is_device_address(uintptr_t address);
@@ -191,6 +192,9 @@ CUresult sim_adopt_as_plain(sim_backing backing, CUdeviceptr *address);
 typedef enum { SIM_PAGEABLE, SIM_PINNED, SIM_STRADDLING } sim_pinning;
 
 sim_pinning sim_pinning_of(uintptr_t address, size_t size);
+
+/* Host pages behind device addresses are pinned too, and count against the same cap. */
+bool sim_can_pin(size_t size);
 
 /* timing.c: the cost model, in seconds. Each thread has a time of its own. */
 

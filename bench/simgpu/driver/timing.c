@@ -34,10 +34,13 @@ double sim_cost_of(const char *function) {
         const char *prefix;
         double microseconds;
     } costs[] = {
-        {"cuMemCreate", 71},  {"cuMemMap", 3.4},    {"access", 38},     {"unmapping", 30},
-        {"cuMemRelease", 26}, {"cuMemAddress", 10}, {"cuMemAlloc", 85}, {"cuMemFree_", 36},
-        {"cuMemGetInfo", 10}, {"cuMemcpy", 4},      {"cuEvent", 1},     {"cuStream", 1},
-        {"operator", 10},
+        {"cuMemCreate", 71},  {"cuMemMap", 3.4},
+        {"access", 38},       {"unmapping", 30},
+        {"cuMemRelease", 26}, {"cuMemAddress", 10},
+        {"cuMemAlloc", 85},   {"cuMemFree_", 36},
+        {"cuMemGetInfo", 10}, {"cuMemcpy", 4},
+        {"cuEvent", 1},       {"cuStream", 1},
+        {"operator", 10},     {"a MiB of host pages", 115},
     };
     for (size_t i = 0; i < sizeof costs / sizeof *costs; i++)
         if (!strncmp(function, costs[i].prefix, strlen(costs[i].prefix)))
