@@ -45,6 +45,12 @@ static pageweave_status grant_everywhere(const pw_device *device) {
     }
     for (const pw_mapping *mapping = device->newest_mapping; mapping; mapping = mapping->older)
         PW_TRY(pw_mapping_grant_access(device, mapping));
+    pw_node *homes = device->homes.by_address;
+    for (pw_node *node = pw_tree_first(homes); node; node = pw_tree_next(homes, node)) {
+        const pw_home *home = (const pw_home *)node;
+        if (home->backing.page.mapped)
+            PW_TRY(pw_grant_access(device, home->start, home->size));
+    }
     return PAGEWEAVE_OK;
 }
 
@@ -154,6 +160,7 @@ void pageweave_reset_device_stats(int device, unsigned what) {
     pw_counters_reset(&stats->views, 1, what);
     pw_counters_reset(&stats->overflow_blocks, 1, what);
     pw_counters_reset(&stats->overflow_bytes, 1, what);
+    pw_counters_reset(&stats->host_page_bytes, 1, what);
     if (what & PAGEWEAVE_RESET_TOTALS) {
         stats->stitched_blocks = stats->map_calls = stats->unmap_calls = 0;
         stats->synchronizations = stats->retries = stats->failures = 0;

@@ -193,3 +193,17 @@ pageweave_status pw_device_budget(int ordinal, size_t *budget) {
     pw_context_leave();
     return status;
 }
+
+pageweave_status pw_device_await_users(pw_device *device) {
+    pw_lock(&device->lock);
+    uint64_t peers = device->peers;
+    pw_unlock(&device->lock);
+    for (int ordinal = 0; ordinal < PW_MAX_DEVICES; ordinal++) {
+        pw_context *context = NULL;
+        if (ordinal == device->context->ordinal || (peers >> ordinal & 1)) {
+            PW_TRY(pw_context_get(ordinal, &context));
+            PW_TRY(pw_context_synchronize(context));
+        }
+    }
+    return PAGEWEAVE_OK;
+}

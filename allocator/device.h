@@ -23,3 +23,6 @@ size_t pw_device_take_peak(int ordinal);
 
 /* The most that could be reserved now, within the limit and with headroom free. */
 pageweave_status pw_device_budget(int ordinal, size_t *budget);
+
+/* Waits for every stream that can reach its memory: its own, and its peers'. Hold no lock. */
+pageweave_status pw_device_await_users(pw_device *device);

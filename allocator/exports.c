@@ -6,13 +6,16 @@
 #include <unistd.h>
 
 #include "allocator/device.h"
+#include "allocator/homes.h"
 #include "allocator/live.h"
 #include "allocator/ticket.h"
 
-/* A block's pages are consecutive in its mapping, or else in the heap. */
+/* A block's pages are consecutive in its mapping, or else in the heap. A home counts as one page.
+ */
 typedef struct {
     const pw_mapping *mapping;
     size_t first, count, offset;
+    pw_home *home;
 } footprint;
 
 static const pw_segment *segment_of(const pw_device *device, const pw_block *block) {
@@ -23,15 +26,20 @@ static const pw_segment *segment_of(const pw_device *device, const pw_block *blo
 }
 
 static footprint footprint_of(const pw_device *device, const pw_block *block) {
-    const pw_block *slab = block->pieces->span;
+    if (!block->pieces)
+        return (footprint){
+            .count = 1, .offset = block->address - block->home->start, .home = block->home};
+    const pw_block *slab = pw_slab_of(block);
     const pw_mapping *mapping = (slab ? slab : block)->mapping;
     size_t start = block->address - (mapping ? mapping->address : device->heap->start);
     size_t offset = start % device->page_size;
     return (footprint){mapping, start / device->page_size,
-                       pw_pages_for(device, offset + block->size), offset};
+                       pw_pages_for(device, offset + block->size), offset, NULL};
 }
 
 static pw_page *page_at(const pw_device *device, footprint pages, size_t position) {
+    if (pages.home)
+        return &pages.home->backing.page;
     position += pages.first;
     return &device->pages[pages.mapping ? pages.mapping->pages[position] : position];
 }
@@ -76,10 +84,16 @@ static pageweave_status export(pw_device *device, pw_block *block, pageweave_exp
         return PW_FAIL(PAGEWEAVE_DRIVER_ERROR,
                        "this driver cannot export mapped pages to another process; add vmm:off to "
                        "the options");
+    if (block->pieces ? !pw_home_forget(device, block)
+                      : block->on_host || block->home->is_migrating)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                       "this tensor has been moved to host pages, and cannot be sent to another "
+                       "process; send a clone of it");
     footprint pages = footprint_of(device, block);
+    size_t page_size = pages.home ? pages.home->size : device->page_size;
     pw_ticket ticket = {.address = block->address,
                         .serial = (uint64_t)block->serial,
-                        .page_size = device->page_size,
+                        .page_size = page_size,
                         .pages = pages.count,
                         .offset = pages.offset,
                         .device = (uint64_t)device->context->ordinal};
@@ -88,8 +102,9 @@ static pageweave_status export(pw_device *device, pw_block *block, pageweave_exp
     for (size_t position = 0; !block->exported && position < pages.count; position++)
         page_at(device, pages, position)->exported_blocks++;
     block->exported = true;
+    pw_home_wire(device, block);
     *info = (pageweave_export_info){
-        .offset = pages.offset, .page_size = device->page_size, .pages = pages.count};
+        .offset = pages.offset, .page_size = page_size, .pages = pages.count};
     memcpy(&info->ticket, &ticket, sizeof ticket);
     return PAGEWEAVE_OK;
 }

@@ -16,7 +16,7 @@ static void add(listing *out, pageweave_extent extent) {
 static void add_block(listing *out, const pw_block *block, pageweave_extent_state state) {
     CUstream stream = block->stream->handle;
     size_t size = pw_backed_size(block);
-    bool small = block->pieces->span;
+    bool small = pw_slab_of(block);
     if (size)
         add(out, (pageweave_extent){block->address, size, pw_min(size, block->requested), stream,
                                     state, small});
@@ -25,6 +25,19 @@ static void add_block(listing *out, const pw_block *block, pageweave_extent_stat
 static void add_holes(listing *out, const pw_holes *holes, CUstream stream, bool small) {
     for (const pw_range *hole = pw_holes_fit(holes, 0); hole; hole = pw_holes_next(hole))
         add(out, (pageweave_extent){hole->start, hole->size, 0, stream, PAGEWEAVE_FREE, small});
+}
+
+/* What a home has on the GPU beyond its blocks. */
+static void add_homes(listing *out, pw_node *homes) {
+    for (pw_node *node = pw_tree_first(homes); node; node = pw_tree_next(homes, node)) {
+        const pw_home *home = (const pw_home *)node;
+        size_t spare = home->backing.page.created && !home->backing.on_host ? home->size : 0;
+        for (const pw_block *block = home->blocks; block; block = block->next_in_home)
+            spare = pw_excess(spare, block->size);
+        if (spare)
+            add(out, (pageweave_extent){home->start + home->size - spare, spare, 0, NULL,
+                                        PAGEWEAVE_FREE, false});
+    }
 }
 
 size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capacity) {
@@ -38,6 +51,9 @@ size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capa
         add_block(&out, block, PAGEWEAVE_LIVE);
     for (const pw_uses *uses = owner->pending.first; uses; uses = uses->next_pending)
         add_block(&out, (const pw_block *)uses, PAGEWEAVE_WAITING);
+    for (const pw_block *block = owner->homes.leaving; block; block = block->next_live)
+        add_block(&out, block, PAGEWEAVE_WAITING);
+    add_homes(&out, owner->homes.by_address);
     add_holes(&out, &owner->common, NULL, false);
     for (const pw_stream *stream = owner->streams; stream; stream = stream->next) {
         add_holes(&out, &stream->holes, stream->handle, false);

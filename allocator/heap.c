@@ -91,8 +91,6 @@ void pw_heap_give(pw_device *device, const pw_block *block) {
         pw_holes_give(&device->ranges, vacant ? &device->gaps : &block->stream->holes, piece,
                       block->epoch);
     }
-    if (block->vacated_pages)
-        free(block->vacated_pages);
     if (block->mapping)
         pw_mapping_leave(device, block);
 }

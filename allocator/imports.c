@@ -81,18 +81,6 @@ pageweave_status pageweave_import(void **pointer, const pageweave_ticket *given,
                : PW_FAIL(status, "cannot map memory that was shared: %s", pageweave_last_error());
 }
 
-/* Any stream of any peer may be using it, and the driver does not wait for them. */
-static pageweave_status wait_for_users(const pw_device *device, uint64_t peers) {
-    for (int ordinal = 0; ordinal < PW_MAX_DEVICES; ordinal++) {
-        pw_context *context = NULL;
-        if (ordinal == device->context->ordinal || (peers >> ordinal & 1)) {
-            PW_TRY(pw_context_get(ordinal, &context));
-            PW_TRY(pw_context_synchronize(context));
-        }
-    }
-    return PAGEWEAVE_OK;
-}
-
 pageweave_status pageweave_close_import(void *pointer) {
     if (pw_forked)
         return PAGEWEAVE_OK;
@@ -100,12 +88,11 @@ pageweave_status pageweave_close_import(void *pointer) {
     for (int ordinal = 0; (device = pw_device_next(&ordinal));) {
         pw_lock(&device->lock);
         bool is_open = pw_table_find(&device->imports, (uintptr_t)pointer);
-        uint64_t peers = device->peers;
         pw_unlock(&device->lock);
         if (!is_open)
             continue;
         /* Forgotten only after all that can fail, so that the caller can try again. */
-        PW_TRY(wait_for_users(device, peers));
+        PW_TRY(pw_device_await_users(device));
         PW_TRY(pw_context_enter(device->context));
         pw_lock(&device->lock);
         pw_import *import = pw_table_remove(&device->imports, (uintptr_t)pointer);

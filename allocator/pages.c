@@ -12,14 +12,22 @@ CUmemAllocationProp pw_page_properties(const pw_device *device) {
                                  .location = location_of(device->context->ordinal)};
 }
 
-pageweave_status pw_grant_access(const pw_device *device, uintptr_t address, size_t size) {
+static pageweave_status set_access(const pw_device *device, uintptr_t address, size_t size,
+                                   CUmemAccess_flags access) {
     CUmemAccessDesc grants[PW_MAX_DEVICES];
     size_t count = 0;
     for (int ordinal = 0; ordinal < PW_MAX_DEVICES; ordinal++)
         if (ordinal == device->context->ordinal || (device->peers >> ordinal & 1))
-            grants[count++] =
-                (CUmemAccessDesc){location_of(ordinal), CU_MEM_ACCESS_FLAGS_PROT_READWRITE};
+            grants[count++] = (CUmemAccessDesc){location_of(ordinal), access};
     return PW_CALL(set_access, address, size, grants, count);
+}
+
+pageweave_status pw_grant_access(const pw_device *device, uintptr_t address, size_t size) {
+    return set_access(device, address, size, CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+}
+
+pageweave_status pw_forbid_writes(const pw_device *device, uintptr_t address, size_t size) {
+    return set_access(device, address, size, CU_MEM_ACCESS_FLAGS_PROT_READ);
 }
 
 pageweave_status pw_room_for(pw_device *device, size_t bytes, size_t keep_free) {

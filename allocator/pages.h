@@ -7,6 +7,7 @@ CUmemAllocationProp pw_page_properties(const pw_device *device);
 
 /* Opens mapped addresses to the device and its peers. */
 pageweave_status pw_grant_access(const pw_device *device, uintptr_t address, size_t size);
+pageweave_status pw_forbid_writes(const pw_device *device, uintptr_t address, size_t size);
 
 /* Fails unless `bytes` more fit under the limit and leave `keep_free` in the driver. */
 pageweave_status pw_room_for(pw_device *device, size_t bytes, size_t keep_free);

@@ -12,7 +12,10 @@
  * segment  A plain driver allocation, which stands in for the heap where nothing can be mapped.
  *          If mapping fails in mid-run, the heap keeps the pages that it has and only shrinks.
  * slack    Pages reserved beyond what stitching would need, because they save driver calls.
- * vacant   Said of a live block's addresses while the pages behind them have been given back.
+ * home     Addresses that stay valid while the memory behind them migrates between the GPU and the
+ *          host. That memory is one driver allocation, its backing.
+ * vacant   Said of a live block's heap addresses once their pages have been given back, because
+ *          the block's home has other memory.
  * epoch    The device's count of frees. A stream has settled an epoch when all that it was given
  *          before that free has finished.
  *
@@ -90,12 +93,14 @@ typedef struct pw_block {
     uint64_t epoch;
     int64_t serial;
     pageweave_kind kind;
-    pw_range *pieces;
+    pw_range *pieces; /* NULL if it lies outside the heap, in its home */
     pw_mapping *mapping;
     bool exported;
-    bool stays;              /* of a slab: when it is empty */
-    size_t vacant;           /* bytes, which count as neither allocated nor active */
-    uint32_t *vacated_pages; /* what its mapping had, and must have again */
+    bool stays;     /* of a slab: when it is empty */
+    bool wired;     /* it keeps its home on the GPU */
+    size_t on_host; /* bytes, which count as neither allocated nor active */
+    struct pw_home *home;
+    struct pw_block *next_in_home;
 } pw_block;
 
 typedef struct {
@@ -110,6 +115,48 @@ typedef struct {
     bool created, mapped, has_descriptor;
     bool marked; /* only during a trim, or while a mapping is planned */
 } pw_page;
+
+typedef struct {
+    uintptr_t start;
+    size_t size;
+} pw_stretch;
+
+typedef struct {
+    pw_page page; /* as large as its home */
+    bool on_host;
+} pw_backing;
+
+typedef struct pw_home {
+    pw_node by_address; /* first, so that it leads back to its home */
+    pw_node by_use;
+    uintptr_t start;
+    size_t size;
+    pw_range *range;    /* NULL if the addresses are the whole pages of a heap block */
+    pw_backing backing; /* such a home has none until it first migrates */
+    pw_block *blocks;
+    size_t filled; /* the bytes that have been reserved, none of them twice */
+    size_t references, wired;
+    uint64_t migrated; /* when it last did, by the clock of uses */
+    bool is_migrating; /* its memory is one thread's business, which may not have the lock */
+    bool needs_repair; /* the driver failed, and left it unmapped or read-only */
+} pw_home;
+
+/* Small blocks share a home with others that are meant for the same place. */
+typedef enum { PW_FOR_GPU, PW_FOR_HOST, PW_FOR_LATER, PW_HOME_USES } pw_home_use;
+
+typedef enum { PW_UNPROBED, PW_WORKS, PW_DOES_NOT_WORK } pw_probed;
+
+typedef struct {
+    pw_holes spare;
+    pw_node *by_address;
+    pw_node *on_gpu, *on_host; /* those that could migrate, by last use */
+    size_t movable_bytes;      /* in the first of the two */
+    uint64_t clock;
+    pw_home *shared[PW_HOME_USES];
+    pw_block *leaving; /* freed blocks, whose memory can be unmapped once the GPU is done with it */
+    bool has_leftovers;
+    _Atomic pw_probed host_pages;
+} pw_homes;
 
 typedef struct pw_segment {
     pw_range *first;
@@ -197,6 +244,7 @@ typedef struct {
     pw_stream *streams;
     uint64_t settled;
 
+    pw_homes homes;
     pw_table imports;
     pw_pending pending;
 
@@ -256,7 +304,11 @@ static inline pageweave_kind pw_kind_of_request(unsigned flags) {
     return flags & PAGEWEAVE_ACTIVATION ? PAGEWEAVE_ACTIVATIONS : PAGEWEAVE_TEMPORARIES;
 }
 
-static inline size_t pw_backed_size(const pw_block *block) { return block->size - block->vacant; }
+static inline size_t pw_backed_size(const pw_block *block) { return block->size - block->on_host; }
+
+static inline const pw_block *pw_slab_of(const pw_block *block) {
+    return block->pieces ? block->pieces->span : NULL;
+}
 
 static inline int pw_size_class(const pw_block *block) {
     return block->size <= PW_SMALL_LIMIT ? PAGEWEAVE_SMALL : PAGEWEAVE_LARGE;

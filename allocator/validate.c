@@ -33,10 +33,12 @@ static pageweave_status count_heap_block(const pw_device *device, const pw_block
     size_t offset = block->address - mapping->address, end = offset + block->size;
     PW_VERIFY(mapping->busy && offset < end && end <= mapping->address_pages * device->page_size);
     PW_VERIFY(bytes == block->size);
-    const uint32_t *own = block->vacated_pages ? block->vacated_pages : mapping->pages;
-    for (; offset < end; offset += device->page_size - offset % device->page_size)
-        PW_VERIFY(has_piece_at(block, pw_page_address(device, own[offset / device->page_size]) +
-                                          offset % device->page_size));
+    for (; offset < end; offset += device->page_size - offset % device->page_size) {
+        uint32_t page = mapping->pages[offset / device->page_size];
+        PW_VERIFY(page == PW_NO_PAGE ? block->home != NULL
+                                     : has_piece_at(block, pw_page_address(device, page) +
+                                                               offset % device->page_size));
+    }
     sum->busy_mappings++;
     return PAGEWEAVE_OK;
 }
@@ -45,7 +47,9 @@ static pageweave_status count_block(const pw_device *device, const pw_block *blo
     sum->blocks++;
     sum->bytes += pw_backed_size(block);
     const pw_range *piece = block->pieces;
-    const pw_block *slab = piece->span;
+    const pw_block *slab = pw_slab_of(block);
+    if (!piece)
+        return PAGEWEAVE_OK;
     if (!slab)
         return count_heap_block(device, block, sum);
 
@@ -83,6 +87,8 @@ static pageweave_status count_blocks(const pw_device *device, tally *sum) {
     PW_VERIFY(sum->bytes == (size_t)stats->allocated_bytes[PAGEWEAVE_ALL].current);
     for (const pw_uses *uses = device->pending.first; uses; uses = uses->next_pending)
         PW_TRY(count_block(device, (const pw_block *)uses, sum));
+    for (const pw_block *block = device->homes.leaving; block; block = block->next_live)
+        PW_TRY(count_block(device, block, sum));
     PW_VERIFY(sum->blocks == (size_t)stats->active_blocks[PAGEWEAVE_ALL].current);
     PW_VERIFY(sum->bytes == pw_active(device));
     for (const pw_stream *stream = device->streams; stream; stream = stream->next)
@@ -142,6 +148,22 @@ static pageweave_status count_mappings(const pw_device *device, size_t busy) {
     return PAGEWEAVE_OK;
 }
 
+/* Adds what homes have on the GPU to `reserved`. */
+static pageweave_status count_homes(const pw_device *device, size_t *reserved) {
+    pw_node *homes = device->homes.by_address;
+    size_t on_host = 0, movable = 0;
+    for (pw_node *node = pw_tree_first(homes); node; node = pw_tree_next(homes, node)) {
+        const pw_home *home = (const pw_home *)node;
+        if (home->backing.page.created)
+            *(home->backing.on_host ? &on_host : reserved) += home->size;
+        if (home->blocks && !home->is_migrating && !home->backing.on_host && !home->wired)
+            movable += home->size;
+    }
+    PW_VERIFY(on_host == (size_t)device->stats.host_page_bytes.current);
+    PW_VERIFY(movable == device->homes.movable_bytes);
+    return pw_holes_validate(&device->homes.spare);
+}
+
 pageweave_status pw_device_validate(const pw_device *device) {
     tally sum = {0};
     PW_TRY(count_blocks(device, &sum));
@@ -155,6 +177,7 @@ pageweave_status pw_device_validate(const pw_device *device) {
     size_t dividers = device->zone_starts[PW_MAIN_ZONE] ? PW_MAIN_ZONE * device->page_size : 0;
     sum.heap_bytes += dividers;
     size_t reserved = handles * device->page_size;
+    PW_TRY(count_homes(device, &reserved));
     size_t backed = device->page_count * device->page_size - device->gaps.bytes;
     PW_VERIFY(!device->segments || device->ability == PW_SEGMENTS);
     for (const pw_segment *segment = device->segments; segment; segment = segment->next) {

@@ -29,7 +29,7 @@ PAGEWEAVE_API const char *pageweave_version(void);
 
 /* Rises whenever something is added, and nothing is ever taken away. So a library serves a program
  * if its number is at least that of the program's header. The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 7
+#define PAGEWEAVE_ABI_VERSION 8
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -305,6 +305,16 @@ typedef struct {
     /* For an owner that pages, and NULL for any other. Called at the first shortage, perhaps by
      * several threads, to open buffers for the storages that it has. Until then it needs none. */
     void (*wake)(int device);
+
+    /* The rest are for an owner that pages, may run any code, and may be NULL. */
+
+    /* A memory for a block that the library has allocated. pageweave_buffer_place needs it. */
+    void *(*adopt)(void *block);
+    /* No other thread may use an escaped address while the pages behind it are replaced, so the
+     * library first waits until all of them sleep. The first function brings them to a stop, as by
+     * taking Python's lock. It returns 0 if no pages may be replaced now. */
+    int (*pause_threads)(void);
+    void (*resume_threads)(void);
 } pageweave_owner;
 
 /* A manager lasts as long as the process. The first pins the staging ring. Pass sizeof the struct.
@@ -383,11 +393,14 @@ PAGEWEAVE_API pageweave_status pageweave_buffer_release(pageweave_buffer *buffer
 PAGEWEAVE_API void pageweave_manager_begin_operator(pageweave_manager *manager, uint64_t site);
 
 #define PAGEWEAVE_WRITES 16U
-/* Code that announces nothing gets the address, which is then the buffer's for life. It may still
- * lose the pages behind it, at the price of a synchronisation, and such code then faults. */
+/* Code that announces nothing gets the address, which stays valid from then on. If the GPU is short
+ * and the driver allows it, host pages take the place of the GPU's. A stream that is being captured
+ * implies this flag. */
 #define PAGEWEAVE_ESCAPES 32U
-/* The buffer never moves again. A stream that is being captured implies it. */
+/* The same, but the buffer stays on the GPU. */
 #define PAGEWEAVE_WIRES 64U
+/* Some stream is being captured, so the call may neither evict nor wait for the GPU. */
+#define PAGEWEAVE_CAPTURING 128U
 
 /* Makes the data ready for `stream`. After a success it stays so until the second is called. On a
  * stream that is not permanent, access it again once the work is queued: nothing later is covered.
@@ -395,6 +408,23 @@ PAGEWEAVE_API void pageweave_manager_begin_operator(pageweave_manager *manager, 
 PAGEWEAVE_API pageweave_status pageweave_buffer_access(pageweave_buffer *buffer, uint64_t site,
                                                        pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API void pageweave_buffer_leave(pageweave_buffer *buffer);
+
+/* An address with nothing behind it, at which a buffer can be placed later. It is the caller's
+ * alone until it is released. It fails where pages cannot be mapped. */
+PAGEWEAVE_API pageweave_status pageweave_address_reserve(void **address, size_t size, int device);
+PAGEWEAVE_API void pageweave_address_release(void *address, int device);
+
+/* Moves the data to a reserved address, if it is not there. With NULL, call it before the address
+ * escapes: it moves the data only if another place suits that better. With PAGEWEAVE_CAPTURING it
+ * moves only what is evicted. `flags` may also have PAGEWEAVE_WIRES. The buffer stays paged. */
+PAGEWEAVE_API pageweave_status pageweave_buffer_place(pageweave_buffer *buffer, void *address,
+                                                      pageweave_stream stream, unsigned flags);
+
+/* Says who took the address, for the out-of-memory error. The text must outlast the buffer. */
+PAGEWEAVE_API void pageweave_buffer_name_taker(pageweave_buffer *buffer, const char *taker);
+
+/* Nobody has the address any more, so the buffer is paged again. It waits for the GPU. */
+PAGEWEAVE_API pageweave_status pageweave_buffer_end_escape(pageweave_buffer *buffer);
 
 /* For an operator that reads a few rows of a large table. The first says whether that is better
  * done on the host, and waits for nothing. The second does it, with the rows side by side in
@@ -412,8 +442,8 @@ PAGEWEAVE_API pageweave_status pageweave_manager_plan(pageweave_manager *manager
 /* How many bytes one operator should take at most, where its work can be divided. */
 PAGEWEAVE_API size_t pageweave_manager_portion(pageweave_manager *manager);
 
-/* Evicts up to half of a card that has been short, and gives the pages to the driver. It is for an
- * allocator that cannot ask when it needs them, such as a graph's during a capture. */
+/* Evicts all that it can from a GPU that has been short, and gives the pages to the driver. It is
+ * for an allocator that cannot ask when it needs them, such as a graph's during a capture. */
 PAGEWEAVE_API pageweave_status pageweave_manager_yield(pageweave_manager *manager);
 
 /* For a caller that can be no owner: a copy on the host, with no policy and no overlap. Each of the
@@ -452,6 +482,7 @@ typedef struct {
     int64_t page_size, stitching;
     pageweave_counter overflow_blocks, overflow_bytes; /* counted in none of the above */
     int64_t last_serial;
+    pageweave_counter host_page_bytes; /* host memory behind addresses that have escaped */
 } pageweave_device_stats;
 
 typedef struct {

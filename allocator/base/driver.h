@@ -29,6 +29,7 @@
     X(host_free, cuMemFreeHost)                                                                    \
     X(copy_to_device, cuMemcpyHtoDAsync_v2)                                                        \
     X(copy_to_host, cuMemcpyDtoHAsync_v2)                                                          \
+    X(copy_on_device, cuMemcpyDtoDAsync_v2)                                                        \
     X(fill, cuMemsetD8Async)                                                                       \
     X(stream_create, cuStreamCreate)                                                               \
     X(stream_destroy, cuStreamDestroy_v2)                                                          \

@@ -97,6 +97,7 @@ static const option table[] = {
     {FIELD(headroom), read_size, "a size, such as 512M"},
     {FIELD(vmm), read_switch, "on or off"},
     {FIELD(stitch), read_switch, "on or off"},
+    {FIELD(host_pages), read_switch, "on or off"},
     {FIELD(page_size), read_page_size, "a multiple of 2M, up to 1G"},
     {FIELD(pinned_limit), read_size, "a size, such as 1.5G or 0"},
     {FIELD(pinned_reuse), read_reuse, "events or sync"},
@@ -151,7 +152,8 @@ static pw_options current = {.device_limit = PW_AUTO,
                              .offload = PAGEWEAVE_OFFLOAD_ASKED,
                              .memory_fraction = 1,
                              .vmm = true,
-                             .stitch = true};
+                             .stitch = true,
+                             .host_pages = true};
 
 static const option *option_named(pw_text key) {
     for (const option *known = table; known < table + OPTION_COUNT; known++)

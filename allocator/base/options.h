@@ -21,7 +21,7 @@ typedef struct {
     size_t device_limit, headroom, page_size, pinned_limit, host_limit, overflow, ram;
     int pinned_reuse, host_pool, offload;
     double memory_fraction; /* from PyTorch's key for it */
-    bool vmm, stitch, lean, poison;
+    bool vmm, stitch, host_pages, lean, poison;
     pw_verbosity verbose;
     char trace[PATH_MAX], report[PATH_MAX];
 } pw_options;

@@ -18,9 +18,40 @@ from .control import Access, counter, driver, hazard
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
-# A kernel takes its addresses from C++, where no wrapper of the Python methods sees it.
-address_of = torch._C.TensorBase.data_ptr
-_start_of = torch._C.StorageBase.data_ptr  # type: ignore[attr-defined]
+# An operator that does nothing. An allocator that pages holds its arguments until the outermost
+# operator ends, as it would hold those of the operators that PyTorch's own CUDA code calls.
+_LIBRARY = torch.library.Library("simgpu", "FRAGMENT")  # type: ignore[no-untyped-call]
+_LIBRARY.define("use(Tensor[] tensors) -> ()")  # type: ignore[no-untyped-call]
+_LIBRARY.impl("use", lambda _: None, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+
+
+def _find_pointer() -> int:
+    """How far into a storage's C++ object its pointer lies."""
+    storage = torch.UntypedStorage(64)
+    return 8 * list((ctypes.c_size_t * 8).from_address(storage._cdata)).index(storage.data_ptr())
+
+
+_POINTER_OFFSET = _find_pointer()
+
+
+def _start_of(storage: torch.UntypedStorage) -> int:
+    return ctypes.c_size_t.from_address(storage._cdata + _POINTER_OFFSET).value
+
+
+def address_of(tensor: torch.Tensor) -> int:
+    """As a kernel of PyTorch's gets it, inside an operator. `data_ptr()` would ask as a script does."""
+    if not tensor.numel():
+        return 0
+    return (
+        _start_of(tensor.untyped_storage()) + int(tensor.storage_offset()) * tensor.element_size()
+    )
+
+
+def use(tensors: Iterable[torch.Tensor]) -> None:
+    """Call it before reading tensors that the operator's real kernel might not have read."""
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+        torch.ops.simgpu.use.default([each for each in tensors if each.is_cuda])
+
 
 # These touch no element, so PyTorch's own CUDA code can run them.
 _BOOKKEEPING = {
@@ -214,8 +245,9 @@ class RealNumerics(TorchDispatchMode):
         self, operator: Any, device: torch.device, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:
         name = str(operator)
-        written = written_by(operator, args, kwargs)
-        _announce_kernel(name, device, tensors_in((args, kwargs)), written)
+        inputs = tensors_in((args, kwargs))
+        use(inputs)
+        _announce_kernel(name, device, inputs, written_by(operator, args, kwargs))
 
         stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
 

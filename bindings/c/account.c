@@ -1,5 +1,6 @@
 #include "bindings/c/account.h"
 
+#include "allocator/backing.h"
 #include "allocator/blocks.h"
 #include "allocator/device.h"
 #include "allocator/live.h"
@@ -105,6 +106,21 @@ static size_t tally_pool(const pageweave_host_stats *pool, size_t *bytes) {
     return evicted + plain + others + unclaimed;
 }
 
+/* Adds the tensors that lie in host pages. */
+static void tally_host_pages(size_t *bytes) {
+    size_t spare = pw_host_page_bytes();
+    pw_device *device = NULL;
+    for (int ordinal = 0; spare && (device = pw_device_next(&ordinal));) {
+        pw_lock(&device->lock);
+        for (const pw_block *block = NULL; (block = pw_live_next(&device->live, block));) {
+            bytes[block->kind] += block->on_host;
+            spare = pw_excess(spare, block->on_host);
+        }
+        pw_unlock(&device->lock);
+    }
+    bytes[PAGEWEAVE_CACHE] += spare;
+}
+
 pw_account pw_host_account(void) {
     pw_account account = {0};
     if (pw_forked)
@@ -114,6 +130,8 @@ pw_account pw_host_account(void) {
     size_t *bytes = account.bytes, pageable = (size_t)pool.pageable_bytes.current, unpooled = 0;
     size_t reserved = (size_t)pool.pinned_bytes.current + pageable;
     bytes[PAGEWEAVE_CACHE] = pw_excess(reserved, tally_pool(&pool, bytes));
+    tally_host_pages(bytes);
+    reserved += pw_host_page_bytes();
     for (int kind = 0; kind < PW_TENSOR_KINDS; kind++) {
         size_t own = declared[kind].bytes;
         bytes[kind] += own;

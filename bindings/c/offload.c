@@ -1,5 +1,7 @@
 /* The public functions for offload. */
+#include "allocator/device.h"
 #include "offload/residency/actions.h"
+#include "offload/residency/host_pages.h"
 
 pageweave_status pageweave_manager_open(pageweave_manager **manager, int device,
                                         const pageweave_owner *given, size_t size) {
@@ -10,9 +12,10 @@ pageweave_status pageweave_manager_open(pageweave_manager **manager, int device,
                     !!owner.allocate + !!owner.free;
     if (functions != 6)
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "an owner needs all of its functions");
+    PW_TRY(owner.wake ? pw_device_get(device, &(pw_device *){NULL}) : PAGEWEAVE_OK);
     PW_TRY(pw_manager_open(manager, device, &owner));
     if (owner.answers_shortages || owner.wake)
-        (*manager)->relieve = pw_run_actions_in_shortage;
+        (*manager)->relieve = owner.wake ? pw_relieve_by_paging : pw_run_actions_in_shortage;
     return PAGEWEAVE_OK;
 }
 

@@ -161,19 +161,58 @@ static void name_the_shortage(const situation *now, pw_writer *out) {
         pw_write(out, " The request is for %s.", now->facts.job.request);
 }
 
+static int larger_first(const void *first, const void *second) {
+    size_t one = ((const pw_taker *)first)->bytes, other = ((const pw_taker *)second)->bytes;
+    return (one < other) - (one > other);
+}
+
+static void name_what_cannot_move(int ordinal, pw_whereabouts buffers, pw_writer *out) {
+    enum { NAMED = 3 };
+    pw_write(out,
+             " %s cannot move, because it is exported, shared with a process, captured in a "
+             "graph, or known by its address.",
+             PW_SIZE(buffers.escaped));
+    qsort(buffers.takers, PW_MOST_TAKERS, sizeof *buffers.takers, larger_first);
+    for (const pw_taker *taker = buffers.takers; taker < buffers.takers + NAMED; taker++)
+        if (taker->name && taker->bytes)
+            pw_write(out, " The addresses of %s were taken at %.300s.", PW_SIZE(taker->bytes),
+                     taker->name);
+    const pw_device *device = pw_device_peek(ordinal);
+    if (!device->options->host_pages)
+        pw_write(out, " Without host_pages:off, such tensors could lie in host memory.");
+    else if (device->homes.host_pages == PW_DOES_NOT_WORK)
+        pw_write(out, " Such tensors can lie in host memory only where the driver maps host pages, "
+                      "which needs at least version 535.");
+    else if (buffers.threads_were_busy)
+        pw_write(out, " They could not be moved to host pages, because another thread never "
+                      "stopped running.");
+}
+
+pageweave_status pw_graph_does_not_fit(int ordinal, size_t size) {
+    char text[PW_MESSAGE_BYTES] = "";
+    pw_whereabouts buffers = {0};
+    pw_tally_buffers(ordinal, &buffers);
+    name_what_cannot_move(ordinal, buffers, &(pw_writer){text, sizeof text, 0});
+    return PW_FAIL(
+        PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+        "CUDA out of memory. Tried to allocate %s. GPU %d cannot hold all the tensors of "
+        "the CUDA graph that is being captured.%s\nDelete the graph and run the code without one, "
+        "or capture a smaller part of it. "
+        "For torch.compile, leave out mode=\"reduce-overhead\".",
+        PW_SIZE(size), ordinal, text);
+}
+
 static void say_why_no_more_moved(const situation *now, pw_writer *out) {
-    size_t wired = now->buffers.wired, in_use = pw_excess(now->allocated, wired);
+    size_t escaped = now->buffers.escaped, in_use = pw_excess(now->allocated, escaped);
+    /* The operator would have fitted, or they take much of the GPU. */
+    bool are_to_blame = escaped && (in_use + now->facts.size <= now->facts.capacity ||
+                                    escaped > now->facts.capacity / 4);
     if (now->facts.host_was_full)
         pw_write(out, " The host is full too: host_limit is %s.",
                  PW_SIZE(pw_host_limit(now->facts.options)));
-    else if (!now->facts.is_paging)
-        return;
-    else if (wired > in_use + now->facts.size)
-        pw_write(out,
-                 " %s cannot move, because it is exported, shared with a process, captured in a "
-                 "graph, or known by its address.",
-                 PW_SIZE(wired));
-    else
+    if (now->facts.is_paging && are_to_blame)
+        name_what_cannot_move(now->ordinal, now->buffers, out);
+    else if (now->facts.is_paging && !now->facts.host_was_full)
         pw_write(out,
                  " One operator's tensors exceed the GPU: it needs this %s beside %s that is in "
                  "use or too small to move.",

@@ -1,7 +1,11 @@
 /* The public functions for paging. */
+#include "allocator/backing.h"
 #include "allocator/device.h"
+#include "bindings/c/out_of_memory.h"
 #include "offload/residency/access.h"
 #include "offload/residency/actions.h"
+#include "offload/residency/escape.h"
+#include "offload/residency/host_pages.h"
 #include "offload/residency/replacement.h"
 
 pageweave_status pageweave_working_room(int device, size_t *room) {
@@ -30,6 +34,50 @@ pageweave_status pageweave_buffer_access(pageweave_buffer *buffer, uint64_t site
 }
 
 void pageweave_buffer_leave(pageweave_buffer *buffer) { pw_buffer_count(buffer, -1, 0); }
+
+pageweave_status pageweave_address_reserve(void **address, size_t size, int device) {
+    pw_device *target = NULL;
+    uintptr_t reserved = 0;
+    *address = NULL;
+    if (!size)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "a reservation cannot be empty");
+    PW_TRY(pw_device_get(device, &target));
+    PW_TRY(pw_address_reserve(target, size, PW_FOR_LATER, &reserved));
+    *address = (void *)reserved;
+    return PAGEWEAVE_OK;
+}
+
+void pageweave_address_release(void *address, int device) {
+    pw_device *target = pw_device_peek(device);
+    if (address && target)
+        pw_address_release(target, (uintptr_t)address);
+}
+
+static pageweave_status place(pageweave_buffer *buffer, void *address, CUstream stream,
+                              unsigned flags) {
+    int ordinal = buffer->manager->context->ordinal;
+    pageweave_status status = pw_buffer_place(buffer, (uintptr_t)address, stream, flags);
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return status;
+    return flags & PAGEWEAVE_CAPTURING
+               ? pw_graph_does_not_fit(ordinal, buffer->entry.size)
+               : pw_out_of_memory(ordinal, buffer->entry.size, (pw_overflow_refusal){0});
+}
+
+pageweave_status pageweave_buffer_place(pageweave_buffer *buffer, void *address,
+                                        pageweave_stream stream, unsigned flags) {
+    if (!buffer->manager->owner.wake || !buffer->manager->owner.adopt)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "this buffer's owner cannot adopt a block");
+    PW_RETURN_IN_SCOPE(buffer->manager->channels, place(buffer, address, stream, flags));
+}
+
+void pageweave_buffer_name_taker(pageweave_buffer *buffer, const char *taker) {
+    buffer->taker = taker;
+}
+
+pageweave_status pageweave_buffer_end_escape(pageweave_buffer *buffer) {
+    PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_end_escape(buffer));
+}
 
 static bool is_on_host(const pw_entry *entry) {
     return entry->kind == PW_PAGED && entry->state != PW_DIRTY && entry->state != PW_WRITING;
@@ -64,9 +112,15 @@ pageweave_status pageweave_buffer_gather(pageweave_buffer *buffer, const size_t 
     PW_RETURN_IN_SCOPE(buffer->manager->channels, gather(buffer, offsets, count, row_size, target));
 }
 
+static pageweave_status plan(pageweave_manager *manager, CUstream stream, unsigned flags) {
+    PW_TRY(pw_run_actions(manager, stream, flags));
+    return pw_host_page_bytes() && !pw_stream_is_capturing(stream) ? pw_promote_if_due(manager)
+                                                                   : PAGEWEAVE_OK;
+}
+
 pageweave_status pageweave_manager_plan(pageweave_manager *manager, pageweave_stream stream,
                                         unsigned flags) {
-    PW_RETURN_IN_SCOPE(manager->channels, pw_run_actions(manager, stream, flags));
+    PW_RETURN_IN_SCOPE(manager->channels, plan(manager, stream, flags));
 }
 
 static size_t capacity_of(pageweave_manager *manager) {
@@ -87,12 +141,22 @@ size_t pageweave_manager_portion(pageweave_manager *manager) {
     return capacity ? portion : SIZE_MAX;
 }
 
-pageweave_status pageweave_manager_yield(pageweave_manager *manager) {
+/* Escaped data is slow to move, so it goes only as far as is needed to free a quarter of the GPU.
+ */
+static pageweave_status yield(pageweave_manager *manager, size_t capacity) {
     int ordinal = manager->context->ordinal;
-    size_t capacity = capacity_of(manager), freed = 0;
+    PW_TRY(pw_relieve_shortage(ordinal, SIZE_MAX, &(size_t){0}));
+    return pw_demote(manager, pw_excess(pw_device_allocated(ordinal), capacity / 4 * 3), false);
+}
+
+static pageweave_status yield_in_scope(pageweave_manager *manager, size_t capacity) {
+    PW_RETURN_IN_SCOPE(manager->channels, yield(manager, capacity));
+}
+
+pageweave_status pageweave_manager_yield(pageweave_manager *manager) {
+    size_t capacity = capacity_of(manager);
     if (!capacity)
         return PAGEWEAVE_OK;
-    PW_TRY(pw_relieve_shortage(ordinal, pw_excess(pw_device_allocated(ordinal), capacity / 2),
-                               &freed));
+    PW_TRY(yield_in_scope(manager, capacity));
     return pageweave_empty_cache();
 }

@@ -1,4 +1,5 @@
 /* A request for device memory, and what is tried when the card cannot serve it. */
+#include "allocator/backing.h"
 #include "allocator/blocks.h"
 #include "allocator/device.h"
 #include "bindings/c/binding.h"
@@ -47,9 +48,9 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
 
 static size_t left_by_offload(void) {
     pageweave_offload_stats store = pw_store_stats();
-    return pw_excess(
-        (size_t)store.host_limit,
-        (size_t)(store.ring_bytes + store.pinned_bytes.current + store.pageable_bytes.current));
+    return pw_excess((size_t)store.host_limit,
+                     pw_host_page_bytes() + (size_t)(store.ring_bytes + store.pinned_bytes.current +
+                                                     store.pageable_bytes.current));
 }
 
 /* overflow:auto has what offload leaves of host_limit. */

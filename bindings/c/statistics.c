@@ -47,6 +47,7 @@ static void put_device(pw_writer *out, int ordinal) {
     put_counter(out, "views", stats.views);
     put_counter(out, "overflow_blocks", stats.overflow_blocks);
     put_counter(out, "overflow_bytes", stats.overflow_bytes);
+    put_counter(out, "host_page_bytes", stats.host_page_bytes);
     put_number(out, "total_blocks", stats.last_serial);
     put_number(out, "stitched_blocks", stats.stitched_blocks);
     put_number(out, "map_calls", stats.map_calls);

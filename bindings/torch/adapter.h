@@ -20,26 +20,36 @@ bool is_from_host_pool(const c10::DataPtr &data);
 
 ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device);
 
-/* Never from a pool of PyTorch's own. Throws, unless the request is optional. */
-ADAPTER_EXPORT void *pageweave_adapter_allocate(size_t size, int device, cudaStream_t stream,
-                                                unsigned flags);
-
 /* Labels the block or the buffer of a tensor on a card. It fetches nothing, and takes no pointer.
  */
 ADAPTER_EXPORT void pageweave_adapter_label_one(c10::TensorImpl *tensor, pageweave_kind kind);
 
 using Visitor = c10::function_ref<void(void *memory, pageweave_buffer *buffer)>;
 
-/* How paging is told of its storages. For any other, all but the first return false. */
+/* How paging is told of its storages. For any other, those with a result return false. */
 struct PagingHooks {
     void (*record_stream)(const c10::DataPtr &data, c10::cuda::CUDAStream stream);
     bool (*pointer_taken)(c10::StorageImpl &storage);
+    void (*allocated)(void *block, size_t size);
     /* Calls `visit` with the storage's memory and buffer, either of which may be NULL. */
     bool (*inspect)(c10::StorageImpl &storage, Visitor visit);
 };
 
+/* What paging asks of the allocator. */
+struct AllocatorServices {
+    /* Never from a pool of PyTorch's own. Throws, unless the request is optional. */
+    void *(*allocate)(size_t size, int device, cudaStream_t stream, unsigned flags);
+    /* Reports a block that the library has allocated by itself, and returns it. */
+    void *(*adopt)(void *block);
+    /* By PyTorch, on any thread. */
+    bool (*is_any_stream_captured)();
+    /* Calls `action`, outside any capture, once the graph that is being captured on the stream is
+     * gone, with all others in its pool. Returns false if PyTorch knows of no such graph. */
+    bool (*after_graphs)(cudaStream_t stream, void (*action)(void *), void *argument);
+};
+
 /* Call it once, before any storage is paged. They must last. */
-ADAPTER_EXPORT void pageweave_adapter_set_paging(const PagingHooks *hooks);
+ADAPTER_EXPORT const AllocatorServices *pageweave_adapter_set_paging(const PagingHooks *hooks);
 const PagingHooks *paging_hooks();
 
 } // namespace pageweave

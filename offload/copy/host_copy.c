@@ -221,6 +221,10 @@ void pw_host_copy_free(pw_host_copy *copy) {
 
 pw_channel *pw_host_copy_channels(const pw_host_copy *copy) { return copy->channels; }
 
+void pw_count_traffic(pw_direction direction, size_t bytes) {
+    bytes_moved[direction] += (int64_t)bytes;
+}
+
 void pw_host_copy_stats(pageweave_offload_stats *stats) {
     stats->bytes_to_host = bytes_moved[PW_TO_HOST];
     stats->bytes_to_device = bytes_moved[PW_TO_DEVICE];

@@ -41,5 +41,8 @@ void pw_host_copy_free(pw_host_copy *copy);
 
 pw_channel *pw_host_copy_channels(const pw_host_copy *copy);
 
+/* For data that crosses the link in another way. */
+void pw_count_traffic(pw_direction direction, size_t bytes);
+
 /* Fills in the figures about traffic. */
 void pw_host_copy_stats(pageweave_offload_stats *stats);

@@ -1,5 +1,6 @@
 #include "offload/copy/store.h"
 
+#include "allocator/backing.h"
 #include "offload/host/machine.h"
 #include "offload/host/overflow.h"
 
@@ -40,7 +41,7 @@ static void lock_store(const pw_options *fixed) {
 /* Overflow's peak comes again at each step, and the pool keeps its chunks meanwhile. */
 static size_t room(void) {
     size_t shared = options->overflow == PW_AUTO ? pw_overflow_peak() : 0;
-    return pw_excess((size_t)stats.host_limit, committed + shared);
+    return pw_excess((size_t)stats.host_limit, committed + shared + pw_host_page_bytes());
 }
 
 /* Releases the lock meanwhile. */
@@ -255,6 +256,13 @@ pageweave_status pw_store_trim(void) {
     pageweave_status status = give_back_all(delist_empty(false, SIZE_MAX));
     pw_unlock(&lock);
     return status;
+}
+
+size_t pw_store_room(void) {
+    pw_lock(&lock);
+    size_t left = room();
+    pw_unlock(&lock);
+    return left;
 }
 
 pageweave_offload_stats pw_store_stats(void) {

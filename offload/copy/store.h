@@ -25,6 +25,9 @@ void pw_store_give(const pw_placement *placement);
 /* Waits for such transfers, then returns empty slabs to the pool. */
 pageweave_status pw_store_trim(void);
 
+/* What is left of host_limit beside the store, overflow and host pages. */
+size_t pw_store_room(void);
+
 /* Gives the figures about memory, and zeros for the rest. */
 pageweave_offload_stats pw_store_stats(void);
 pageweave_status pw_store_validate(void);

@@ -1,7 +1,8 @@
 #include "offload/residency/actions.h"
 
 #include "allocator/base/options.h"
-#include "offload/residency/escape.h"
+#include "allocator/blocks.h"
+#include "allocator/device.h"
 
 /* Memory from the owner. Getting and freeing it may run any code, so no lease is held meanwhile. */
 typedef struct {
@@ -124,11 +125,11 @@ static pageweave_status prefetch(pageweave_buffer *buffer, CUstream stream, unsi
     return finish(buffer, spare, status);
 }
 
-pageweave_status pw_carry_out(pw_action action) {
+/* A write-back or an eviction. Ends the buffer's lease. */
+static pageweave_status carry_out(pw_action action) {
     pageweave_buffer *buffer = (pageweave_buffer *)action.entry;
     void *detached = NULL;
-    pageweave_status status = buffer->entry.kind == PW_ESCAPED ? pw_escaped_evict(buffer)
-                              : action.kind == PW_EVICT
+    pageweave_status status = action.kind == PW_EVICT
                                   ? evict(buffer, &detached)
                                   : write_back(buffer, action.kind == PW_WRITE_BACK_IF_IDLE);
     give_up(buffer, detached);
@@ -141,7 +142,7 @@ pageweave_status pw_run_actions(pageweave_manager *manager, CUstream stream, uns
     for (pw_action action; (action = pw_manager_next_action(manager)).kind;)
         PW_TRY(action.kind == PW_PREFETCH
                    ? prefetch((pageweave_buffer *)action.entry, stream, flags)
-                   : pw_carry_out(action));
+                   : carry_out(action));
     return PAGEWEAVE_OK;
 }
 
@@ -153,7 +154,7 @@ static pageweave_status allocate(const pageweave_buffer *buffer, CUstream stream
                                  void **handle) {
     const pageweave_manager *manager = buffer->manager;
     *handle = manager->owner.allocate(buffer->entry.size, manager->context->ordinal, stream,
-                                      flags & (PAGEWEAVE_PERMANENT_STREAM | PAGEWEAVE_OWN_PAGES));
+                                      flags & PAGEWEAVE_PERMANENT_STREAM);
     return *handle ? PAGEWEAVE_OK
                    : PW_FAIL(PAGEWEAVE_OUT_OF_DEVICE_MEMORY, "no room to bring %s back to the card",
                              PW_SIZE(buffer->entry.size));
@@ -206,5 +207,34 @@ pageweave_status pw_acquire(pageweave_buffer *buffer, CUstream stream, unsigned 
     pageweave_status status = pw_buffer_acquire(buffer, target, stream, flags);
     if (status == PAGEWEAVE_OK && !pw_is_paged(&buffer->entry))
         pw_buffer_count(buffer, 1, 0);
+    return finish(buffer, spare, status);
+}
+
+/* Its users' streams may be unknown, from before the first shortage, so all are waited for. */
+static pageweave_status copy_from_device(pageweave_buffer *buffer, const void *source, void *target,
+                                         CUstream stream) {
+    pw_buffer_keep_kind(buffer, source);
+    pw_block_label(target, buffer->use);
+    PW_TRY(pw_device_await_users(pw_device_peek(buffer->manager->context->ordinal)));
+    return PW_CALL(copy_on_device, (CUdeviceptr)target, (CUdeviceptr)source, buffer->entry.size,
+                   stream);
+}
+
+pageweave_status pw_move_into(pageweave_buffer *buffer, void *block) {
+    const pageweave_owner *owner = &buffer->manager->owner;
+    CUstream stream = buffer->manager->channels[PW_TO_DEVICE].direct;
+    void *spare = owner->adopt(block);
+    pw_lease(buffer);
+    bool was_evicted = buffer->entry.state == PW_EVICTED;
+    void *place = was_evicted ? attach(buffer, (memory){spare, false}, &spare)
+                              : owner->locate(buffer->storage, false);
+    pageweave_status status =
+        pw_buffer_acquire(buffer, place, stream, PAGEWEAVE_PERMANENT_STREAM | PAGEWEAVE_WRITES);
+    if (status == PAGEWEAVE_OK && !was_evicted)
+        status = copy_from_device(buffer, place, block, stream);
+    if (status == PAGEWEAVE_OK)
+        status = PW_WAIT(stream_synchronize, stream);
+    if (status == PAGEWEAVE_OK && !was_evicted)
+        attach(buffer, (memory){spare, false}, &spare);
     return finish(buffer, spare, status);
 }

@@ -4,9 +4,6 @@
 
 #include "offload/residency/buffer.h"
 
-/* A write-back or an eviction. Ends the buffer's lease. */
-pageweave_status pw_carry_out(pw_action action);
-
 /* Until there are none. Prefetches allocate on `stream`. Needs a scope open. */
 pageweave_status pw_run_actions(pageweave_manager *manager, CUstream stream, unsigned flags);
 
@@ -17,3 +14,6 @@ pageweave_status pw_run_actions_in_shortage(pageweave_manager *manager);
 pageweave_status pw_save(pageweave_buffer *buffer, pageweave_save save, CUstream stream,
                          unsigned flags);
 pageweave_status pw_acquire(pageweave_buffer *buffer, CUstream stream, unsigned flags);
+
+/* Gives a paged buffer this block, and waits until its data is there. A failure frees the block. */
+pageweave_status pw_move_into(pageweave_buffer *buffer, void *block);

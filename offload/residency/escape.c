@@ -1,81 +1,167 @@
 #include "offload/residency/escape.h"
 
+#include "allocator/blocks.h"
 #include "allocator/device.h"
-#include "allocator/vacancy.h"
+#include "offload/residency/actions.h"
+#include "offload/residency/host_pages.h"
 
-static void *address_of(const pageweave_buffer *buffer, bool only_if_idle) {
-    return buffer->manager->owner.locate(buffer->storage, only_if_idle);
+/* In allocations. A tensor that is used so soon after it was made is likely to die soon. */
+enum { YOUNG = 64 };
+
+typedef enum { STAY, ON_GPU, ON_HOST } destination;
+
+typedef struct {
+    pageweave_buffer *buffer;
+    pw_device *device;
+    uintptr_t address; /* reserved by the owner, or 0 */
+    CUstream stream;
+    unsigned flags;
+} placement;
+
+/* What an escaped block keeps of the GPU for good: the pages that its ends share with neighbours.
+ */
+static size_t stuck_pages(const pw_device *device, size_t bytes) {
+    return pw_round_up(bytes, device->page_size);
 }
 
-/* The ends stay mapped, and are left out of the host copy, since someone may write to them. */
-static pw_stretch movable_part(const pageweave_buffer *buffer, const void *address) {
-    pw_stretch part = pw_block_vacancy(address);
-    part.size = pw_min(part.size, pw_excess((uintptr_t)address + buffer->entry.size, part.start));
-    return part;
+/* Moving costs a copy and a wait for the GPU, and another wait at the free. So a block stays in the
+ * heap until too much is stuck there, and a young one for longer. */
+static bool should_leave_heap(const placement *asked, const void *block) {
+    pageweave_manager *manager = asked->buffer->manager;
+    pw_block_state state =
+        block ? pw_block_state_of(block) : (pw_block_state){.stuck = 1, .age = YOUNG};
+    size_t tolerated = pw_capacity(manager) / (state.age < YOUNG ? 4 : 16);
+    return state.stuck && manager->stuck + stuck_pages(asked->device, state.stuck) > tolerated;
 }
 
-void pw_escape(pageweave_buffer *buffer) {
+static destination choose(const placement *asked) {
+    pageweave_buffer *buffer = asked->buffer;
     pageweave_manager *manager = buffer->manager;
-    size_t movable = movable_part(buffer, address_of(buffer, false)).size;
-    size_t page_size = pw_device_peek(manager->context->ordinal)->page_size;
-    buffer->stuck = pw_round_up(buffer->entry.size - movable, page_size);
-    manager->stuck += buffer->stuck;
-    pw_lock(&manager->lock);
-    pw_queues_escape(&manager->queues, &buffer->entry);
-    buffer->entry.wired |= !movable;
-    pw_unlock(&manager->lock);
+    pw_lease(buffer);
+    const void *block = manager->owner.locate(buffer->storage, false);
+    bool has_escaped = buffer->entry.kind == PW_ESCAPED;
+    pw_return(buffer);
+    bool capturing = asked->flags & PAGEWEAVE_CAPTURING, wired = asked->flags & PAGEWEAVE_WIRES;
+    if (has_escaped || (block && (capturing || (uintptr_t)block == asked->address)))
+        return STAY;
+    if (!block && !wired && !pw_belongs_on_gpu(manager, buffer->entry.size) &&
+        pw_can_map_host_pages(manager))
+        return ON_HOST;
+    if (asked->address || capturing)
+        return ON_GPU;
+    return !wired && should_leave_heap(asked, block) && pw_can_map_host_pages(manager) ? ON_GPU
+                                                                                       : STAY;
 }
 
-/* Most escapes are of short-lived tensors, which would only be slowed. */
-bool pw_escape_wants_own_pages(pageweave_buffer *buffer) {
-    pageweave_manager *manager = buffer->manager;
-    pw_lock(&manager->lock);
-    size_t tolerated = manager->forecast.capacity / 8;
-    pw_unlock(&manager->lock);
-    return tolerated && manager->stuck > tolerated &&
-           movable_part(buffer, address_of(buffer, false)).size < buffer->entry.size;
+static pageweave_status allocate(const placement *asked, destination where, void **block) {
+    size_t size = asked->buffer->entry.size;
+    bool may_wait = !(asked->flags & PAGEWEAVE_CAPTURING);
+    unsigned flags = (asked->flags & PAGEWEAVE_PERMANENT_STREAM) |
+                     (where == ON_HOST ? PW_ON_HOST : 0) | (may_wait ? 0 : PW_WITHOUT_WAITING);
+    uintptr_t address = asked->address;
+    if (where == ON_HOST)
+        PW_TRY(pw_make_host_room(pw_round_up(size, asked->device->granularity), may_wait));
+    if (!address)
+        PW_TRY(pw_address_reserve(asked->device, size, where == ON_HOST ? PW_FOR_HOST : PW_FOR_GPU,
+                                  &address));
+    pageweave_status status =
+        pw_block_allocate_at(asked->device, address, size, asked->stream, flags, block);
+    if (!asked->address)
+        pw_address_release(asked->device, address);
+    if (status == PAGEWEAVE_OK && where == ON_HOST)
+        pw_announce_host_pages(asked->buffer->manager);
+    return status;
 }
 
-pageweave_status pw_escaped_evict(pageweave_buffer *buffer) {
-    pw_context *context = buffer->manager->context;
-    const void *address = address_of(buffer, true);
-    pw_stretch part = address ? movable_part(buffer, address) : (pw_stretch){0};
-    if (!part.size)
+/* The buffer itself may be evicted meanwhile, so it need not fit twice. */
+static pageweave_status allocate_on_gpu(const placement *asked, void **block) {
+    for (;;) {
+        pageweave_status status = allocate(asked, ON_GPU, block);
+        size_t freed = 0;
+        if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && !(asked->flags & PAGEWEAVE_CAPTURING))
+            PW_TRY(pw_relieve_for_block(asked->device->context->ordinal, asked->buffer->entry.size,
+                                        &freed));
+        if (!freed)
+            return status;
+    }
+}
+
+static pageweave_status allocate_anywhere(const placement *asked, destination first, void **block) {
+    pageweave_manager *manager = asked->buffer->manager;
+    if (first == ON_HOST && allocate(asked, ON_HOST, block) == PAGEWEAVE_OK)
         return PAGEWEAVE_OK;
-    PW_TRY(pw_context_synchronize(context));
-    pw_buffer_keep_kind(buffer, address);
-    pageweave_status status = pw_buffer_write_back(buffer, (void *)part.start, part.size);
-    if (status != PAGEWEAVE_OK)
-        return status == PAGEWEAVE_OUT_OF_HOST_MEMORY ? PAGEWEAVE_OK : status;
-    if ((status = pw_buffer_quiesce(buffer)) == PAGEWEAVE_OK)
-        status = pw_context_synchronize(context);
-    if (status != PAGEWEAVE_OK) {
-        pw_buffer_make_dirty(buffer);
-        return status;
-    }
-    pw_move(buffer, PW_EVICTED);
-    return pw_block_vacate(address);
+    pageweave_status status = allocate_on_gpu(asked, block);
+    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY && first == ON_GPU &&
+        pw_can_map_host_pages(manager) && allocate(asked, ON_HOST, block) == PAGEWEAVE_OK)
+        return PAGEWEAVE_OK;
+    return status;
 }
 
-pageweave_status pw_escaped_restore(pageweave_buffer *buffer) {
-    const void *address = address_of(buffer, false);
-    void *start = (void *)movable_part(buffer, address).start;
-    CUstream anchor = buffer->users.anchor;
-    /* A kernel that was given the stale address has to fault before there are pages again. */
-    PW_TRY(pw_context_synchronize(buffer->manager->context));
-    PW_TRY(pw_block_refill(address));
-    pageweave_status status = pw_host_copy_restore(buffer->copy, start, anchor);
+pageweave_status pw_buffer_place(pageweave_buffer *buffer, uintptr_t address, CUstream stream,
+                                 unsigned flags) {
+    placement asked = {buffer, pw_device_peek(buffer->manager->context->ordinal), address, stream,
+                       flags};
+    destination where = choose(&asked);
+    void *block = NULL;
+    if (where == STAY)
+        return PAGEWEAVE_OK;
+    pageweave_status status = allocate_anywhere(&asked, where, &block);
     if (status == PAGEWEAVE_OK)
-        status = pw_host_copy_join(buffer->copy, anchor);
-    if (status == PAGEWEAVE_OK)
-        status = PW_WAIT(stream_synchronize, anchor);
-    if (status != PAGEWEAVE_OK) {
-        if (pw_context_synchronize(buffer->manager->context) == PAGEWEAVE_OK)
-            pw_block_vacate(address);
+        return pw_move_into(buffer, block);
+    bool had_to_move = address || flags & PAGEWEAVE_CAPTURING;
+    return had_to_move ? status : PAGEWEAVE_OK;
+}
+
+static void set_stuck(pageweave_buffer *buffer, size_t bytes) {
+    buffer->manager->stuck += bytes - buffer->stuck;
+    buffer->stuck = bytes;
+}
+
+static void set_kind(pageweave_buffer *buffer, pw_kind kind, const void *address) {
+    pw_lock(&buffer->manager->lock);
+    pw_queues_set_kind(&buffer->manager->queues, &buffer->entry, kind);
+    buffer->escaped_address = address;
+    pw_unlock(&buffer->manager->lock);
+}
+
+/* Whoever gets the address may use it on any stream, so the host waits for the last transfer. */
+static pageweave_status fix(pageweave_buffer *buffer, const void *address, bool wired) {
+    if (buffer->settled)
+        PW_TRY(PW_WAIT(event_synchronize, buffer->settled->handle));
+    const pw_device *device = pw_device_peek(buffer->manager->context->ordinal);
+    if (wired)
+        set_stuck(buffer, buffer->entry.size);
+    else if (buffer->entry.kind == PW_ESCAPED)
+        return PAGEWEAVE_OK;
+    else
+        set_stuck(buffer, stuck_pages(device, pw_block_state_of(address).stuck));
+    pw_block_fix(address, wired);
+    set_kind(buffer, PW_ESCAPED, address);
+    return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_escape(pageweave_buffer *buffer, unsigned flags) {
+    pw_lease(buffer);
+    const void *address = buffer->manager->owner.locate(buffer->storage, false);
+    pageweave_status status = fix(buffer, address, flags & PAGEWEAVE_WIRES);
+    pw_return(buffer);
+    if (status != PAGEWEAVE_OK || !(flags & PAGEWEAVE_WIRES) || flags & PAGEWEAVE_CAPTURING)
         return status;
+    pw_block_state state = pw_block_state_of(address);
+    return state.on_gpu < buffer->entry.size ? pw_promote(buffer->manager, state.home)
+                                             : PAGEWEAVE_OK;
+}
+
+/* Work that was given the address may still be running, on streams that the buffer has not noted.
+ */
+pageweave_status pw_end_escape(pageweave_buffer *buffer) {
+    PW_TRY(pw_device_await_users(pw_device_peek(buffer->manager->context->ordinal)));
+    pw_lease(buffer);
+    if (buffer->entry.kind == PW_ESCAPED) {
+        pw_block_unfix(buffer->escaped_address);
+        set_stuck(buffer, 0);
+        set_kind(buffer, PW_PAGED, NULL);
     }
-    pw_move(buffer, PW_FETCHING);
-    pw_move(buffer, PW_CLEAN);
-    pw_buffer_make_dirty(buffer);
+    pw_return(buffer);
     return PAGEWEAVE_OK;
 }

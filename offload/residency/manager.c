@@ -2,6 +2,7 @@
 
 #include "allocator/base/profiler.h"
 #include "allocator/device.h"
+#include "allocator/migration.h"
 #include "offload/residency/replacement.h"
 
 static pageweave_manager *_Atomic newest[PW_MAX_DEVICES];
@@ -205,6 +206,13 @@ bool pw_answers_shortages(int device) {
 
 bool pw_in_shortage(void) { return shortage.manager; }
 
+size_t pw_shortage_left(pageweave_manager *manager) {
+    pw_lock(&manager->lock);
+    size_t freed = manager->queues.freed_bytes - shortage.freed_before;
+    pw_unlock(&manager->lock);
+    return pw_excess(shortage.goal, freed);
+}
+
 static pageweave_status relieve(pageweave_manager *manager, size_t bytes, size_t *freed) {
     if (manager->owner.wake && !manager->awake) {
         manager->owner.wake(manager->context->ordinal);
@@ -248,6 +256,17 @@ pageweave_status pw_relieve_for_block(int device, size_t size, size_t *freed) {
                                freed);
 }
 
+/* Takers beyond the room for them share the last place. */
+static void tally_escaped(const pageweave_buffer *buffer, pw_whereabouts *found) {
+    size_t bytes = pw_min(buffer->entry.size, pw_block_state_of(buffer->escaped_address).on_gpu);
+    const char *name = buffer->taker;
+    pw_taker *taker = found->takers, *last = taker + PW_MOST_TAKERS - 1;
+    while (taker < last && taker->bytes && taker->name != name)
+        taker++;
+    *taker = (pw_taker){taker < last ? name : NULL, taker->bytes + bytes};
+    found->escaped += bytes;
+}
+
 void pw_tally_buffers(int device, pw_whereabouts *found) {
     for (pageweave_manager *manager = newest[device]; manager; manager = manager->opened_before) {
         const pw_queues *queues = &manager->queues;
@@ -255,12 +274,14 @@ void pw_tally_buffers(int device, pw_whereabouts *found) {
         for (pw_node *node = pw_tree_first(queues->known); node;
              node = pw_tree_next(queues->known, node)) {
             const pageweave_buffer *buffer = PW_RECORD_OF(node, pageweave_buffer, entry.known);
-            if (buffer->entry.state == PW_EVICTED)
+            if (buffer->escaped_address)
+                tally_escaped(buffer, found);
+            else if (buffer->entry.state == PW_EVICTED)
                 found->evicted[buffer->use] += buffer->copied;
             else if (buffer->entry.state != PW_DIRTY)
                 found->spare += buffer->copied;
         }
-        found->wired += manager->stuck;
+        found->threads_were_busy |= manager->threads_were_busy;
         found->host_was_full |= manager->awake && queues->host_refusal >= manager->forecast.checked;
         pw_unlock(&manager->lock);
     }

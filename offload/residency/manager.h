@@ -24,8 +24,11 @@ struct pageweave_buffer {
     bool restored;         /* its memory is no longer what the program made */
     bool let_go;           /* it was evicted while in use, so the data may still be on the device */
 
+    const void *escaped_address; /* NULL unless it has; changed under both the lease and the lock */
+
     /* For the account, which reads them without a lease. */
     _Atomic pageweave_kind use; /* the kind of its block, kept for while it has none */
+    const char *_Atomic taker;  /* of its address, or NULL */
     atomic_size_t copied;       /* the size of its last host copy */
 };
 
@@ -46,6 +49,10 @@ struct pageweave_manager {
     /* One that pages is awake once no work is left from before its buffers were opened. */
     atomic_bool awake;
     atomic_size_t stuck;
+
+    /* After an attempt to migrate escaped data: the round before which none is brought back. */
+    _Atomic uint64_t lull_until;
+    atomic_bool threads_were_busy;
 };
 
 /* Managers are never closed. Opening the first pins the staging ring. */
@@ -77,6 +84,9 @@ void pw_note_full_host(pageweave_manager *manager);
 bool pw_answers_shortages(int device);
 bool pw_in_shortage(void);
 
+/* What this thread's shortage still lacks. */
+size_t pw_shortage_left(pageweave_manager *manager);
+
 /* Has those managers free about `bytes`, and sets `freed` to what they did. Hold no lock. */
 pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed);
 
@@ -84,10 +94,19 @@ pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed);
 pageweave_status pw_relieve_for_block(int device, size_t size, size_t *freed);
 
 typedef struct {
+    const char *name;
+    size_t bytes; /* on the GPU */
+} pw_taker;
+
+enum { PW_MOST_TAKERS = 64 };
+
+typedef struct {
     size_t evicted[PAGEWEAVE_KINDS];
-    size_t spare;       /* host copies of what is on the device too */
-    size_t wired;       /* of paged buffers, what can never move */
-    bool host_was_full; /* in the last shortage of a manager that pages */
+    size_t spare;                    /* host copies of what is on the device too */
+    size_t escaped;                  /* what escaped buffers have on the GPU */
+    pw_taker takers[PW_MOST_TAKERS]; /* of their addresses, in no order */
+    bool host_was_full;              /* in the last shortage of a manager that pages */
+    bool threads_were_busy;          /* so that escaped buffers could not migrate */
 } pw_whereabouts;
 
 /* Adds those of all the device's managers. */

@@ -28,7 +28,8 @@ static const unsigned transitions[PW_STATES] = {
 static bool is_held_back(const pw_entry *entry) {
     /* An eager buffer would leave at once, between the nodes that share it. */
     bool expected_again = entry->kind == PW_EAGER && entry->acquisitions;
-    return entry->leased || entry->users || entry->wired || !entry->order ||
+    return entry->leased || entry->users || entry->wired || entry->kind == PW_ESCAPED ||
+           !entry->order ||
            (expected_again && (entry->state == PW_CLEAN || entry->state == PW_DIRTY));
 }
 
@@ -172,9 +173,9 @@ void pw_queues_acquire(pw_queues *queues, pw_entry *entry, bool missed) {
     entry->awaits_flush = false;
 }
 
-void pw_queues_escape(pw_queues *queues, pw_entry *entry) {
+void pw_queues_set_kind(pw_queues *queues, pw_entry *entry, pw_kind kind) {
     count_out(queues, entry);
-    entry->kind = PW_ESCAPED;
+    entry->kind = kind;
     count_in(queues->totals, entry);
 }
 
@@ -199,10 +200,6 @@ void pw_queues_access(pw_queues *queues, pw_entry *entry, uint64_t site) {
     entry->awaited = next.is_use;
     entry->shifted = false;
     entry->entered = queues->round;
-}
-
-void pw_queues_spare(const pw_queues *queues, pw_entry *entry) {
-    entry->retry = queues->round + PW_HORIZON;
 }
 
 void pw_queues_defer(const pw_queues *queues, pw_entry *entry) {

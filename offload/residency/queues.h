@@ -3,7 +3,8 @@
  *
  * A buffer is eager if it leaves as soon as it can, and lazy if it leaves only for lack of room.
  * Those two are saved and acquired. A paged buffer is accessed instead, and an escaped one is a
- * paged one that has to keep its address. A manager has the first two kinds or the last two.
+ * paged one that has to keep its address, and is in no queue. A manager has the first two kinds or
+ * the last two.
  *
  * Each save, acquisition, flush, advance, shortage and operator begins a round. */
 #pragma once
@@ -80,8 +81,7 @@ typedef struct {
 static inline bool pw_is_paged(const pw_entry *entry) { return entry->kind >= PW_PAGED; }
 
 static inline size_t pw_lazily_evicted(const pw_queues *queues) {
-    return queues->totals[PW_LAZY][PW_EVICTED].bytes + queues->totals[PW_PAGED][PW_EVICTED].bytes +
-           queues->totals[PW_ESCAPED][PW_EVICTED].bytes;
+    return queues->totals[PW_LAZY][PW_EVICTED].bytes + queues->totals[PW_PAGED][PW_EVICTED].bytes;
 }
 
 void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size);
@@ -96,15 +96,12 @@ void pw_queues_remove(pw_queues *queues, pw_entry *entry);
 void pw_queues_move(pw_queues *queues, pw_entry *entry, pw_state state);
 void pw_queues_save(pw_queues *queues, pw_entry *entry, pageweave_urgency urgency, uint64_t rank);
 void pw_queues_acquire(pw_queues *queues, pw_entry *entry, bool missed);
-void pw_queues_escape(pw_queues *queues, pw_entry *entry);
+void pw_queues_set_kind(pw_queues *queues, pw_entry *entry, pw_kind kind);
 
 void pw_queues_begin_operator(pw_queues *queues, uint64_t site);
 
 /* Counts one more user. The buffer need not be leased. */
 void pw_queues_access(pw_queues *queues, pw_entry *entry, uint64_t site);
-
-/* Whoever has just been given an escaped buffer's address is about to use it. Needs the lease. */
-void pw_queues_spare(const pw_queues *queues, pw_entry *entry);
 
 /* Data that stays in use, such as a weight, is asked about less and less often. */
 void pw_queues_defer(const pw_queues *queues, pw_entry *entry);

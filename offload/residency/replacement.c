@@ -72,30 +72,18 @@ static pw_action displace(const pw_queues *queues, pw_room room, size_t wanted, 
                : (pw_action){PW_WRITE_BACK_IF_IDLE, dirty};
 }
 
-static size_t on_device(const pw_queues *queues, pw_kind kind) {
-    const pw_total *totals = queues->totals[kind];
-    return totals[PW_DIRTY].bytes + totals[PW_WRITING].bytes + totals[PW_CLEAN].bytes;
-}
-
-/* Someone may still use an escaped address, so those go only once they crowd the others out. */
 static pw_action relieve_shortage(const pw_queues *queues, pw_room room) {
-    pw_entry *escaped = host_is_full(queues) ? NULL : farthest(queues, PW_ESCAPED, PW_DIRTY);
-    bool crowds = on_device(queues, PW_ESCAPED) > 3 * on_device(queues, PW_PAGED);
     pw_action action = displace(queues, room, room.shortage, PW_HORIZON);
     if (!action.kind)
         action = displace(queues, room, room.shortage, 0);
-    if (crowds && distance(queues, escaped) > distance(queues, action.entry))
-        return (pw_action){PW_EVICT, escaped};
     if (action.kind)
         return action;
     pw_entry *entry = NULL;
     if ((entry = farthest(queues, PW_PAGED, PW_FETCHING)))
         return (pw_action){PW_EVICT, entry};
     /* The host may have room by now, or room for a smaller one. */
-    if ((entry = farthest(queues, PW_PAGED, PW_DIRTY)))
-        return (pw_action){PW_WRITE_BACK_IF_IDLE, entry};
-    entry = farthest(queues, PW_ESCAPED, PW_DIRTY);
-    return entry ? (pw_action){PW_EVICT, entry} : nothing;
+    entry = farthest(queues, PW_PAGED, PW_DIRTY);
+    return entry ? (pw_action){PW_WRITE_BACK_IF_IDLE, entry} : nothing;
 }
 
 static pw_entry *due_around(const pw_queues *queues, uint64_t time) {

@@ -2,6 +2,7 @@
 
 paged pageds[MOST_PAGED];
 pageweave_manager *pager;
+bool refuses_to_pause;
 static bool awake;
 
 static void *locate(void *storage, int only_if_idle) {
@@ -56,9 +57,14 @@ static void wake(int device) {
             open_buffer(each, 0, NULL);
 }
 
+static void *adopt(void *block) { return block; }
+
+static int pause_threads(void) { return !refuses_to_pause; }
+
 pageweave_status open_pager(void) {
-    const pageweave_owner owner = {locate,  attach,      detach, record_stream, allocate_memory,
-                                   reclaim, free_memory, true,   wake};
+    const pageweave_owner owner = {
+        locate,      attach, detach, record_stream, allocate_memory, reclaim,
+        free_memory, true,   wake,   adopt,         pause_threads,   NULL};
     return pageweave_manager_open(&pager, 0, &owner, sizeof owner);
 }
 
@@ -108,9 +114,18 @@ pageweave_status use_paged(paged *used, uint64_t site, CUstream stream, unsigned
     return status;
 }
 
+pageweave_status escape_paged(paged *used, unsigned flags) {
+    pageweave_status status = used->buffer ? PAGEWEAVE_OK : open_buffer(used, 0, NULL);
+    if (status == PAGEWEAVE_OK)
+        status = pageweave_buffer_place(used->buffer, used->promised, NULL,
+                                        flags | PAGEWEAVE_PERMANENT_STREAM);
+    return status == PAGEWEAVE_OK ? use_paged(used, 1, NULL, flags) : status;
+}
+
 void discard_paged(paged *used) {
     OK(pageweave_buffer_close(used->buffer));
     OK(pageweave_release(used->words));
+    pageweave_address_release(used->promised, 0);
     *used = (paged){0};
 }
 

@@ -11,10 +11,12 @@ typedef struct {
     size_t size;
     uint64_t mark;
     unsigned exposure; /* what it asks for as it wakes */
+    void *promised;    /* a reserved address, or NULL */
 } paged;
 
 extern paged pageds[MOST_PAGED];
 extern pageweave_manager *pager;
+extern bool refuses_to_pause;
 
 pageweave_status open_pager(void);
 
@@ -23,6 +25,9 @@ pageweave_status make_paged(paged *made, size_t size, CUstream stream);
 
 /* One operator, whose kernel checks the words, and changes them if it writes or exposes. */
 pageweave_status use_paged(paged *used, uint64_t site, CUstream stream, unsigned flags);
+
+/* Lets the library place it first, as an owner does before it hands an address out. */
+pageweave_status escape_paged(paged *used, unsigned flags);
 
 /* A kernel that nobody announces. */
 void touch_paged(paged *used, bool writes, CUstream stream);

@@ -63,7 +63,8 @@ static void free_memory(void *given) {
 }
 
 const pageweave_owner storage_owner = {locate,  attach,      detach, record_stream, allocate_memory,
-                                       reclaim, free_memory, true,   NULL};
+                                       reclaim, free_memory, true,   NULL,          NULL,
+                                       NULL,    NULL};
 
 pageweave_manager *new_manager(void) {
     pageweave_manager *manager = NULL;

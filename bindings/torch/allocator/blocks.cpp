@@ -66,16 +66,33 @@ void notify_observers(size_t size, DeviceIndex device, cudaStream_t stream) {
     C10_THROW_ERROR(OutOfMemoryError, message);
 }
 
+/* PyTorch's allocator cannot evict. A request of ours does, and its pages then go to the driver. */
+void evict_for_pool(size_t size, DeviceIndex device, cudaStream_t stream) {
+    /* What that allocator rounds a request up to at most, and one of our pages. */
+    constexpr size_t ROUNDING = 28 << 20;
+    void *room = nullptr;
+    if (pageweave_allocate(&room, size + ROUNDING, device, stream, 0) == PAGEWEAVE_OK)
+        check(pageweave_release(room));
+}
+
 [[gnu::noinline]] void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
-    for (bool emptied = false;; emptied = true) {
+    for (int attempt = 0;; attempt++) {
         try {
             return pools::allocate(size, device, stream);
-        } catch (const c10::OutOfMemoryError &) {
-            if (emptied || pools::capture()) {
+        } catch (const c10::OutOfMemoryError &error) {
+            if (pools::capture() || attempt == (paging_hooks() ? 2 : 1)) {
                 notify_observers(size, device, stream);
+                TORCH_CHECK_WITH(OutOfMemoryError, !paging_hooks() || !pools::capture(),
+                                 error.what_without_backtrace(),
+                                 "\npageweave: the tensors that a CUDA graph makes cannot be "
+                                 "paged, and do not fit. Delete the graph and run the code without "
+                                 "one, or capture a smaller part of it. For torch.compile, leave "
+                                 "out mode=\"reduce-overhead\".");
                 throw;
             }
         }
+        if (attempt)
+            evict_for_pool(size, device, stream);
         check(pageweave_empty_cache());
     }
 }
@@ -160,9 +177,9 @@ void *allocate_block(size_t size, DeviceIndex device, cudaStream_t stream, unsig
         return borrow_or_throw(status, size, device, stream);
     if (pointer)
         make_context_current(device);
-    if (is_watched())
-        report_allocation(pointer);
-    return pointer;
+    if (const PagingHooks *paging = paging_hooks())
+        paging->allocated(pointer, size);
+    return adopt_block(pointer);
 }
 
 void release_block(void *pointer) {
@@ -172,8 +189,13 @@ void release_block(void *pointer) {
         release_now(pointer);
 }
 
-ADAPTER_EXPORT void *pageweave_adapter_allocate(size_t size, int device, cudaStream_t stream,
-                                                unsigned flags) {
+void *adopt_block(void *pointer) {
+    if (is_watched())
+        report_allocation(pointer);
+    return pointer;
+}
+
+void *allocate_from_heap(size_t size, int device, cudaStream_t stream, unsigned flags) {
     void *pointer = nullptr;
     pageweave_status status = pageweave_allocate(&pointer, size, device, stream, flags);
     if (status != PAGEWEAVE_OK && flags & PAGEWEAVE_OPTIONAL)
@@ -181,17 +203,15 @@ ADAPTER_EXPORT void *pageweave_adapter_allocate(size_t size, int device, cudaStr
     if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         run_out(size, static_cast<DeviceIndex>(device), stream, pageweave_last_error());
     check(status);
-    if (is_watched())
-        report_allocation(pointer);
-    return pointer;
+    return adopt_block(pointer);
 }
 
 /* For the offload unit's prefetches. NULL if the card has no room to spare. */
 ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device) {
     auto stream = c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device));
-    return pools::capture() ? nullptr
-                            : pageweave_adapter_allocate(size, device, stream,
-                                                         flags_for(stream) | PAGEWEAVE_OPTIONAL);
+    return pools::capture()
+               ? nullptr
+               : allocate_from_heap(size, device, stream, flags_for(stream) | PAGEWEAVE_OPTIONAL);
 }
 
 } // namespace pageweave

@@ -4,6 +4,8 @@
 #include <atomic>
 
 #include "adapter.h"
+#include "allocator/blocks.h"
+#include "allocator/pools.h"
 #include "compat/versions.h"
 
 namespace pageweave {
@@ -11,10 +13,22 @@ namespace {
 
 std::atomic<const PagingHooks *> installed_hooks{nullptr};
 
+bool after_graphs_of(cudaStream_t stream, void (*action)(void *), void *argument) {
+    std::optional<PoolId> pool = pools::capture_of(stream);
+    return pool && pools::after_graphs(*pool, [action, argument] {
+               if (!pools::after_capture(action, argument))
+                   action(argument);
+           });
+}
+
 } // namespace
 
-ADAPTER_EXPORT void pageweave_adapter_set_paging(const PagingHooks *hooks) {
+ADAPTER_EXPORT const AllocatorServices *pageweave_adapter_set_paging(const PagingHooks *hooks) {
+    static const AllocatorServices services{allocate_from_heap, adopt_block,
+                                            [] { return pools::capture().has_value(); },
+                                            after_graphs_of};
     installed_hooks = hooks;
+    return &services;
 }
 
 const PagingHooks *paging_hooks() { return installed_hooks; }

@@ -154,6 +154,14 @@ std::optional<PoolId> capture() {
     return found == state.openings.rend() ? std::nullopt : std::optional(found->pool);
 }
 
+std::optional<PoolId> capture_of(cudaStream_t stream) {
+    Guard guard(state.lock);
+    auto found =
+        std::find_if(state.openings.rbegin(), state.openings.rend(),
+                     [&](const auto &each) { return is_captured(each) && each.filter(stream); });
+    return found == state.openings.rend() ? std::nullopt : std::optional(found->pool);
+}
+
 bool wants(c10::DeviceIndex device, cudaStream_t stream) {
     if (!open_count.load(std::memory_order_relaxed))
         return false;

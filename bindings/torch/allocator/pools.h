@@ -27,6 +27,9 @@ void release(c10::DeviceIndex device, PoolId pool);
  * alone: polling or waiting for a stream would spoil the capture. */
 std::optional<PoolId> capture();
 
+/* The pool of the capture that this stream is part of. */
+std::optional<PoolId> capture_of(cudaStream_t stream);
+
 bool wants(c10::DeviceIndex device, cudaStream_t stream);
 
 /* Puts `action` off until no capture is under way. Returns false if none is. */

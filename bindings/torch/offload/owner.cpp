@@ -210,6 +210,9 @@ pageweave_manager *manager_of(c10::DeviceIndex device) {
                                 nullptr,
                                 [](void *memory) { take_memory(memory); },
                                 allocate_optional != nullptr,
+                                nullptr,
+                                nullptr,
+                                nullptr,
                                 nullptr};
     /* Of two threads that both open one, the later leaves its own empty. */
     pageweave_manager *opened = nullptr, *first = nullptr;

@@ -1,10 +1,14 @@
 #include "paging/holds.h"
 
 #include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/hash.h>
 #include <torch/csrc/autograd/graph_task.h>
 
+#include "compat/python.h"
+#include "compat/storage_access.h"
 #include "compat/versions.h"
+#include "paging/takers.h"
 #include "translate.h"
 
 namespace pageweave::paging {
@@ -22,15 +26,40 @@ bool is_on_card(const c10::StorageImpl *storage) {
            !storage->sym_nbytes().is_heap_allocated();
 }
 
-/* A storage that no operator was seen to make may have had its pointer taken already. */
-Paged *paged_for(c10::StorageImpl &storage) {
-    if (storage.nbytes() < SMALLEST_PAGED)
-        return nullptr;
-    Paged *paged = Paged::of(storage);
-    return paged ? paged : Paged::adopt(storage, true);
+bool may_be_paged(const c10::StorageImpl &storage) {
+    return is_on_card(&storage) && storage.nbytes() >= SMALLEST_PAGED;
 }
 
 } // namespace
+
+Holds::PythonCall::PythonCall(Taker taker)
+    : holds_(of_this_thread()), outer_(std::exchange(holds_.python_call_, this)),
+      depth_(holds_.frames_.size()), taker_(taker) {}
+
+Holds::PythonCall::~PythonCall() { holds_.python_call_ = outer_; }
+
+/* Unless trusted code has just made it, the pointer of a new storage may have been taken already.
+ */
+Paged *Holds::paged_for(c10::StorageImpl &storage) {
+    if (storage.nbytes() < SMALLEST_PAGED)
+        return nullptr;
+    if (Paged *paged = Paged::of(storage))
+        return paged;
+    auto made = std::find(blocks_.rbegin(), blocks_.rend(), pointer_of(storage).get());
+    Paged *paged = Paged::adopt(storage, made == blocks_.rend());
+    if (paged && made != blocks_.rend()) {
+        hold(*paged, Use::WRITE);
+        find(*paged)->made_in = frames_.back().number;
+    }
+    return paged;
+}
+
+void Holds::allocated(void *block) {
+    if (!frames_.empty() &&
+        (frames_.back().trust == Trust::SCHEMA || frames_.back().trust == Trust::LAUNCH ||
+         is_trusted_kernel(Taker::PYTORCH)))
+        blocks_.push_back(block);
+}
 
 Holds &Holds::of_this_thread() {
     if (!own_holds) {
@@ -51,7 +80,8 @@ void Holds::enter(const void *key, Trust trust, uint64_t site) {
         site_ = tensors_ = devices_begun_ = 0;
     if (!site_)
         site_ = site;
-    frames_.push_back({key, trust});
+    frames_.push_back(
+        {key, trust, site != 0, PyGILState_Check() != 0, ++frames_entered_, arguments_.size()});
     renew_watches();
 }
 
@@ -68,6 +98,7 @@ void Holds::cover(Hold &hold) noexcept {
 }
 
 void Holds::leave() noexcept {
+    arguments_.resize(frames_.back().first_argument);
     frames_.pop_back();
     renew_watches();
     if (!frames_.empty())
@@ -75,9 +106,10 @@ void Holds::leave() noexcept {
     for (Hold &each : holds_) {
         begin_on(each.paged->device());
         cover(each);
-        each.paged->release(each.announcements, each.site, each.stream);
+        each.paged->release(each.has_buffer, each.announcements, each.site, each.stream);
     }
     holds_.clear();
+    blocks_.clear();
     pending_ = false;
     devices_to_plan_ = 0;
 }
@@ -115,10 +147,11 @@ void Holds::hold(Paged &paged, Use use) {
     c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(paged.device());
     Hold *held = find(paged);
     if (!held) {
+        bool has_buffer = paged.hold();
         paged.hold_index.store(holds_.size(), std::memory_order_relaxed);
-        held = &holds_.emplace_back(Hold{c10::intrusive_ptr<Paged>::reclaim_copy(&paged), stream,
-                                         c10::hash_combine(site_, tensors_), use, false, true, 0});
-        held->has_buffer = paged.hold();
+        held =
+            &holds_.emplace_back(Hold{c10::intrusive_ptr<Paged>::reclaim_copy(&paged), stream,
+                                      c10::hash_combine(site_, tensors_), use, has_buffer, true});
     } else if (held->stream != stream || (use == Use::WRITE && held->use != use)) {
         /* Of a storage with no buffer, the library will hear one stream alone. */
         if (held->stream != stream && !held->has_buffer && awake_manager(paged.device()) &&
@@ -131,7 +164,7 @@ void Holds::hold(Paged &paged, Use use) {
     held->use = std::max(held->use, use);
     pending_ |= held->pending && held->has_buffer;
     if (stream.id() && is_capturing(stream))
-        expose(paged, PAGEWEAVE_WIRES);
+        expose(paged, PAGEWEAVE_ESCAPES, !is_taking_pointer_, true);
 }
 
 void Holds::glance(c10::StorageImpl *storage) {
@@ -144,8 +177,12 @@ void Holds::use(c10::StorageImpl *storage, Use use) {
         return;
     begin_on(storage->device().index());
     tensors_++;
-    if (Paged *paged = paged_for(*storage))
-        hold(*paged, use);
+    Paged *paged = paged_for(*storage);
+    if (!paged)
+        return;
+    hold(*paged, use);
+    if (frames_.back().trust == Trust::SCHEMA)
+        arguments_.push_back(paged);
 }
 
 void Holds::created(c10::StorageImpl *storage) {
@@ -154,12 +191,26 @@ void Holds::created(c10::StorageImpl *storage) {
     if (site_)
         begin_on(storage->device().index());
     tensors_++;
-    if (storage->nbytes() < SMALLEST_PAGED || Paged::of(*storage))
+    if (storage->nbytes() < SMALLEST_PAGED)
         return;
+    if (Paged *known = Paged::of(*storage)) {
+        Hold *held = frames_.back().trust == Trust::SCHEMA ? find(*known) : nullptr;
+        if (held)
+            held->lent_in = 0;
+        return;
+    }
     /* As the outermost frame ends, only the library could still want to hear of it. */
     Paged *paged = Paged::adopt(*storage, false);
-    if (paged && (frames_.size() > 1 || awake_manager(paged->device())))
+    if (paged && (frames_.size() > 1 || awake_manager(paged->device()))) {
         hold(*paged, Use::WRITE);
+        find(*paged)->made_in = frames_.back().number;
+    }
+}
+
+void Holds::expose_what_was_kept() {
+    for (size_t i = 0; frames_.back().trust == Trust::SCHEMA && i < holds_.size(); i++)
+        if (holds_[i].lent_in == frames_.back().number && !holds_[i].paged->is_dead())
+            expose(*holds_[i].paged, PAGEWEAVE_ESCAPES, true);
 }
 
 void Holds::make_ready() {
@@ -173,6 +224,8 @@ void Holds::make_ready() {
         holds_[i].pending = false;
     }
     pending_ = false;
+    if (devices_to_plan_ && is_any_stream_captured())
+        devices_to_plan_ = 0;
     for (; devices_to_plan_; devices_to_plan_ &= devices_to_plan_ - 1) {
         auto device = static_cast<c10::DeviceIndex>(__builtin_ctzll(devices_to_plan_));
         auto stream = c10::cuda::getCurrentCUDAStream(device);
@@ -180,43 +233,110 @@ void Holds::make_ready() {
     }
 }
 
-void Holds::expose(Paged &paged, unsigned flags) {
+void Holds::expose(Paged &paged, unsigned flags, bool may_wait_for_python, bool for_graph) {
     if (frames_.empty()) {
         site_ = flags;
         tensors_ = devices_begun_ = 0;
     }
     begin_on(paged.device());
-    paged.expose(c10::hash_combine(site_, ++tensors_),
-                 c10::cuda::getCurrentCUDAStream(paged.device()), flags);
+    c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(paged.device());
+    if (is_any_stream_captured() || (stream.id() && is_capturing(stream)))
+        flags |= PAGEWEAVE_CAPTURING;
+    const Hold *held = find(paged);
+    paged.expose({c10::hash_combine(site_, ++tensors_), stream, flags, held ? 1 : 0,
+                  held && held->is_lent, for_graph},
+                 [&] { return name_taker(may_wait_for_python); });
 }
 
 void Holds::expose(c10::StorageImpl *storage, unsigned flags) {
     if (Paged *paged = is_on_card(storage) ? paged_for(*storage) : nullptr)
-        expose(*paged, flags);
+        expose(*paged, flags, true);
 }
 
-void Holds::pointer_taken(Paged &paged) {
-    Trust trust = frames_.empty() ? Trust::NONE : frames_.back().trust;
-    const Hold *held = find(paged);
-    if (HAS_MATERIALIZER_API) {
-        renew_watches();
-        unwatched_.push_back(c10::intrusive_ptr<Paged>::reclaim_copy(&paged));
+bool Holds::is_trusted_kernel(Taker taker) const {
+    const Frame &frame = frames_.back();
+    return frame.trust == Trust::PYTORCH && taker == Taker::PYTORCH &&
+           (frame.had_python_lock || !PyGILState_Check());
+}
+
+bool Holds::is_argument(const Paged &paged) const {
+    auto first = arguments_.begin() + static_cast<ptrdiff_t>(frames_.back().first_argument);
+    return std::find(first, arguments_.end(), &paged) != arguments_.end();
+}
+
+bool Holds::lends_to(Paged &paged, Taker taker) {
+    switch (frames_.empty() ? Trust::NONE : frames_.back().trust) {
+    case Trust::PYTORCH: return is_trusted_kernel(taker);
+    case Trust::SCHEMA: {
+        const Hold *held = find(paged);
+        return held && (held->made_in >= frames_.back().number || is_argument(paged));
     }
-    if (trust == Trust::NONE)
-        return expose(paged, PAGEWEAVE_ESCAPES);
-    if (held && trust == Trust::SCHEMA)
+    case Trust::LAUNCH: return taker == Taker::LAUNCHER || taker == Taker::PYTORCH;
+    default: return false;
+    }
+}
+
+void Holds::pointer_taken(c10::StorageImpl &storage, Taker taker, bool is_mutable) {
+    bool is_written = is_mutable || is_in_python_call();
+    taker = is_in_python_call() ? python_call_->taker_ : taker;
+    bool is_kernel = !frames_.empty() && is_trusted_kernel(taker);
+    if (is_kernel && !is_mutable && !frames_.back().touches_data)
         return;
-    begin_on(paged.device());
-    tensors_++;
-    hold(paged, held && held->use == Use::READ_RAW ? Use::READ_RAW : Use::WRITE);
+    Paged *paged = is_kernel || is_mutable ? Paged::of(storage) : paged_for(storage);
+    if (!paged)
+        return;
+    if (HAS_MATERIALIZER_API && is_mutable) {
+        renew_watches();
+        unwatched_.push_back(c10::intrusive_ptr<Paged>::reclaim_copy(paged));
+    }
+    const Hold *held = find(*paged);
+    if (is_kernel && held)
+        return;
+    bool was_taking = std::exchange(is_taking_pointer_, true);
+    auto taken = c10::make_scope_exit([&] { is_taking_pointer_ = was_taking; });
+    if (!lends_to(*paged, taker)) {
+        /* A mutable pointer is reported twice, and the second time counts as the use. */
+        if (is_mutable || !paged->has_escaped())
+            expose(*paged, PAGEWEAVE_ESCAPES, false);
+        /* A program may do all of its work by pointers, and run no operator that would plan. */
+        if (is_mutable && frames_.empty() && PyGILState_Check())
+            make_ready();
+        return;
+    }
+    if (!held) {
+        begin_on(paged->device());
+        tensors_++;
+    }
+    hold(*paged, !is_written                          ? Use::READ
+                 : held && held->use == Use::READ_RAW ? Use::READ_RAW
+                                                      : Use::WRITE);
     make_ready();
+    Hold &lent = *find(*paged);
+    lent.is_lent |= !is_kernel;
+    if (frames_.back().trust == Trust::SCHEMA && !is_argument(*paged))
+        lent.lent_in = frames_.back().number;
 }
 
 bool note_pointer_taken(c10::StorageImpl &storage) {
-    Paged *paged = Paged::of(storage);
-    if (paged)
-        Holds::of_this_thread().pointer_taken(*paged);
-    return paged;
+    if (!Paged::of(storage))
+        return false;
+    Holds::of_this_thread().pointer_taken(storage, Taker::PYTORCH, true);
+    return true;
+}
+
+void note_storage_access(c10::StorageImpl &storage, const void *return_address) {
+    if (!may_be_paged(storage))
+        return;
+    Holds &holds = Holds::of_this_thread();
+    CallSite site = kind_of_call_site(return_address);
+    if (site != CallSite::BOOKKEEPING || holds.is_in_python_call())
+        holds.pointer_taken(storage, site == CallSite::FOREIGN ? Taker::FOREIGN : Taker::PYTORCH,
+                            false);
+}
+
+void note_allocation(void *block, size_t size) {
+    if (size >= SMALLEST_PAGED)
+        Holds::of_this_thread().allocated(block);
 }
 
 } // namespace pageweave::paging

@@ -8,11 +8,19 @@
 
 namespace pageweave::paging {
 
-/* What it means if a pointer is taken inside a frame. */
+/* What a frame runs, and so who may borrow a pointer until it ends. Any other address escapes. */
 enum class Trust : uint8_t {
-    SCHEMA, /* nothing more than the frame has declared: PyTorch's own kernels take many */
-    LAUNCH, /* a kernel on the current stream may write there, before the frame ends */
-    NONE,   /* it escapes, as outside any frame */
+    PYTORCH, /* an operator of PyTorch's own: its kernels, for any tensor */
+    SCHEMA,  /* another library's operator: any code, for its arguments and what it makes */
+    LAUNCH,  /* a function that is known to keep no pointer: its library, for any tensor */
+    NONE,    /* an operator that is handled by __torch_dispatch__: nobody */
+};
+
+enum class Taker : uint8_t {
+    PYTORCH,  /* its C++, or any C++ that calls its accessors */
+    FOREIGN,  /* other C++ */
+    LAUNCHER, /* Python of a library whose functions are trusted to launch */
+    PYTHON,
 };
 
 /* Each implies the ones before it. */
@@ -25,6 +33,22 @@ enum class Use : uint8_t {
 class Holds {
   public:
     static Holds &of_this_thread();
+
+    /* While it lives, Python is calling `data_ptr`. */
+    class PythonCall {
+      public:
+        explicit PythonCall(Taker taker);
+        PythonCall(const PythonCall &) = delete;
+        PythonCall &operator=(const PythonCall &) = delete;
+        ~PythonCall();
+
+      private:
+        friend Holds;
+        Holds &holds_;
+        const PythonCall *outer_;
+        size_t depth_; /* a subclass may run operators meanwhile, whose frames lie deeper */
+        Taker taker_;
+    };
 
     /* `key` pairs the two. `site` names the operator, and is 0 for one that touches no data. */
     void enter(const void *key, Trust trust, uint64_t site);
@@ -39,17 +63,34 @@ class Holds {
 
     /* What a frame returns, it has made or has been given. */
     void created(c10::StorageImpl *storage);
+    void allocated(void *block);
+
+    /* Call it after that, as another library's operator ends. What it has made and not returned is
+     * beyond its schema, so if it has taken the pointer, it may have kept that too. */
+    void expose_what_was_kept();
 
     /* Fetches what has been used since the last call. */
     void make_ready();
 
+    /* Between operators, or as one begins. */
     void expose(c10::StorageImpl *storage, unsigned flags);
-    void pointer_taken(Paged &paged);
+
+    void pointer_taken(c10::StorageImpl &storage, Taker taker, bool is_mutable);
+    bool is_in_python_call() const {
+        return python_call_ && python_call_->depth_ == frames_.size();
+    }
+
+    /* Whether the taker would get a pointer that is valid until the frame ends, and no longer. */
+    bool lends_to(Paged &paged, Taker taker);
 
   private:
     struct Frame {
         const void *key;
         Trust trust;
+        bool touches_data;
+        bool had_python_lock; /* if it is held later and was not then, Python runs inside */
+        uint64_t number;
+        size_t first_argument;
     };
 
     struct Hold {
@@ -58,12 +99,18 @@ class Holds {
         uint64_t site;
         Use use;
         bool has_buffer, pending;
-        int announcements;
+        int announcements = 0;
+        bool is_lent = false; /* its pointer, to other code than PyTorch's kernels */
+        uint64_t made_in = 0; /* the number of the frame that made it */
+        uint64_t lent_in = 0; /* that of another library's operator which may keep the pointer */
     };
 
     Hold *find(Paged &paged);
+    Paged *paged_for(c10::StorageImpl &storage);
+    bool is_trusted_kernel(Taker taker) const;
+    bool is_argument(const Paged &paged) const;
     void hold(Paged &paged, Use use);
-    void expose(Paged &paged, unsigned flags);
+    void expose(Paged &paged, unsigned flags, bool may_wait_for_python, bool for_graph = false);
     static void cover(Hold &hold) noexcept;
     void begin_on(c10::DeviceIndex device);
     void renew_watches();
@@ -71,7 +118,11 @@ class Holds {
     std::vector<Frame> frames_;
     std::vector<Hold> holds_;
     std::vector<c10::intrusive_ptr<Paged>> unwatched_;
-    bool pending_ = false;
+    std::vector<const Paged *> arguments_; /* of the frames that are trusted by their schemas */
+    std::vector<void *> blocks_;           /* that trusted code has allocated in these frames */
+    const PythonCall *python_call_ = nullptr;
+    uint64_t frames_entered_ = 0;
+    bool pending_ = false, is_taking_pointer_ = false;
 
     /* Of the outermost frame. Its site includes the two operators before it. */
     uint64_t site_ = 0, tensors_ = 0;

@@ -4,6 +4,7 @@
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/core/ivalue.h>
 #include <ATen/record_function.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
 #include <dlfcn.h>
 
 #include "adapter.h"
@@ -12,6 +13,7 @@
 #include "offload/owner.h"
 #include "paging/embedding.h"
 #include "paging/schemas.h"
+#include "paging/takers.h"
 #include "translate.h"
 
 namespace pageweave::paging {
@@ -49,11 +51,24 @@ template <typename Visit> void each_storage(const c10::IValue &value, const Visi
     }
 }
 
+bool has_python_handler(const c10::IValue &value) {
+    if (value.isTensor())
+        return value.unsafeToTensorImpl()->is_python_dispatch();
+    if (!value.isList() || value.toListRef().empty() || value.toListRef()[0].isInt())
+        return false;
+    return std::any_of(value.toListRef().begin(), value.toListRef().end(), has_python_handler);
+}
+
+/* A handler that wants the real kernel calls the operator again, in a frame of its own. */
+bool is_handled_by_python(c10::ArrayRef<const c10::IValue> inputs) {
+    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    return !keys.excluded_.has(c10::DispatchKey::Python) &&
+           (keys.included_.has(c10::DispatchKey::Python) ||
+            std::any_of(inputs.begin(), inputs.end(), has_python_handler));
+}
+
 void use_inputs(Holds &holds, const Behaviour &behaviour, c10::ArrayRef<const c10::IValue> inputs) {
-    /* A boxed call shows its whole stack. */
-    size_t count = std::min(inputs.size(), behaviour.uses.size());
-    inputs = inputs.slice(inputs.size() - count);
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < inputs.size(); i++) {
         each_storage(inputs[i], [&](c10::StorageImpl *storage) {
             if (behaviour.exposes || behaviour.shares)
                 holds.expose(storage, behaviour.shares ? PAGEWEAVE_WIRES : PAGEWEAVE_ESCAPES);
@@ -78,16 +93,18 @@ void before_operator(at::RecordFunction *call) {
     if (!behaviour)
         return run_start_callbacks(call);
     Holds &holds = Holds::of_this_thread();
-    holds.enter(call, behaviour->trust, behaviour->site);
-    size_t arguments = behaviour->uses.size();
+    /* A boxed call shows its whole stack. */
+    auto inputs = call->inputs();
+    inputs = inputs.slice(inputs.size() - std::min(inputs.size(), behaviour->uses.size()));
+    holds.enter(call, is_handled_by_python(inputs) ? Trust::NONE : behaviour->trust,
+                behaviour->site);
     try {
-        use_inputs(holds, *behaviour, call->inputs());
+        use_inputs(holds, *behaviour, inputs);
     } catch (...) {
         holds.leave();
         /* The dispatcher does not expect to unwind from here, and would leak its copies. */
-        auto inputs = call->inputs();
-        for (size_t i = inputs.size() - std::min(inputs.size(), arguments); i < inputs.size(); i++)
-            const_cast<c10::IValue &>(inputs[i]) = c10::IValue();
+        for (const c10::IValue &input : inputs)
+            const_cast<c10::IValue &>(input) = c10::IValue();
         throw;
     }
     run_start_callbacks(call);
@@ -101,6 +118,7 @@ void after_operator(const at::RecordFunction &call, at::ObserverContext * /*cont
     reason_for_failure([&] {
         for (const c10::IValue &output : call.outputs())
             each_storage(output, [&](c10::StorageImpl *made) { holds.created(made); });
+        holds.expose_what_was_kept();
     });
     holds.leave();
 }
@@ -119,12 +137,13 @@ template <int> bool wire_before_export(const char *symbol) {
            redirect_imports("libtorch_python", symbol, reinterpret_cast<void *>(replacement));
 }
 
-void install_paging() {
+void install_paging(PyObject *tensor_type, PyObject *storage_type, PyObject *classify) {
     const char *start = "_ZN2at14RecordFunction17runStartCallbacksEv";
     run_start_callbacks =
         reinterpret_cast<decltype(run_start_callbacks)>(dlsym(RTLD_DEFAULT, start));
     TORCH_CHECK(
         run_start_callbacks && install_storages() &&
+            watch_python_methods(tensor_type, storage_type, classify) &&
             wire_before_export<0>("_ZN2at8toDLPackERKNS_6TensorE") &&
             wire_before_export<1>("_ZN2at17toDLPackVersionedERKNS_6TensorE") &&
             redirect_imports("libtorch_cpu", start, reinterpret_cast<void *>(before_operator)),
@@ -142,13 +161,25 @@ void install_paging() {
 
 /* Those that return text return NULL, or what went wrong. */
 
-ADAPTER_EXPORT const char *pageweave_paging_install() { return reason_for_failure(install_paging); }
+/* The first two are called with Python's lock. */
 
-ADAPTER_EXPORT void pageweave_paging_begin_launch(uint64_t site) {
-    Holds::of_this_thread().enter(nullptr, Trust::LAUNCH, site | 4);
+ADAPTER_EXPORT const char *pageweave_paging_install(PyObject *tensor_type, PyObject *storage_type,
+                                                    PyObject *classify) {
+    return reason_for_failure([&] { install_paging(tensor_type, storage_type, classify); });
 }
 
-ADAPTER_EXPORT void pageweave_paging_end_launch() { Holds::of_this_thread().leave(); }
+/* The frame begins and ends in one call, so that no KeyboardInterrupt can come between the two. */
+ADAPTER_EXPORT PyObject *pageweave_paging_launch(uint64_t site, PyObject *launch) {
+    Holds &holds = Holds::of_this_thread();
+    holds.enter(nullptr, Trust::LAUNCH, site | 4);
+    PyObject *result = PyObject_CallNoArgs(launch);
+    holds.leave();
+    return result;
+}
+
+ADAPTER_EXPORT void pageweave_paging_trust_writes(const char *library) {
+    trust_declared_writes(library);
+}
 
 /* Inside a launch. A write outweighs a promise only to read. */
 ADAPTER_EXPORT const char *pageweave_paging_declare(c10::StorageImpl *storage, int writes) {
@@ -161,7 +192,7 @@ ADAPTER_EXPORT const char *pageweave_paging_declare(c10::StorageImpl *storage, i
 /* For a storage that was made by no operator, and just now. */
 ADAPTER_EXPORT void pageweave_paging_created(c10::StorageImpl *storage) {
     Holds &holds = Holds::of_this_thread();
-    holds.enter(nullptr, Trust::SCHEMA, 0);
+    holds.enter(nullptr, Trust::NONE, 0);
     reason_for_failure([&] { holds.created(storage); });
     holds.leave();
 }
@@ -175,23 +206,13 @@ ADAPTER_EXPORT c10::StorageImpl *pageweave_paging_storage(c10::TensorImpl *tenso
     return tensor->unsafe_storage().unsafeGetStorageImpl();
 }
 
-/* NULL for a storage that is not paged. */
-ADAPTER_EXPORT void *pageweave_paging_identity(c10::StorageImpl *storage) {
-    Paged *paged =
-        storage && storage->allocator() == caching::get() ? Paged::of(*storage) : nullptr;
-    return paged ? paged->identity() : nullptr;
-}
-
 ADAPTER_EXPORT size_t pageweave_paging_portion(int device) {
     pageweave_manager *manager = awake_manager(static_cast<c10::DeviceIndex>(device));
     return manager ? pageweave_manager_portion(manager) : SIZE_MAX;
 }
 
-ADAPTER_EXPORT const char *pageweave_paging_yield(int device) {
-    return reason_for_failure([&] {
-        if (pageweave_manager *manager = awake_manager(static_cast<c10::DeviceIndex>(device)))
-            check(pageweave_manager_yield(manager));
-    });
+ADAPTER_EXPORT const char *pageweave_paging_prepare_for_capture(int device) {
+    return reason_for_failure([&] { prepare_for_capture(static_cast<c10::DeviceIndex>(device)); });
 }
 
 } // namespace pageweave::paging

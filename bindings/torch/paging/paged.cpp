@@ -6,6 +6,8 @@
 
 #include "adapter.h"
 #include "compat/pointer_watch.h"
+#include "compat/python.h"
+#include "compat/storage_access.h"
 #include "paging/placeholders.h"
 #include "translate.h"
 
@@ -26,7 +28,8 @@ struct PagedDevice {
 auto &paged_devices = *new std::array<PagedDevice, 64>; /* NOLINT(bugprone-unhandled-*) */
 auto &placeholders = *new Placeholders;                 /* NOLINT(bugprone-unhandled-*) */
 
-decltype(&pageweave_adapter_allocate) allocate_from_heap;
+const AllocatorServices *services;
+thread_local std::vector<int> pauses; /* the states of Python's lock before them */
 c10::DeleterFnPtr free_to_heap;
 bool in_forked_child;
 thread_local std::exception_ptr fetch_error;
@@ -54,13 +57,18 @@ struct Owner {
 
     static void *attach(void *paged, void *memory) {
         Guard guard(self(paged).lock_);
-        return std::exchange(self(paged).memory_, memory);
+        void *before = std::exchange(self(paged).memory_, memory);
+        if (!before || !self(paged).holds_)
+            return before;
+        self(paged).former_.push_back(before);
+        return nullptr;
     }
 
     /* A holder who comes too late has not been shown the address yet. */
     static void *detach(void *paged, int regardless) {
         Guard guard(self(paged).lock_);
-        return regardless || !self(paged).holds_ ? attach(paged, nullptr) : nullptr;
+        return regardless || !self(paged).holds_ ? std::exchange(self(paged).memory_, nullptr)
+                                                 : nullptr;
     }
 
     static int record_stream(void *paged, pageweave_stream stream, unsigned flags) {
@@ -70,7 +78,7 @@ struct Owner {
     }
 
     static void *allocate(size_t size, int device, pageweave_stream stream, unsigned flags) try {
-        return allocate_from_heap(size, device, stream, flags);
+        return services->allocate(size, device, stream, flags);
     } catch (...) {
         fetch_error = std::current_exception();
         return nullptr;
@@ -92,6 +100,33 @@ struct Owner {
         }
     }
 
+    /* With Python's lock in hand, every Python thread comes to a stop. */
+    static int pause_threads() {
+        if (!Py_IsInitialized())
+            return false;
+        pauses.push_back(PyGILState_Ensure());
+        if (!is_any_stream_captured())
+            return true;
+        resume_threads();
+        return false;
+    }
+
+    static void resume_threads() {
+        PyGILState_Release(pauses.back());
+        pauses.pop_back();
+    }
+
+    static std::vector<c10::intrusive_ptr<Paged>> promised_while_dormant(PagedDevice &device) {
+        std::vector<c10::intrusive_ptr<Paged>> found;
+        std::lock_guard<std::mutex> listing(device.lock);
+        for (Paged *paged : device.dormant) {
+            Guard guard(paged->lock_);
+            if (paged->promised_)
+                found.push_back(c10::intrusive_ptr<Paged>::reclaim_copy(paged));
+        }
+        return found;
+    }
+
     static void bury(void *dying) {
         if (in_forked_child)
             return;
@@ -111,16 +146,19 @@ struct Owner {
                          pageweave_last_error());
         else if (paged->memory_)
             free(paged->memory_);
+        paged->drop_promise();
         if (paged->placeholder_)
             placeholders.give(paged->placeholder_, paged->size_);
     }
 
     /* Of two threads that both open one, the later leaves its own empty. */
     static void open_manager(c10::DeviceIndex ordinal) {
-        const pageweave_owner owner{
-            locate,        attach,   detach,
-            record_stream, allocate, [](void *) -> void * { return nullptr; },
-            free,          1,        wake};
+        const pageweave_owner owner{locate,        attach,
+                                    detach,        record_stream,
+                                    allocate,      [](void *) -> void * { return nullptr; },
+                                    free,          1,
+                                    wake,          services->adopt,
+                                    pause_threads, resume_threads};
         pageweave_manager *opened = nullptr, *first = nullptr;
         check(pageweave_manager_open(&opened, ordinal, &owner, sizeof owner));
         paged_devices.at(ordinal).manager.compare_exchange_strong(first, opened);
@@ -134,20 +172,36 @@ bool install_storages() {
                                        if (Paged *paged = Paged::of(data))
                                            paged->record_stream(stream);
                                    },
-                                   note_pointer_taken,
+                                   note_pointer_taken, note_allocation,
                                    [](c10::StorageImpl &storage, Visitor visit) {
                                        Paged *paged = Paged::of(storage);
                                        if (paged)
                                            paged->inspect(visit);
                                        return paged != nullptr;
                                    }};
-    allocate_from_heap = reinterpret_cast<decltype(allocate_from_heap)>(
-        dlsym(RTLD_DEFAULT, "pageweave_adapter_allocate"));
     free_to_heap = caching::get()->raw_deleter();
     pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
-    reinterpret_cast<decltype(&pageweave_adapter_set_paging)>(
+    services = reinterpret_cast<decltype(&pageweave_adapter_set_paging)>(
         dlsym(RTLD_DEFAULT, "pageweave_adapter_set_paging"))(&hooks);
-    return Watch::install();
+    return Watch::install() && observe_storage_access(note_storage_access);
+}
+
+bool is_any_stream_captured() { return services->is_any_stream_captured(); }
+
+bool after_graphs(cudaStream_t stream, void (*action)(void *), void *argument) {
+    return services->after_graphs(stream, action, argument);
+}
+
+/* A graph keeps a tensor where it finds it, so promises are kept first. Once the GPU has been short
+ * everything is evicted instead, and what the graph needs is fetched straight to its address. */
+void prepare_for_capture(c10::DeviceIndex device) {
+    if (is_any_stream_captured())
+        return;
+    for (const auto &paged : Owner::promised_while_dormant(paged_devices.at(device)))
+        if (!awake_manager(device))
+            paged->keep_promise();
+    if (pageweave_manager *manager = awake_manager(device))
+        check(pageweave_manager_yield(manager));
 }
 
 pageweave_manager *awake_manager(c10::DeviceIndex device) {
@@ -206,24 +260,30 @@ void Paged::show(void *address) {
                 address);
 }
 
-void *Paged::identity() {
-    Guard guard(lock_);
-    if (!exposure_ && !placeholder_ && !(placeholder_ = placeholders.take(size_)))
-        exposure_ = PAGEWEAVE_WIRES;
-    return exposure_ ? memory_ : placeholder_;
+/* NULL if the process has no addresses left. */
+void *Paged::placeholder() {
+    return placeholder_ ? placeholder_ : placeholder_ = placeholders.take(size_);
 }
 
 /* If anything fails, the storage stays where it is. */
 void Paged::open(uint64_t site, cudaStream_t stream, unsigned flags) noexcept {
-    void *shown = identity();
-    if (buffer_ || dead_ ||
+    if (buffer_ || dead_ || (!exposure_ && !placeholder()) ||
         pageweave_buffer_open(&buffer_, paged_devices[device_].manager, size_, this) !=
             PAGEWEAVE_OK)
         return;
-    if (pageweave_buffer_access(buffer_, site, stream, flags | exposure_) != PAGEWEAVE_OK)
+    /* On a stream that is being captured, an access would count as an escape. */
+    bool is_captured = stream && is_capturing(stream);
+    if (pageweave_buffer_access(buffer_, site, is_captured ? nullptr : stream, flags | exposure_) !=
+        PAGEWEAVE_OK)
         return;
-    show(shown);
+    if (!exposure_ && !holds_)
+        show(placeholder_);
     pageweave_buffer_leave(buffer_);
+}
+
+bool Paged::is_dead() {
+    Guard guard(lock_);
+    return dead_;
 }
 
 pageweave_buffer *Paged::buffer() {
@@ -237,7 +297,8 @@ void Paged::inspect(Visitor visit) {
 }
 
 bool Paged::hold() {
-    Guard guard(lock_);
+    Lock guard(lock_);
+    await_mover(guard, 0);
     holds_++;
     return buffer_;
 }
@@ -252,43 +313,34 @@ void Paged::access(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags) 
 }
 
 void Paged::announce(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags) {
+    if (is_any_stream_captured())
+        fetch_without_waiting(stream);
     access(site, stream, flags);
     Guard guard(lock_);
     show(memory_);
 }
 
-void Paged::release(int announcements, uint64_t site, c10::cuda::CUDAStream stream) noexcept {
-    std::unique_lock<std::recursive_mutex> guard(lock_);
-    bool unheard = !buffer_ && !dead_ && paged_devices[device_].awake;
+void Paged::release(bool had_buffer, int announcements, uint64_t site,
+                    c10::cuda::CUDAStream stream) noexcept {
+    Lock guard(lock_);
+    bool unheard = !had_buffer && !dead_ && !is_fixed() && paged_devices[device_].awake;
     holds_--;
+    wake_waiters();
     renew_watch();
-    if (buffer_ && !holds_ && !exposure_)
+    if (buffer_ && !holds_ && !is_fixed())
         show(placeholder_);
     for (; buffer_ && announcements; announcements--)
         pageweave_buffer_leave(buffer_);
-    if (unheard && !holds_) {
-        open(site, stream, flags_for(stream));
-    } else if (unheard) {
-        /* The last holder will tell the library of its own stream alone. */
+    /* The last holder tells the library of its own stream alone. */
+    if (unheard && (holds_ || buffer_))
         cudaStreamSynchronize(stream);
-    }
-}
-
-/* With no hold, so that the library may still move it. */
-void Paged::expose(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags) {
-    std::unique_lock<std::recursive_mutex> guard(lock_);
-    if (!buffer_) {
-        exposure_ |= flags;
-        if (!holds_ && paged_devices[device_].awake)
-            open(site, stream, flags_for(stream));
+    else if (!holds_ && paged_devices[device_].awake)
+        open(site, stream, flags_for(stream));
+    if (holds_ || former_.empty())
         return;
-    }
+    std::vector<void *> former = std::exchange(former_, {});
     guard.unlock();
-    access(site, stream, flags);
-    guard.lock();
-    exposure_ |= flags;
-    show(memory_);
-    pageweave_buffer_leave(buffer_);
+    std::for_each(former.begin(), former.end(), Owner::free);
 }
 
 void Paged::disown() {

@@ -2,7 +2,12 @@
  *
  * Until a device is first short its storages are dormant: they have no buffer, and only their holds
  * are counted. Afterwards a storage shows its real address only while it is held, or once that has
- * escaped. Otherwise it shows a placeholder, so that a read which nobody announced faults. */
+ * escaped. Otherwise it shows a placeholder, so that a read which nobody announced faults.
+ *
+ * Outside operators a storage has one address for life, which is settled when it is first asked
+ * for. Code that may use it gets the place where the data lies, and the data stays there. Code that
+ * only keeps it as a key is promised an address with nothing behind it, and the data moves there if
+ * it ever escapes. */
 #pragma once
 
 #include <c10/core/StorageImpl.h>
@@ -10,6 +15,8 @@
 
 #include <list>
 #include <mutex>
+#include <thread>
+#include <vector>
 
 #include "adapter.h"
 
@@ -23,8 +30,26 @@ bool install_storages();
 /* NULL until the device has been short. */
 pageweave_manager *awake_manager(c10::DeviceIndex device);
 
-/* Defined with the holds. Returns false for a storage that is not paged. */
+/* Readies a device for a stream capture, during which nothing can be evicted or moved. */
+void prepare_for_capture(c10::DeviceIndex device);
+
+/* As the allocator's functions of these names, in adapter.h. */
+bool is_any_stream_captured();
+bool after_graphs(cudaStream_t stream, void (*action)(void *), void *argument);
+
+/* These are defined with the holds. The first returns false for a storage that is not paged. */
 bool note_pointer_taken(c10::StorageImpl &storage);
+void note_storage_access(c10::StorageImpl &storage, const void *return_address);
+void note_allocation(void *block, size_t size);
+
+struct Exposure {
+    uint64_t site;
+    c10::cuda::CUDAStream stream;
+    unsigned flags;    /* PAGEWEAVE_ESCAPES or PAGEWEAVE_WIRES, and PAGEWEAVE_CAPTURING */
+    int own_holds = 0; /* of the calling thread */
+    bool has_lent_pointer = false; /* to code that is yet to launch its kernel */
+    bool until_graphs_end = false; /* only the graph that is being captured gets the address */
+};
 
 class Paged : public c10::intrusive_ptr_target {
   public:
@@ -42,16 +67,23 @@ class Paged : public c10::intrusive_ptr_target {
      * announced; that ends with the hold. It gets none while it is held. */
     bool hold();
     void announce(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags);
-    void release(int announcements, uint64_t site, c10::cuda::CUDAStream stream) noexcept;
+    void release(bool had_buffer, int announcements, uint64_t site,
+                 c10::cuda::CUDAStream stream) noexcept;
 
-    /* The address is handed out for good. `flags` has PAGEWEAVE_ESCAPES or PAGEWEAVE_WIRES. */
-    void expose(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags);
+    /* Hands the address out. It stays valid from then on. */
+    void expose(const Exposure &how, c10::function_ref<const char *()> name_taker);
+    bool has_escaped();
+    bool is_dead();
+
+    /* Moves the data to its promised address now, if it has one. */
+    void keep_promise();
 
     /* Gives a wired storage its memory back, and so ends this. */
     void disown();
 
-    /* An address that tells this storage from all others, and costs no fetch. */
-    void *identity();
+    /* An address that tells this storage from all others, and costs no fetch. One that will be kept
+     * `as_key` is the storage's for life. NULL if only an escape can give such an address. */
+    void *identity(bool as_key);
 
     /* NULL while it is dormant. It lasts as long as the storage has this memory. */
     pageweave_buffer *buffer();
@@ -67,11 +99,24 @@ class Paged : public c10::intrusive_ptr_target {
 
   private:
     friend struct Owner;
+    using Lock = std::unique_lock<std::recursive_mutex>;
 
+    bool is_fixed() const { return exposure_ || graphs_; }
+    void *placeholder();
     bool is_attached();
     void open(uint64_t site, cudaStream_t stream, unsigned flags) noexcept;
     void show(void *address);
     void access(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags);
+
+    /* In escapes.cpp. Those that take the lock's guard may release it meanwhile. */
+    void await(Lock &guard, c10::function_ref<bool()> is_over);
+    void await_mover(Lock &guard, int own_holds);
+    void wake_waiters() const;
+    void as_mover(Lock &guard, c10::function_ref<void()> action);
+    void place(Lock &guard, const Exposure &how);
+    void fetch_without_waiting(c10::cuda::CUDAStream stream);
+    void drop_promise();
+    static void end_loan(void *lent);
 
     /* Keeps the object, but not its data, alive. */
     const c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
@@ -85,6 +130,14 @@ class Paged : public c10::intrusive_ptr_target {
     int holds_ = 0;
     unsigned exposure_ = 0;
     bool dead_ = false;
+
+    void *promised_ = nullptr;
+    int graphs_ = 0;             /* loans of the address to graphs that still exist */
+    std::vector<void *> former_; /* memory that it has left, and that its holders may still read */
+
+    /* While one thread moves the data, no other begins to hold it. */
+    std::thread::id mover_;
+    int waiters_ = 0, parked_holds_ = 0; /* the second: of threads that wait for the mover */
 
     /* Under the device's lock. */
     std::optional<std::list<Paged *>::iterator> among_dormant_;

@@ -1,10 +1,13 @@
 #include "paging/schemas.h"
 
+#include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/function_schema.h>
 #include <c10/util/flat_hash_map.h>
 
 #include <algorithm>
 #include <cstring>
+#include <mutex>
+#include <set>
 #include <string_view>
 
 namespace pageweave::paging {
@@ -26,8 +29,16 @@ constexpr std::string_view METADATA =
 constexpr std::array<std::string_view, 6> UNDECLARED_WRITERS = {
     "batch_norm", "instance_norm", "rrelu", "rnn", "lstm", "fake_quant"};
 
-/* These keep no pointer, and declare what they write. */
-constexpr std::array<std::string_view, 2> KNOWN_LIBRARIES = {"bitsandbytes", "unsloth"};
+std::mutex exact_libraries_lock;
+auto &exact_libraries = *new std::set<std::string, std::less<>>; /* NOLINT(bugprone-unhandled-*) */
+
+/* Many hand-written schemas leave writes out. Those that claim to work with torch.compile, as all
+ * of torch.library.custom_op's do, may not. */
+bool declares_its_writes(const c10::FunctionSchema &schema, std::string_view library) {
+    auto handle = c10::Dispatcher::singleton().findSchema(schema.operator_name());
+    std::lock_guard<std::mutex> guard(exact_libraries_lock);
+    return exact_libraries.count(library) || (handle && handle->hasTag(at::Tag::pt2_compliant_tag));
+}
 
 bool is_written(const c10::Argument &argument) {
     const c10::AliasInfo *alias = argument.alias_info();
@@ -43,7 +54,7 @@ Behaviour describe(const c10::FunctionSchema &schema) {
     std::string name(full.substr(library.size() + 2));
     const auto &arguments = schema.arguments();
     bool builtin = library == "aten";
-    bool known = std::count(KNOWN_LIBRARIES.begin(), KNOWN_LIBRARIES.end(), library);
+    bool known = !builtin && declares_its_writes(schema, library);
     bool writes_all = builtin && std::any_of(UNDECLARED_WRITERS.begin(), UNDECLARED_WRITERS.end(),
                                              [&](auto part) { return has(name, part); });
     /* A view that has to copy after all does so with an operator of its own. */
@@ -52,9 +63,7 @@ Behaviour describe(const c10::FunctionSchema &schema) {
     bool touches_data = !builtin || !(is_view || has(METADATA, " " + name + " "));
 
     Behaviour behaviour{touches_data ? std::hash<std::string_view>()(full) | 4 : 0,
-                        builtin ? Trust::SCHEMA
-                        : known ? Trust::LAUNCH
-                                : Trust::NONE,
+                        builtin ? Trust::PYTORCH : Trust::SCHEMA,
                         {},
                         has(library, "c10d") || has(library, "symm_mem"),
                         builtin && name == "_lazy_clone"};
@@ -79,6 +88,11 @@ thread_local struct BehavioursReaper {
 
 } // namespace
 
+void trust_declared_writes(const char *library) {
+    std::lock_guard<std::mutex> guard(exact_libraries_lock);
+    exact_libraries.insert(library);
+}
+
 const Behaviour *behaviour_of(const at::RecordFunction &call) {
     if (!own_behaviours) {
         own_behaviours = new Behaviours;
@@ -92,7 +106,7 @@ const Behaviour *behaviour_of(const at::RecordFunction &call) {
     if (!schema)
         return nullptr;
     known.latest = describe(*schema);
-    if (known.latest.trust == Trust::SCHEMA)
+    if (known.latest.trust == Trust::PYTORCH)
         known.builtin[name] = known.latest;
     return &known.latest;
 }

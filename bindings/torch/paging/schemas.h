@@ -15,6 +15,9 @@ struct Behaviour {
     bool shares;           /* it makes its argument copy-on-write */
 };
 
+/* This library's operators write only to the arguments that their schemas mark. */
+void trust_declared_writes(const char *library);
+
 /* NULL for what is no operator, such as an autograd.Function, which may wrap a whole layer. It is
  * valid until the thread's next call. */
 const Behaviour *behaviour_of(const at::RecordFunction &call);

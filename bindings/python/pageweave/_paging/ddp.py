@@ -26,7 +26,9 @@ def _broadcasting_copies(broadcast: Callable[..., None]) -> Callable[..., None]:
         **named: Any,
     ) -> None:
         small = [each for each in tensors if each.nbytes < _BUCKET or not each.is_cuda]
-        broadcast(process_group, small, min(buffer_size, _BUCKET), *rest, **named)
+        # PyTorch refuses an empty list.
+        if small:
+            broadcast(process_group, small, min(buffer_size, _BUCKET), *rest, **named)
         for each in tensors:
             if each.nbytes >= _BUCKET and each.is_cuda:
                 copy = each.detach().clone()

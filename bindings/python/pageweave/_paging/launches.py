@@ -1,4 +1,4 @@
-"""Functions that launch kernels on raw pointers, and keep none: Triton, bitsandbytes and Unsloth.
+"""Functions that launch kernels on raw pointers, and keep none. trust.py lists them.
 
 While one runs, a tensor whose address it takes is held, and counts as written unless it has been
 declared as only read. Its address does not escape.
@@ -14,37 +14,26 @@ import torch
 
 from .._imports import after_import
 from . import owner
+from .kernel_source import only_read
+from .trust import LIBRARIES, was_checked
 
 # Given a call's arguments, yields some of its tensors, and whether each is written.
 Declare = Callable[..., Iterable[tuple[Any, bool]]]
-
-# These write to nothing but their `out`.
-_READERS = {
-    "_gemv_rows",
-    "dequantize_4bit",
-    "dequantize_blockwise",
-    "fast_dequantize",
-    "fast_gemv",
-    "gemv_4bit",
-    "int8_linear_matmul",
-}
 
 
 def launching(function: Callable[..., Any], declare: Declare | None = None) -> Any:
     site = id(function)
 
+    def declare_and_call(args: Any, kwargs: Any) -> Any:
+        for value, writes in declare(*args, **kwargs) if declare else ():
+            owner.check(owner.native.pageweave_paging_declare(owner.storage_of(value), writes))
+        return function(*args, **kwargs)
+
     @functools.wraps(function)
     def launch(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        native = owner.native
-        native.pageweave_paging_begin_launch(site)
-        try:
-            for value, writes in declare(*args, **kwargs) if declare else ():
-                owner.check(native.pageweave_paging_declare(owner.storage_of(value), writes))
-            return function(*args, **kwargs)
-        finally:
-            native.pageweave_paging_end_launch()
+        return owner.launch(site, functools.partial(declare_and_call, args, kwargs))
 
     return launch
 
@@ -65,47 +54,43 @@ def _reads_all_but_out(function: Callable[..., Any]) -> Declare:
     return declare
 
 
-def _watch_functions(module_name: str) -> None:
-    members = vars(sys.modules[module_name])
-    for name, function in list(members.items()):
-        if not inspect.isfunction(function) or inspect.unwrap(function).__globals__ is not members:
-            continue
-        if name in _READERS:
-            members[name] = launching(function, _reads_all_but_out(function))
-        elif "get_ptr" in inspect.unwrap(function).__code__.co_names or name == "launch":
-            members[name] = launching(function)
-
-
-def _generated_kernel(tuner: Any, *args: Any, **_: Any) -> Iterable[tuple[Any, bool]]:
-    """The compiler names the arguments of its own kernels by their use."""
-    if not owner.has_woken.value or getattr(tuner, "custom_kernel", True):
+def _generated_kernel(tuner: Any, *args: Any, **kwargs: Any) -> Iterable[tuple[Any, bool]]:
+    """A descriptor or a tuple could hold a tensor that another argument only reads."""
+    source = getattr(tuner.fn, "src", None) if owner.has_woken.value else None
+    is_plain = all(isinstance(each, torch.Tensor | int | float) for each in args)
+    if not source or not is_plain or any(map(torch.is_tensor, kwargs.values())):
         return
-    for name, value in zip(tuner.fn.arg_names, args, strict=False):
+    # Constants may be left out of the call, which shifts the arguments after them.
+    names = tuner.fn.arg_names
+    constants = {each.name for each in tuner.fn.params if each.is_constexpr}
+    constants.update(each for each in tuner.triton_meta.get("constants", ()) if each in names)
+    is_aligned = True
+    for name, value in zip(names, args, strict=False):
+        is_aligned = is_aligned and name not in constants
         if isinstance(value, torch.Tensor):
-            yield value, not name.startswith("in_ptr") or name in tuner.mutated_arg_names
+            yield value, not is_aligned or name not in only_read(source)
 
 
-def _watch_method(module: str, kind: str, method: str, declare: Declare | None = None) -> None:
-    def patch() -> None:
-        found = getattr(sys.modules[module], kind, None)
-        if hasattr(found, method):
-            setattr(found, method, launching(getattr(found, method), declare))
+def _wrap(module: str, path: str, is_reader: bool) -> None:
+    holder: Any = sys.modules[module]
+    kind, _, name = path.rpartition(".")
+    holder = getattr(holder, kind, None) if kind else holder
+    if function := getattr(holder, name, None):
+        declare = _generated_kernel if kind == "CachingAutotuner" else None
+        if is_reader and was_checked(module.partition(".")[0]):
+            declare = _reads_all_but_out(function)
+        setattr(holder, name, launching(function, declare))
 
-    after_import(module, patch)
+
+def _trust_declared_writes(package: str) -> None:
+    if was_checked(package):
+        owner.native.pageweave_paging_trust_writes(package.encode())
 
 
 def watch() -> None:
-    _watch_method("triton.runtime.jit", "JITFunction", "run")
-    _watch_method("triton.runtime.interpreter", "InterpretedFunction", "run")
-    _watch_method("triton.backends.nvidia.driver", "CudaLauncher", "__call__")
-    for module in (
-        "torch._inductor.runtime.triton_heuristics",
-        "torch._inductor.triton_heuristics",
-    ):
-        _watch_method(module, "CachingAutotuner", "run", _generated_kernel)
-    for module in (
-        "bitsandbytes.functional",
-        "unsloth.kernels.triton_launch",
-        "unsloth.kernels.utils",
-    ):
-        after_import(module, functools.partial(_watch_functions, module))
+    for package, library in LIBRARIES.items():
+        for target in (*library.launchers, *library.readers):
+            module, path = target.split(":")
+            after_import(module, functools.partial(_wrap, module, path, target in library.readers))
+        if library.declares_writes:
+            after_import(package, functools.partial(_trust_declared_writes, package))

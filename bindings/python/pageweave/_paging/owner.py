@@ -1,27 +1,29 @@
 """The C++ part's functions."""
 
 import ctypes
-from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from collections.abc import Callable
+from ctypes import c_char_p, c_int, c_size_t, c_uint64, c_void_p, py_object
+from typing import Any
 
 import torch
 
 from .. import _adapter
 from .._library import Signatures
+from .takers import classify
 
 _SIGNATURES: Signatures = {
-    "pageweave_paging_install": (c_char_p,),
-    "pageweave_paging_begin_launch": (None, c_uint64),
-    "pageweave_paging_end_launch": (None,),
+    "pageweave_paging_trust_writes": (None, c_char_p),
     "pageweave_paging_declare": (c_char_p, c_void_p, c_int),
     "pageweave_paging_created": (None, c_void_p),
     "pageweave_paging_wire": (c_char_p, c_void_p),
     "pageweave_paging_storage": (c_void_p, c_void_p),
-    "pageweave_paging_identity": (c_void_p, c_void_p),
     "pageweave_paging_portion": (c_size_t, c_int),
-    "pageweave_paging_yield": (c_char_p, c_int),
+    "pageweave_paging_prepare_for_capture": (c_char_p, c_int),
 }
 
 native: ctypes.CDLL
+# Calls a function as a launch, given a number for its place in the program.
+launch: Callable[[int, Callable[[], Any]], Any]
 has_failed = False
 # Whether any GPU has been short of memory.
 has_woken: ctypes.c_bool
@@ -36,10 +38,13 @@ def check(reason: bytes | None) -> None:
 
 
 def install() -> None:
-    global native, has_woken
+    global native, has_woken, launch
     native = _adapter.load("offload", _SIGNATURES)
     has_woken = ctypes.c_bool.in_dll(native, "pageweave_paging_has_woken")
-    check(native.pageweave_paging_install())
+    # These two keep Python's lock.
+    launch = ctypes.PYFUNCTYPE(py_object, c_uint64, py_object)(("pageweave_paging_launch", native))
+    start = ctypes.PYFUNCTYPE(c_char_p, *[py_object] * 3)(("pageweave_paging_install", native))
+    check(start(torch._C.TensorBase, torch._C.StorageBase, classify))
 
 
 def storage_of(value: torch.Tensor | torch.UntypedStorage) -> int | None:

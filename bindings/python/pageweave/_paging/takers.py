@@ -1,0 +1,114 @@
+"""What a line of Python does with the address that `data_ptr()` gives it.
+
+The C++ part asks once for each place in the code. Most callers only test the address, which their
+bytecode proves. What cannot be proved is looked up in the table of trusted libraries.
+"""
+
+import dis
+import enum
+from types import FrameType
+
+from .trust import LIBRARIES, Library
+
+# Every block is aligned to this, so a test of no more bits has the same result anywhere.
+_ALIGNMENT = 512
+_METHODS = ("data_ptr", "const_data_ptr", "_data_ptr")
+_CALLS = ("PRECALL", "CALL", "CALL_METHOD")
+_FILLERS = ("EXTENDED_ARG", "NOP")
+
+
+class Use(enum.IntFlag):
+    """With none of the first three, the address escapes."""
+
+    TESTS = 1
+    KEEPS_AS_KEY = 2
+    PASSES_ON = 4
+    LAUNCHES = 8
+
+
+def _after_call(frame: FrameType) -> list[dis.Instruction]:
+    """What follows the frame's present call, if that is one of `data_ptr` itself."""
+    steps = [each for each in dis.get_instructions(frame.f_code) if each.opname not in _FILLERS]
+    first = last = max(index for index, each in enumerate(steps) if each.offset <= frame.f_lasti)
+    while steps[first].opname in _CALLS and not steps[first].arg:
+        first -= 1
+    while last + 1 < len(steps) and steps[last].opname == "PRECALL":
+        last += 1
+    is_method = steps[first].opname in ("LOAD_METHOD", "LOAD_ATTR")
+    is_one_call = sum(each.opname != "PRECALL" for each in steps[first + 1 : last + 1]) == 1
+    return (
+        steps[last + 1 :] if is_method and is_one_call and steps[first].argval in _METHODS else []
+    )
+
+
+def _tests_alignment(operand: dis.Instruction, step: dis.Instruction, frame: FrameType) -> bool:
+    value = frame.f_globals.get(operand.argval) if operand.opname == "LOAD_GLOBAL" else None
+    value = operand.argval if operand.opname in ("LOAD_CONST", "LOAD_SMALL_INT") else value
+    if type(value) is not int or not 0 < value <= _ALIGNMENT:
+        return False
+    if step.opname == "BINARY_MODULO" or (step.opname, step.argrepr) == ("BINARY_OP", "%"):
+        return _ALIGNMENT % value == 0
+    is_mask = step.opname == "BINARY_AND" or (step.opname, step.argrepr) == ("BINARY_OP", "&")
+    return is_mask and value < _ALIGNMENT
+
+
+def _is_tested_at_once(steps: list[dis.Instruction]) -> bool:
+    """Whether the value on top of the stack goes into a test, and nowhere else."""
+    first = steps[0].opname
+    is_branch = first.startswith("POP_JUMP_") and first.endswith(("_IF_FALSE", "_IF_TRUE"))
+    if is_branch or first in ("TO_BOOL", "UNARY_NOT"):
+        return True
+    # How many values lie above it.
+    above = 0
+    for step in steps:
+        if step.opname == "COMPARE_OP" and above <= 1:
+            return step.argval in ("==", "!=") or (
+                step.argval == ">" and above == 1 and steps[0].argval == 0
+            )
+        if step.opname == "CONTAINS_OP":
+            return above == 1
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            inputs = 1
+        elif step.opname == "BINARY_SUBSCR" or (step.opname in _CALLS and not step.arg):
+            inputs = 2
+        elif step.opname.startswith("LOAD_") and step.opname != "LOAD_SUPER_ATTR":
+            inputs = 0
+        else:
+            return False
+        if inputs > above:
+            return False
+        above += dis.stack_effect(step.opcode, step.arg)
+    return False
+
+
+def _use_by_bytecode(frame: FrameType) -> Use:
+    steps = _after_call(frame)
+    if not steps:
+        return Use(0)
+    if steps[0].opname == "RETURN_VALUE":
+        return Use.PASSES_ON
+    is_test = (len(steps) > 1 and _tests_alignment(*steps[:2], frame)) or _is_tested_at_once(steps)
+    return Use.TESTS if is_test else Use(0)
+
+
+def _names(frame: FrameType, module: str) -> set[str]:
+    """A comprehension counts as the function around it."""
+    while frame.f_code.co_name.startswith("<") and frame.f_code.co_name != "<module>":
+        if not frame.f_back or frame.f_back.f_globals is not frame.f_globals:
+            break
+        frame = frame.f_back
+    return {module, f"{module}:{frame.f_code.co_name}"}
+
+
+def classify(frame: FrameType) -> int:
+    module = frame.f_globals.get("__name__")
+    # Triton and inductor generate their launchers so.
+    if not isinstance(module, str):
+        return Use.PASSES_ON
+    library = LIBRARIES.get(module.partition(".")[0], Library(("", "")))
+    names, use = _names(frame, module), _use_by_bytecode(frame)
+    if not use and not names.isdisjoint(library.couriers):
+        use = Use.PASSES_ON
+    elif not use and not names.isdisjoint(library.keys):
+        use = Use.KEEPS_AS_KEY
+    return use | Use.LAUNCHES if library.launchers else use

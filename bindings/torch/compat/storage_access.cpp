@@ -1,0 +1,136 @@
+#include "compat/storage_access.h"
+
+#include <ATen/TensorIterator.h>
+#include <ATen/ops/empty.h>
+#include <c10/util/Type.h>
+#include <dlfcn.h>
+#include <execinfo.h>
+
+#include <array>
+#include <atomic>
+#include <cstring>
+#include <string_view>
+
+#include "compat/import_slots.h"
+
+namespace pageweave {
+namespace {
+
+/* Each is an address, shifted to make room for its kind. A collision only costs another look. */
+constexpr size_t KNOWN_SITES = 1 << 12, SITE_PROBES = 8;
+std::array<std::atomic<uintptr_t>, KNOWN_SITES> known_sites;
+
+std::string_view file_name_of(const Dl_info &found) {
+    std::string_view path = found.dli_fname ? found.dli_fname : "";
+    return path.substr(path.rfind('/') + 1);
+}
+
+/* The functions of PyTorch's own that give a tensor's pointer to their caller. */
+bool is_accessor(std::string_view symbol) {
+    for (std::string_view part : {"data_ptr", "data_impl", "TensorImpl4data", "TensorIterator"})
+        if (symbol.find(part) != symbol.npos)
+            return true;
+    return false;
+}
+
+CallSite look_up_call_site(const void *address) {
+    Dl_info found{}, own{};
+    dladdr(address, &found);
+    dladdr(&known_sites, &own);
+    auto is_in = [&](std::string_view library) {
+        return file_name_of(found).rfind(library, 0) == 0;
+    };
+    if (is_in("libtorch_cuda"))
+        return CallSite::PYTORCH;
+    if (found.dli_fbase != own.dli_fbase && !is_in("libtorch_cpu.") && !is_in("libtorch_python.") &&
+        !is_in("libc10."))
+        return CallSite::FOREIGN;
+    return found.dli_sname && is_accessor(found.dli_sname) ? CallSite::PYTORCH
+                                                           : CallSite::BOOKKEEPING;
+}
+
+void (*storage_observer)(c10::StorageImpl &, const void *);
+
+template <typename Result> struct StorageAccessor {
+    static inline Result (*original)(const c10::TensorImpl *);
+
+    [[gnu::noinline]] static Result observed(const c10::TensorImpl *tensor) {
+        if (c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl())
+            storage_observer(*storage, __builtin_return_address(0));
+        return original(tensor);
+    }
+
+    /* In the Itanium ABI a pointer to a virtual function starts with its offset in the table, which
+     * on x86 is marked by adding one. The table's symbol lies two entries before its functions. */
+    static bool replace(const char *table_symbol, Result (c10::TensorImpl::*member)() const) {
+        uintptr_t offset = 0;
+        std::memcpy(&offset, &member, sizeof offset);
+        auto *table = static_cast<void **>(dlsym(RTLD_DEFAULT, table_symbol));
+        if (!table)
+            return false;
+        void **slot = table + 2 + offset / sizeof *table;
+        if (!original)
+            original = reinterpret_cast<decltype(original)>(*slot);
+        return overwrite_pointer(slot, reinterpret_cast<void *>(observed));
+    }
+};
+
+bool replace_storage_accessors(const char *table) {
+    return StorageAccessor<bool>::replace(table, &c10::TensorImpl::has_storage) &&
+           StorageAccessor<const c10::Storage &>::replace(table, &c10::TensorImpl::storage);
+}
+
+thread_local bool has_seen_accessor;
+
+template <typename Action> bool is_seen_as_accessor(Action action) {
+    has_seen_accessor = false;
+    action();
+    return has_seen_accessor;
+}
+
+bool sees_accessors() {
+    at::Tensor tensor = at::empty({1}, at::TensorOptions(at::kFloat));
+    return is_seen_as_accessor([&] { (void)tensor.const_data_ptr<float>(); }) &&
+           is_seen_as_accessor([&] { at::TensorIteratorConfig().add_const_input(tensor).build(); });
+}
+
+} // namespace
+
+CallSite kind_of_call_site(const void *return_address) {
+    auto address = reinterpret_cast<uintptr_t>(return_address);
+    size_t place = address * 0x9E3779B97F4A7C15U >> 40;
+    for (size_t probe = 0; probe < SITE_PROBES; probe++, place++) {
+        uintptr_t known = known_sites[place % KNOWN_SITES].load(std::memory_order_relaxed);
+        if (known >> 2 == address)
+            return static_cast<CallSite>(known & 3);
+        if (!known || probe + 1 == SITE_PROBES)
+            break;
+    }
+    CallSite kind = look_up_call_site(return_address);
+    known_sites[place % KNOWN_SITES] = address << 2 | static_cast<uintptr_t>(kind);
+    return kind;
+}
+
+std::string name_foreign_caller() {
+    std::array<void *, 24> stack{};
+    int depth = backtrace(stack.data(), stack.size());
+    for (int i = 0; i < depth; i++) {
+        Dl_info found{};
+        if (kind_of_call_site(stack[i]) == CallSite::FOREIGN && dladdr(stack[i], &found))
+            return std::string(found.dli_fname) +
+                   (found.dli_sname ? ", in " + c10::demangle(found.dli_sname) : "");
+    }
+    return "";
+}
+
+bool observe_storage_access(void (*observer)(c10::StorageImpl &, const void *)) {
+    storage_observer = [](c10::StorageImpl &, const void *site) {
+        has_seen_accessor |= kind_of_call_site(site) == CallSite::PYTORCH;
+    };
+    bool works = replace_storage_accessors("_ZTVN3c1010TensorImplE") &&
+                 replace_storage_accessors("_ZTVN2at11QTensorImplE") && sees_accessors();
+    storage_observer = works ? observer : [](c10::StorageImpl &, const void *) {};
+    return works;
+}
+
+} // namespace pageweave

@@ -1,0 +1,162 @@
+#include "paging/takers.h"
+
+#include <ATen/PythonTorchFunctionTLS.h>
+
+#include <cstring>
+#include <map>
+#include <unordered_set>
+
+#include "compat/storage_access.h"
+#include "paging/holds.h"
+
+namespace pageweave::paging {
+namespace {
+
+enum : long { TESTS = 1, USES_AS_KEY = 2, PASSES_ON = 4, LAUNCHES = 8, FAILED = -1 };
+
+PyObject *classify_frame;
+
+/* Under Python's lock. Their code objects are kept alive, so that no other gets one's address. */
+auto &known_callers = *new std::map<std::pair<PyObject *, long>, long>; /* NOLINT(bugprone-unha*) */
+
+template <typename Name> python::Object attribute(PyObject *object, Name name) {
+    static PyObject *interned = PyUnicode_InternFromString(name());
+    return python::Object(PyObject_GetAttr(object, interned));
+}
+
+/* Each use has a type of its own, and so interns its name once. */
+#define ATTRIBUTE(object, name) attribute(object, [] { return #name; })
+
+long flags_of(PyObject *frame) {
+    python::Object code(PyFrame_GetCode(frame)), instruction = ATTRIBUTE(frame, f_lasti);
+    if (!instruction)
+        return FAILED;
+    std::pair key(code.get(), PyLong_AsLong(instruction.get()));
+    if (auto found = known_callers.find(key); found != known_callers.end())
+        return found->second;
+    python::Object flags(PyObject_CallFunctionObjArgs(classify_frame, frame, nullptr));
+    if (!flags)
+        return FAILED;
+    Py_IncRef(code.get());
+    return known_callers[key] = PyLong_AsLong(flags.get());
+}
+
+long flags_of_caller() {
+    for (python::Object frame = python::share(PyEval_GetFrame()); frame;
+         frame.reset(PyFrame_GetBack(frame.get()))) {
+        long flags = flags_of(frame.get());
+        if (flags == FAILED || !(flags & PASSES_ON))
+            return flags;
+    }
+    return 0;
+}
+
+/* The TensorImpl or the StorageImpl. A subclass is not asked. */
+void *implementation_of(PyObject *self) {
+    auto before = at::impl::PythonTorchFunctionTLS::get_disabled_state();
+    at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
+    python::Object address = ATTRIBUTE(self, _cdata);
+    at::impl::PythonTorchFunctionTLS::set_disabled_state(before);
+    return address ? PyLong_AsVoidPtr(address.get()) : nullptr;
+}
+
+/* NULL if the caller has to take the pointer after all. */
+void *address_to_compare(c10::StorageImpl *storage, Taker taker, bool as_key) {
+    Paged *paged = storage ? Paged::of(*storage) : nullptr;
+    return paged && !Holds::of_this_thread().lends_to(*paged, taker) ? paged->identity(as_key)
+                                                                     : nullptr;
+}
+
+void *address_to_compare(c10::TensorImpl *tensor, Taker taker, bool as_key) {
+    c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl();
+    auto *start = static_cast<char *>(address_to_compare(storage, taker, as_key));
+    return start && !tensor->is_empty() ? start + tensor->storage_offset() * tensor->itemsize()
+                                        : nullptr;
+}
+
+template <typename Implementation, bool is_const> struct PythonMethod {
+    static inline PyCFunction original;
+
+    static PyObject *watched(PyObject *self, PyObject *nothing) {
+        long flags = flags_of_caller();
+        if (flags == FAILED)
+            return nullptr;
+        Taker taker = flags & LAUNCHES ? Taker::LAUNCHER : Taker::PYTHON;
+        if (flags & (TESTS | USES_AS_KEY)) {
+            auto *found = static_cast<Implementation *>(implementation_of(self));
+            if (!found)
+                return nullptr;
+            if (void *address = address_to_compare(found, taker, flags & USES_AS_KEY))
+                return PyLong_FromVoidPtr(address);
+        }
+        Holds::PythonCall call(taker);
+        return original(self, nothing);
+    }
+
+    /* Only newer releases have the second name. */
+    static bool replace(PyObject *type) {
+        auto *method = static_cast<PyMethodDef *>(PyType_GetSlot(type, Py_tp_methods));
+        for (; method && method->ml_name; method++) {
+            if (std::strcmp(method->ml_name, is_const ? "const_data_ptr" : "data_ptr") != 0)
+                continue;
+            if (method->ml_flags != METH_NOARGS)
+                return false;
+            original = std::exchange(method->ml_meth, watched);
+        }
+        return original || is_const;
+    }
+};
+
+bool is_framework(PyObject *frame) {
+    python::Object globals = ATTRIBUTE(frame, f_globals);
+    std::string module = python::text_of(PyDict_GetItemString(globals.get(), "__name__"));
+    std::string package = module.substr(0, module.find('.'));
+    return package == "torch" ||
+           (package == "pageweave" && module.rfind("pageweave.selftest", 0) != 0);
+}
+
+/* The innermost line that is not PyTorch's. Needs Python's lock. */
+std::string name_python_line() {
+    PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
+    PyErr_Fetch(&type, &value, &traceback);
+    python::Object frame = python::share(PyEval_GetFrame());
+    while (frame && is_framework(frame.get()))
+        frame.reset(PyFrame_GetBack(frame.get()));
+    std::string name;
+    if (frame) {
+        python::Object code(PyFrame_GetCode(frame.get()));
+        name = python::text_of(ATTRIBUTE(code.get(), co_filename).get()) + ":" +
+               std::to_string(PyFrame_GetLineNumber(frame.get()));
+    }
+    PyErr_Restore(type, value, traceback);
+    return name;
+}
+
+#undef ATTRIBUTE
+
+} // namespace
+
+bool watch_python_methods(PyObject *tensor_type, PyObject *storage_type, PyObject *classify) {
+    classify_frame = python::share(classify).release();
+    return PythonMethod<c10::TensorImpl, false>::replace(tensor_type) &&
+           PythonMethod<c10::TensorImpl, true>::replace(tensor_type) &&
+           PythonMethod<c10::StorageImpl, false>::replace(storage_type) &&
+           PythonMethod<c10::StorageImpl, true>::replace(storage_type);
+}
+
+const char *name_taker(bool may_wait) {
+    static std::mutex lock;
+    static auto &names = *new std::unordered_set<std::string>;
+    std::string name;
+    if (Py_IsInitialized() && PyGILState_GetThisThreadState() && (may_wait || PyGILState_Check())) {
+        int state = PyGILState_Ensure();
+        name = name_python_line();
+        PyGILState_Release(state);
+    }
+    if (name.empty())
+        name = name_foreign_caller();
+    std::lock_guard<std::mutex> guard(lock);
+    return name.empty() ? nullptr : names.insert(std::move(name)).first->c_str();
+}
+
+} // namespace pageweave::paging
