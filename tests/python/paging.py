@@ -1,6 +1,7 @@
 """What the tests of offload:all share."""
 
 import contextlib
+import ctypes
 
 import torch
 
@@ -38,3 +39,31 @@ def traffic():
 def noise(size, seed=0):
     """So many bytes of floats, on the host."""
     return torch.randn(size // 4, generator=torch.Generator().manual_seed(seed))
+
+
+def read_raw(address, size):
+    """None if nothing is mapped there."""
+    torch.cuda.synchronize()
+    found = torch.empty(size // 4)
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+    refused = copy(*map(ctypes.c_size_t, (found.data_ptr(), address, size, 0)))
+    torch.cuda.synchronize()
+    return None if refused else found
+
+
+def write_raw(address, values):
+    torch.cuda.synchronize()
+    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
+    assert not copy(*map(ctypes.c_size_t, (address, values.data_ptr(), values.nbytes, 0)))
+    torch.cuda.synchronize()
+
+
+def evicted(size=4 * MIB, seed=0):
+    tensor = noise(size, seed).cuda()
+    squeeze()
+    return tensor
+
+
+def as_launcher(tensor):
+    """The address as Triton's own code gets it, which inside a launch is only borrowed."""
+    return eval("[tensor.data_ptr()]", {"__name__": "triton.runtime", "tensor": tensor})[0]

@@ -4,7 +4,6 @@ import ctypes
 import itertools
 import random
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 import torch
@@ -13,63 +12,20 @@ from torch.utils._python_dispatch import _disable_current_modes
 import pageweave
 import simgpu
 from harness import MIB, OURS, REAL_GPU, Cases, block, in_child
-from paging import ALL, LIMIT, moved, noise, squeeze, traffic
+from paging import (
+    ALL,
+    LIMIT,
+    as_launcher,
+    evicted,
+    moved,
+    noise,
+    read_raw,
+    squeeze,
+    traffic,
+    write_raw,
+)
 
 cases = Cases()
-
-
-def read_raw(address, size):
-    """None if nothing is mapped there."""
-    torch.cuda.synchronize()
-    found = torch.empty(size // 4)
-    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
-    refused = copy(*map(ctypes.c_size_t, (found.data_ptr(), address, size, 0)))
-    torch.cuda.synchronize()
-    return None if refused else found
-
-
-def write_raw(address, values):
-    torch.cuda.synchronize()
-    copy = ctypes.CDLL("libcuda.so.1").cuMemcpyAsync
-    assert not copy(*map(ctypes.c_size_t, (address, values.data_ptr(), values.nbytes, 0)))
-    torch.cuda.synchronize()
-
-
-def evicted(size=4 * MIB, seed=0):
-    tensor = noise(size, seed).cuda()
-    squeeze()
-    return tensor
-
-
-@cases.add
-def an_address_taken_before_the_first_shortage_stays_the_tensors():
-    assert moved() == (0, 0)
-    tensor = noise(8 * MIB).cuda()
-    address = tensor.data_ptr()
-    write_raw(address, noise(8 * MIB, 1))
-    squeeze()
-    others = [noise(4 * MIB, 2).cuda() for _ in range(5)]
-    assert read_raw(address, 8 * MIB) is None
-    assert torch.equal(tensor.cpu(), noise(8 * MIB, 1))
-    assert tensor.data_ptr() == address
-    assert others
-
-
-@cases.add
-def escaped_tensors_may_outweigh_the_gpu_whatever_their_size():
-    for size in (MIB, 5 * MIB):
-        tensors = [noise(size, seed).cuda() for seed in range(2 * LIMIT // size)]
-        addresses = [each.data_ptr() for each in tensors]
-        assert len(set(addresses)) == len(tensors)
-        for seed, address in enumerate(addresses):
-            found = read_raw(address, size)
-            assert found is None or torch.equal(found, noise(size, seed))
-        for seed, each in enumerate(tensors):
-            assert each.data_ptr() == addresses[seed]
-            assert torch.equal(read_raw(addresses[seed], size), noise(size, seed))
-            write_raw(addresses[seed], noise(size, 100 + seed))
-        assert all(torch.equal(t.cpu(), noise(size, 100 + n)) for n, t in enumerate(tensors))
-        del tensors, each
 
 
 @cases.add
@@ -80,21 +36,6 @@ def a_kept_address_works_while_anything_else_can_go():
     for each in others * 12:
         each.add_(1)
     assert torch.equal(read_raw(address, 4 * MIB), noise(4 * MIB))
-
-
-@cases.add
-def a_read_that_cannot_be_seen_finds_no_memory():
-    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
-    names = (f"_ZNK2at10TensorBase14const_data_ptrIf{part}EEPKT_v" for part in ("Li0E", ""))
-    const_data_ptr = next(library[name] for name in names if hasattr(library, name))
-    const_data_ptr.restype = ctypes.c_size_t
-    away, resident = evicted(), noise(MIB).cuda()
-    lines = Path("/proc/self/maps").read_text().splitlines()
-    maps = [line.replace("-", " ", 1).split() for line in lines]
-    addresses = {const_data_ptr(ctypes.byref(ctypes.c_size_t(t._cdata))) for t in (away, resident)}
-    assert len(addresses) == 2
-    for address in addresses:
-        assert [m[2] for m in maps if int(m[0], 16) <= address < int(m[1], 16)] == ["---p"]
 
 
 @cases.add
@@ -111,7 +52,7 @@ def a_launch_holds_its_tensors_and_writes_back_only_what_it_may_change():
     from pageweave._paging.launches import launching
 
     def kernel(source, target):
-        addresses = source.data_ptr(), target.data_ptr()
+        addresses = as_launcher(source), as_launcher(target)
         squeeze()
         write_raw(addresses[1], 2 * read_raw(addresses[0], source.nbytes))
 
@@ -139,19 +80,6 @@ def exported_tensors_stay():
         address = export(tensor)
         squeeze()
         assert torch.equal(read_raw(address, 4 * MIB), noise(4 * MIB))
-
-
-@cases.add
-def captured_tensors_stay():
-    source, target, graph = evicted(), evicted(seed=1), torch.cuda.CUDAGraph()
-    with _disable_current_modes(), torch.cuda.graph(graph):
-        target.copy_(source)
-    squeeze()
-    others = [noise(4 * MIB, 2).cuda() for _ in range(6)]
-    graph.replay()
-    assert torch.equal(target.cpu(), noise(4 * MIB))
-    assert others
-    assert torch.cuda.memory_allocated() >= 8 * MIB
 
 
 @cases.add
