@@ -130,6 +130,11 @@ typedef struct {
 PAGEWEAVE_API pageweave_status pageweave_describe(const void *pointer, pageweave_block_info *info,
                                                   size_t size);
 
+/* For tools that check pointers. Returns whether the address is one that pageweave keeps for blocks
+ * on a GPU, and sets `block` to the start of the live block around it, or to NULL. Unless the
+ * address is near the start of a block, it takes time for each live block. */
+PAGEWEAVE_API int pageweave_find_block(const void *address, void **block);
+
 typedef enum { PAGEWEAVE_FREE, PAGEWEAVE_LIVE, PAGEWEAVE_WAITING } pageweave_extent_state;
 
 typedef struct {

@@ -9,7 +9,10 @@ from pathlib import Path
 
 from . import counter, environment, hazard, is_active, numerics_if
 
-_REPORTED = ("held_peak", "pinned_peak", "cuMemMap", "cuMemUnmap", "cuMemHostAlloc")
+_REPORTED = (
+    *("held_peak", "pinned_peak", "cuMemMap", "cuMemUnmap", "cuMemHostAlloc"),
+    *("launches_checked", "launches_unread"),
+)
 
 
 def main() -> None:
@@ -22,9 +25,9 @@ def main() -> None:
     options = parser.parse_args()
 
     if not is_active():
-        data = "real" if options.numerics else "sparse"
+        defaults = "data:real" if options.numerics else "data:sparse,launches:checked"
         command = [sys.executable, "-m", "simgpu", *sys.argv[1:]]
-        os.execve(sys.executable, command, environment(f"data:{data},{options.set}"))
+        os.execve(sys.executable, command, environment(f"{defaults},{options.set}"))
 
     sys.argv = [str(options.script), *options.arguments]
     sys.path[0] = str(options.script.resolve().parent)

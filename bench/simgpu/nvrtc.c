@@ -1,14 +1,14 @@
-/* A stand-in NVRTC, whose programs compile at once to kernels that do nothing. NVIDIA's refuses
- * old cards, and calls into parts of the driver that are not documented. */
-#include <stddef.h>
+/* A stand-in NVRTC, whose programs compile at once to their own source, where the simulated driver
+ * reads a kernel's signature. NVIDIA's refuses old cards, and calls into parts of the driver that
+ * are not documented. */
+#include <stdlib.h>
+#include <string.h>
 
 /* NOLINTBEGIN(bugprone-macro-parentheses) */
 #define EXPORT(declaration)                                                                        \
     __attribute__((visibility("default"))) declaration;                                            \
     declaration
 /* NOLINTEND(bugprone-macro-parentheses) */
-
-static char any_program;
 
 /* Newer than all, so that no caller lowers the card's architecture. */
 EXPORT(int nvrtcVersion(int *major, int *minor)) {
@@ -17,14 +17,18 @@ EXPORT(int nvrtcVersion(int *major, int *minor)) {
     return 0;
 }
 
-EXPORT(int nvrtcCreateProgram(void **program)) {
-    *program = &any_program;
-    return 0;
+EXPORT(int nvrtcCreateProgram(char **program, const char *source)) {
+    *program = strdup(source);
+    return !*program;
 }
 
 EXPORT(int nvrtcCompileProgram(void)) { return 0; }
 
-EXPORT(int nvrtcDestroyProgram(void)) { return 0; }
+EXPORT(int nvrtcDestroyProgram(char **program)) {
+    free(*program);
+    *program = NULL;
+    return 0;
+}
 
 EXPORT(int nvrtcAddNameExpression(void)) { return 0; }
 
@@ -35,17 +39,17 @@ EXPORT(int nvrtcGetLoweredName(void *program, const char *name, const char **low
     return !program;
 }
 
-/* Each is an empty string. */
-#define OUTPUT(name)                                                                               \
-    EXPORT(int nvrtcGet##name##Size(void *program, size_t *size)) {                                \
-        *size = 1;                                                                                 \
+#define OUTPUT(name, contents)                                                                     \
+    EXPORT(int nvrtcGet##name##Size(const char *program, size_t *size)) {                          \
+        *size = program ? strlen(contents) + 1 : 0;                                                \
         return !program;                                                                           \
     }                                                                                              \
-    EXPORT(int nvrtcGet##name(void *program, char *text)) {                                        \
-        *text = '\0';                                                                              \
+    EXPORT(int nvrtcGet##name(const char *program, char *text)) {                                  \
+        if (program)                                                                               \
+            memcpy(text, contents, strlen(contents) + 1);                                          \
         return !program;                                                                           \
     }
 
-OUTPUT(PTX)
-OUTPUT(CUBIN)
-OUTPUT(ProgramLog)
+OUTPUT(PTX, program)
+OUTPUT(CUBIN, program)
+OUTPUT(ProgramLog, "")

@@ -63,7 +63,8 @@ def environment(conf=OURS, card="", numerics=False, **extra):
     variables.update({name: str(value) for name, value in extra.items()})
     if REAL_GPU:
         return variables
-    return simgpu.environment(f"data:{'real' if numerics else 'sparse'},{card}", variables)
+    mode = "data:real,launches:ignored" if numerics else "data:sparse,launches:checked"
+    return simgpu.environment(f"{mode},{card}", variables)
 
 
 def python(*arguments, check=True, cwd=None, **settings):

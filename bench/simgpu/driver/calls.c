@@ -13,7 +13,7 @@ bool sim_initialized;
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
 static bool started, forked;
 static sim_site *sites;
-static char hazard[512];
+static char hazard[4096];
 
 static struct {
     char function[64];
@@ -151,6 +151,8 @@ int64_t simgpu_counter(const char *name, int device) {
         {"unmappings", sim_count.unmappings},
         {"handles", sim_count.handles.now},
         {"events", sim_count.events.now},
+        {"launches_checked", sim_count.launches_checked},
+        {"launches_unread", sim_count.launches_unread},
         {"host_waits", sim_count.host_waits},
         {"bytes_to_host", sim_count.bytes_to_host},
         {"bytes_to_device", sim_count.bytes_to_device},

@@ -123,18 +123,26 @@ CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, size_t ByteCount) {
     return sim_copy_blocking(dst, src, ByteCount);
 }
 
+CUresult sim_fill(uintptr_t to, unsigned char value, size_t size, CUstream stream) {
+    sim_lane *lane = NULL;
+    SIM_TRY(sim_lane_of(stream, sim_current_device(), &lane));
+    if (sim_pinning_of(to, size) != SIM_PINNED &&
+        !is_reachable(to, size, sim_lane_device(lane), true))
+        return CUDA_ERROR_INVALID_VALUE;
+    if (sim_is_capturing(*sim_capture_of(stream))) {
+        sim_capture_fill(*sim_capture_of(stream), to, value, size);
+        return CUDA_SUCCESS;
+    }
+    sim_lane_advance(lane);
+    SIM_TRY(sim_touch(lane, "a fill", (simgpu_access){to, size, true}));
+    if (size && moves_data(size))
+        sim_defer(lane, (sim_work){.to = (void *)to, .size = size, .fill = value});
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8Async(CUdeviceptr dstDevice, unsigned char uc, size_t N, CUstream hStream) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
-    sim_lane *lane = NULL;
-    SIM_TRY(sim_lane_of(hStream, sim_current_device(), &lane));
-    if (sim_pinning_of(dstDevice, N) != SIM_PINNED &&
-        !is_reachable(dstDevice, N, sim_lane_device(lane), true))
-        return CUDA_ERROR_INVALID_VALUE;
-    sim_lane_advance(lane);
-    SIM_TRY(sim_touch(lane, "a fill", (simgpu_access){dstDevice, N, true}));
-    if (N && moves_data(N))
-        sim_defer(lane, (sim_work){.to = (void *)dstDevice, .size = N, .fill = uc});
-    return CUDA_SUCCESS;
+    return sim_fill(dstDevice, uc, N, hStream);
 }
 
 CUresult cuLaunchHostFunc(CUstream hStream, CUhostFn fn, void *userData) {
@@ -153,6 +161,10 @@ CUresult sim_launch(CUstream stream) {
     SIM_TRY(sim_lane_of(stream, sim_current_device(), &lane));
     sim_lane_advance(lane);
     return CUDA_SUCCESS;
+}
+
+bool sim_kernel_reaches(uintptr_t address, int device) {
+    return is_reachable(address, 1, device, false);
 }
 
 CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,

@@ -1,6 +1,6 @@
 /* cuDNN's backend interface, as far as PyTorch's convolutions call it. Each has two engines: the
  * first wants the workspace that the settings give, and the second none. */
-#include "bench/simgpu/driver/state.h"
+#include "bench/simgpu/driver/launches.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 #pragma GCC visibility push(default)
@@ -10,11 +10,16 @@ enum {
     CONFIG_WORKSPACE = 303,
     PLAN_CONFIG = 401,
     PLAN_WORKSPACE = 402,
+    PACK_POINTERS = 1001,
+    PACK_WORKSPACE = 1003,
     ENGINES = 2,
+    MOST_OPERANDS = 16,
+    EXECUTION_FAILED = 5000,
 };
 
 typedef struct {
     int engine;
+    uintptr_t operands[MOST_OPERANDS], workspace; /* of a variant pack */
 } descriptor;
 
 int cudnnBackendCreateDescriptor(int type, descriptor **made) {
@@ -33,6 +38,10 @@ int cudnnBackendSetAttribute(descriptor *owner, int name, int type, int64_t coun
     (void)type;
     if (name == PLAN_CONFIG && count)
         owner->engine = values[0]->engine;
+    for (int64_t i = 0; name == PACK_POINTERS && i < count && i < MOST_OPERANDS; i++)
+        owner->operands[i] = (uintptr_t)values[i];
+    if (name == PACK_WORKSPACE && count)
+        owner->workspace = (uintptr_t)values[0];
     return 0;
 }
 
@@ -51,15 +60,42 @@ int cudnnBackendGetAttribute(const descriptor *owner, int name, int type, int64_
     return 0;
 }
 
-int cudnnBackendExecute(const void *handle, const descriptor *plan) {
-    (void)handle;
+static bool note_workspace(const descriptor *plan) {
     SIM_LOCK();
-    sim_count.workspace_convolutions += !plan->engine && sim.workspace;
+    bool has_workspace = !plan->engine && sim.workspace;
+    sim_count.workspace_convolutions += has_workspace;
+    return has_workspace;
+}
+
+int cudnnBackendExecute(const sim_handle *handle, const descriptor *plan, const descriptor *pack) {
+    bool has_workspace = note_workspace(plan);
+    if (!sim.checks_launches)
+        return 0;
+    sim_launch_pointers launch;
+    sim_start_pointers(&launch, __func__);
+    for (size_t i = 0; i < MOST_OPERANDS; i++)
+        sim_add_pointer(&launch, pack->operands[i], SIM_READ);
+    sim_add_pointer(&launch, has_workspace ? pack->workspace : 0, SIM_READ);
+    return sim_check_launch(&launch, handle->device, handle->stream) ? EXECUTION_FAILED : 0;
+}
+
+int cudnnCreate(sim_handle **handle) {
+    *handle = sim_new_handle();
     return 0;
 }
 
-int cudnnGetStream(const void *handle, CUstream *stream) {
-    *stream = NULL;
+int cudnnDestroy(sim_handle *handle) {
+    free(handle);
+    return 0;
+}
+
+int cudnnSetStream(sim_handle *handle, CUstream stream) {
+    handle->stream = stream;
+    return 0;
+}
+
+int cudnnGetStream(const sim_handle *handle, CUstream *stream) {
+    *stream = handle ? handle->stream : NULL;
     return !handle;
 }
 
@@ -87,12 +123,9 @@ int cudnnGetBatchNormalizationBackwardExWorkspaceSize(void *a, int b, int c, voi
     return 0;
 }
 
-MAKES_HANDLE(cudnnCreate)
-SUCCEEDS(cudnnDestroy)
-SUCCEEDS(cudnnSetStream)
 SUCCEEDS(cudnnBackendFinalize)
-SUCCEEDS(cudnnBatchNormalizationForwardInference)
-SUCCEEDS(cudnnBatchNormalizationForwardTrainingEx)
-SUCCEEDS(cudnnBatchNormalizationBackwardEx)
+SIM_ROUTINE(cudnnBatchNormalizationForwardInference, "....r.w.rrrr", EXECUTION_FAILED)
+SIM_ROUTINE(cudnnBatchNormalizationForwardTrainingEx, ".....r.r.w.rrrrww.bb", EXECUTION_FAILED)
+SIM_ROUTINE(cudnnBatchNormalizationBackwardEx, ".......r.r.r.w.w.rrwwrr.bb", EXECUTION_FAILED)
 
 #pragma GCC visibility pop

@@ -1,16 +1,21 @@
-/* Stream capture. A graph keeps its copies, and makes them again at each launch. */
-#include "bench/simgpu/driver/state.h"
+/* Stream capture. A graph keeps its copies, fills and kernels, and queues them at each launch. */
+#include "bench/simgpu/driver/launches.h"
+
+typedef enum { COPY, FILL, KERNEL } node_kind;
 
 typedef struct {
+    node_kind kind;
     uintptr_t to, from;
     size_t size;
-} copy_node;
+    unsigned char value;
+    sim_launch_pointers *launch; /* cut short after its last pointer */
+} graph_node;
 
 struct sim_graph {
     bool capturing;
     CUstreamCaptureMode mode;
     cuuint64_t id;
-    copy_node *nodes;
+    graph_node *nodes;
     size_t count;
     sim_graph *made_before;
 };
@@ -38,9 +43,22 @@ CUresult sim_refuse_if(bool captured, const char *function) {
     return captured ? sim_hazard("%s spoils a stream capture", function) : CUDA_SUCCESS;
 }
 
-void sim_capture_copy(sim_graph *graph, uintptr_t to, uintptr_t from, size_t size) {
+static void add(sim_graph *graph, graph_node node) {
     graph->nodes = sim_resize(graph->nodes, (graph->count + 1) * sizeof *graph->nodes);
-    graph->nodes[graph->count++] = (copy_node){to, from, size};
+    graph->nodes[graph->count++] = node;
+}
+
+void sim_capture_copy(sim_graph *graph, uintptr_t to, uintptr_t from, size_t size) {
+    add(graph, (graph_node){.kind = COPY, .to = to, .from = from, .size = size});
+}
+
+void sim_capture_fill(sim_graph *graph, uintptr_t to, unsigned char value, size_t size) {
+    add(graph, (graph_node){.kind = FILL, .to = to, .size = size, .value = value});
+}
+
+void sim_capture_launch(sim_graph *graph, const sim_launch_pointers *launch) {
+    size_t size = offsetof(sim_launch_pointers, pointers) + launch->count * sizeof(sim_pointer);
+    add(graph, (graph_node){.kind = KERNEL, .launch = memcpy(sim_zeroed(size), launch, size)});
 }
 
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
@@ -88,14 +106,25 @@ static bool is_known(uintptr_t address) {
     return sim_is_device_address(address) || sim_pinning_of(address, 1) == SIM_PINNED;
 }
 
+static CUresult replay_transfer(const graph_node *node, CUstream stream) {
+    SIM_LOCK();
+    if (node->kind == FILL)
+        return sim_fill(node->to, node->value, node->size, stream)
+                   ? sim_hazard("a graph fills memory that is gone")
+                   : CUDA_SUCCESS;
+    if (!is_known(node->to) || !is_known(node->from) ||
+        sim_copy(node->to, node->from, node->size, stream, true))
+        return sim_hazard("a graph copies memory that is gone");
+    return CUDA_SUCCESS;
+}
+
 CUresult cuGraphLaunch(CUgraphExec hGraphExec, CUstream hStream) {
-    SIM_CALL(SIM_NEEDS_CONTEXT);
+    /* Kernels are checked without the lock. A graph does not change after its capture. */
+    { SIM_CALL(SIM_NEEDS_CONTEXT); }
     const sim_graph *graph = (const sim_graph *)hGraphExec;
-    for (const copy_node *node = graph->nodes; node < graph->nodes + graph->count; node++) {
-        if (!is_known(node->to) || !is_known(node->from) ||
-            sim_copy(node->to, node->from, node->size, hStream, true))
-            return sim_hazard("a graph copies memory that is gone");
-    }
+    for (const graph_node *node = graph->nodes; node < graph->nodes + graph->count; node++)
+        SIM_TRY(node->kind == KERNEL ? sim_check_launch(node->launch, sim_current_device(), hStream)
+                                     : replay_transfer(node, hStream));
     return sim_launch(hStream);
 }
 

@@ -1,38 +1,49 @@
 /* Code compiled at run time loads, and launches as a kernel that does nothing. */
-#include "bench/simgpu/driver/state.h"
+#include <stdio.h>
 
-static char placeholder;
+#include "bench/simgpu/driver/launches.h"
 
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
-    *module = (CUmodule)&placeholder;
+    *module = image ? sim_load_module(image) : NULL;
     return image ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 /* Inductor's own launcher loads its kernels from files. */
 CUresult cuModuleLoad(CUmodule *module, const char *fname) {
-    return cuModuleLoadData(module, fname);
+    FILE *file = fname ? fopen(fname, "rbe") : NULL;
+    if (!file)
+        return CUDA_ERROR_FILE_NOT_FOUND;
+    long end = fseek(file, 0, SEEK_END) ? 0 : ftell(file);
+    size_t size = end > 0 && !fseek(file, 0, SEEK_SET) ? (size_t)end : 0;
+    char *image = sim_zeroed(size + 1);
+    bool is_read = size && fread(image, 1, size, file) == size;
+    fclose(file);
+    CUresult result = is_read ? cuModuleLoadData(module, image) : CUDA_ERROR_INVALID_IMAGE;
+    free(image);
+    return result;
 }
 
 CUresult cuModuleGetFunction(CUfunction *hfunc, CUmodule hmod, const char *name) {
     SIM_CALL(SIM_NEEDS_CONTEXT);
-    *hfunc = (CUfunction)&placeholder;
-    return hmod && name ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+    *hfunc = hmod && name ? sim_function_named(hmod, name) : NULL;
+    return *hfunc ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuLaunchKernel(CUfunction f, unsigned gridDimX, unsigned gridDimY, unsigned gridDimZ,
                         unsigned blockDimX, unsigned blockDimY, unsigned blockDimZ,
                         unsigned sharedMemBytes, CUstream hStream, void **kernelParams,
                         void **extra) {
-    (void)sharedMemBytes, (void)kernelParams, (void)extra;
+    (void)sharedMemBytes;
     bool valid = f && gridDimX && gridDimY && gridDimZ && blockDimX && blockDimY && blockDimZ;
-    return valid ? sim_launch(hStream) : CUDA_ERROR_INVALID_VALUE;
+    sim_arguments given = {kernelParams, extra, {gridDimX, gridDimY}};
+    return valid ? sim_launch_kernel(f, hStream, given) : CUDA_ERROR_INVALID_VALUE;
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction f, void **kernelParams,
                           void **extra) {
-    (void)kernelParams, (void)extra;
-    return f ? sim_launch(config->hStream) : CUDA_ERROR_INVALID_VALUE;
+    sim_arguments given = {kernelParams, extra, {config->gridDimX, config->gridDimY}};
+    return f ? sim_launch_kernel(f, config->hStream, given) : CUDA_ERROR_INVALID_VALUE;
 }
 
 /* The rest is what Triton's launcher links to. */

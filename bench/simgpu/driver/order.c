@@ -16,8 +16,14 @@ typedef struct {
     uintptr_t address;
     size_t size;
     bool writes;
+    int64_t serial;           /* of the block that it stands for, or 0 */
+    const char *lasting_name; /* or NULL, for the next */
     char name[NAME_BYTES];
 } touch;
+
+static const char *name_of(const touch *made) {
+    return made->lasting_name ? made->lasting_name : made->name;
+}
 
 struct sim_lane {
     bool open, blocking, legacy;
@@ -183,11 +189,16 @@ static CUresult check_race(const sim_lane *lane, const touch *mine) {
         uint64_t ordered = lane ? lane->clock.at[index_of(other)] : 0;
         for (size_t i = other->touch_count; i-- && other->touches[i].position > ordered;) {
             const touch *theirs = &other->touches[i];
-            if ((mine->writes || theirs->writes) &&
-                overlap(mine->physical, mine->size, theirs->physical, theirs->size))
+            if (!overlap(mine->physical, mine->size, theirs->physical, theirs->size))
+                continue;
+            if (mine->serial && theirs->serial && mine->serial != theirs->serial)
+                return sim_hazard(
+                    "race: the block at 0x%zx was reused by %s without waiting for %s",
+                    theirs->address, name_of(mine), name_of(theirs));
+            if (!mine->serial && !theirs->serial && (mine->writes || theirs->writes))
                 return sim_hazard("race: %s %s 0x%zx on %s without waiting for %s, which %s 0x%zx",
-                                  mine->name, mine->writes ? "writes" : "reads", mine->address,
-                                  lane ? "its stream" : "the host", theirs->name,
+                                  name_of(mine), mine->writes ? "writes" : "reads", mine->address,
+                                  lane ? "its stream" : "the host", name_of(theirs),
                                   theirs->writes ? "writes" : "reads", theirs->address);
         }
     }
@@ -203,10 +214,8 @@ static void remember(sim_lane *lane, touch made) {
     lane->touches[lane->touch_count++] = made;
 }
 
-CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
-    touch made = {.address = access.address, .writes = access.writes};
-    memcpy(made.name, name, pw_min(strlen(name), NAME_BYTES - 1));
-    for (size_t left = access.size; left; left -= made.size, made.address += made.size) {
+static CUresult touch_pages(sim_lane *lane, touch made, size_t size) {
+    for (size_t left = size; left; left -= made.size, made.address += made.size) {
         sim_extent extent = {.physical = HOST_SPACE + made.address, .size = left};
         sim_resolve(made.address, &extent);
         made.physical = extent.physical;
@@ -218,11 +227,23 @@ CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
     return CUDA_SUCCESS;
 }
 
+CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
+    touch made = {.address = access.address, .writes = access.writes};
+    memcpy(made.name, name, pw_min(strlen(name), NAME_BYTES - 1));
+    return touch_pages(lane, made, access.size);
+}
+
+CUresult sim_use(sim_lane *lane, const char *name, simgpu_access access, int64_t serial) {
+    touch made = {
+        .address = access.address, .writes = access.writes, .serial = serial, .lasting_name = name};
+    return touch_pages(lane, made, access.size);
+}
+
 CUresult sim_require_idle(const char *action, uintptr_t address, size_t size) {
     for (const sim_lane *lane = lanes; lane < lanes + lane_count; lane++)
         for (const touch *each = lane->touches; each < lane->touches + lane->touch_count; each++)
             if (overlap(address, size, each->address, each->size))
                 return sim_hazard("0x%zx was %s while %s may still use it", each->address, action,
-                                  each->name);
+                                  name_of(each));
     return CUDA_SUCCESS;
 }

@@ -3,7 +3,7 @@
  * headers are avoided because they describe only one of those versions. */
 #include <dlfcn.h>
 
-#include "bench/simgpu/driver/state.h"
+#include "bench/simgpu/driver/launches.h"
 
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 #pragma GCC visibility push(default)
@@ -306,8 +306,7 @@ CUresult cudaEventElapsedTime(float *milliseconds, CUevent start, CUevent end) {
 
 /* Every symbol of every module is the same few bytes. */
 CUresult cudaGetSymbolAddress(void **address) {
-    static char symbol[4096];
-    *address = symbol;
+    *address = sim_symbol;
     return CUDA_SUCCESS;
 }
 
@@ -385,7 +384,7 @@ CUresult cudaIpcGetEventHandle(CUipcEventHandle *handle, CUevent event) {
 
 CUresult cudaIpcOpenEventHandle(CUevent *event) { return cudaEventCreate(event); }
 
-/* Kernels. Registration is left to the real runtime, which does it without a driver. */
+/* Kernels, which are registered in kernels.c. */
 
 /* NOLINTBEGIN(bugprone-reserved-identifier): the runtime's own names */
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, CUstream stream) {
@@ -404,8 +403,9 @@ CUresult __cudaPopCallConfiguration(dim3 *grid, dim3 *block, size_t *shared, CUs
 
 CUresult cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                           size_t shared, CUstream stream) {
-    (void)function, (void)grid, (void)block, (void)arguments, (void)shared;
-    WITH_CONTEXT(sim_launch(stream));
+    (void)block, (void)shared;
+    sim_arguments given = {.parameters = arguments, .grid = {grid.x, grid.y}};
+    WITH_CONTEXT(sim_launch_kernel(sim_function_of_stub(function), stream, given));
 }
 
 CUresult __cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **arguments,
@@ -419,8 +419,14 @@ CUresult __cudaGetKernel(const void **kernel, const void *function) {
 }
 /* NOLINTEND(bugprone-reserved-identifier) */
 
-CUresult cudaLaunchKernelExC(const launch_config *config) {
-    WITH_CONTEXT(sim_launch(config->stream));
+CUresult cudaLaunchCooperativeKernel(const void *function, dim3 grid, dim3 block, void **arguments,
+                                     size_t shared, CUstream stream) {
+    return cudaLaunchKernel(function, grid, block, arguments, shared, stream);
+}
+
+CUresult cudaLaunchKernelExC(const launch_config *config, const void *function, void **arguments) {
+    return cudaLaunchKernel(function, config->grid, config->block, arguments, config->shared,
+                            config->stream);
 }
 
 typedef struct {

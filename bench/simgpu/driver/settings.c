@@ -63,6 +63,9 @@ static bool apply(pw_text key, pw_text value) {
     if (pw_text_is(key, "data")) {
         chosen = choice(value, (const char *[]){"sparse", "real", NULL});
         sim.real_data = chosen == 1;
+    } else if (pw_text_is(key, "launches")) {
+        chosen = choice(value, (const char *[]){"ignored", "checked", NULL});
+        sim.checks_launches = chosen == 1;
     } else if (pw_text_is(key, "alias")) {
         chosen = choice(value, (const char *[]){"works", "refused", "incoherent", NULL});
         sim.aliasing = (sim_aliasing)chosen;

@@ -35,7 +35,7 @@ typedef struct {
     size_t devices, driver_version, seed;
     size_t pinned, largest_pin, workspace;
     size_t others[SIM_MAX_DEVICES];
-    bool vmm, exports, peers, nvml, stub, real_data;
+    bool vmm, exports, peers, nvml, stub, real_data, checks_launches;
     sim_aliasing aliasing;
     sim_schedule schedule;
 } sim_settings;
@@ -138,6 +138,7 @@ typedef struct {
     size_t overhead[SIM_MAX_DEVICES]; /* the context and library handles */
     int64_t unmappings, host_waits, bytes_to_host, bytes_to_device, pageable_copies,
         workspace_convolutions;
+    int64_t launches_checked, launches_unread;
     double kernel_seconds; /* on the card's own memory */
 } sim_counters;
 
@@ -247,6 +248,10 @@ void sim_defer(sim_lane *lane, sim_work work);
 /* Checks one access against all unfinished ones, and records it. A NULL lane is the host. */
 CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access);
 
+/* The same for a launch, whose name lasts. With a serial, the access stands for all of that block,
+ * and conflicts only with the use of another block in the same memory. */
+CUresult sim_use(sim_lane *lane, const char *name, simgpu_access access, int64_t serial);
+
 /* Moves the data of all work up to `clock`, which the host still may not count on. */
 void sim_run_up_to(const sim_clock *clock);
 
@@ -282,9 +287,12 @@ bool sim_capture_is_strict(void);
 CUresult sim_capture_info(CUstream stream, CUstreamCaptureStatus *status, cuuint64_t *id,
                           CUgraph *graph);
 void sim_capture_copy(sim_graph *graph, uintptr_t to, uintptr_t from, size_t size);
+void sim_capture_fill(sim_graph *graph, uintptr_t to, unsigned char value, size_t size);
 
 /* copies.c */
 
 CUresult sim_copy(uintptr_t to, uintptr_t from, size_t size, CUstream stream, bool peer);
 CUresult sim_copy_blocking(uintptr_t to, uintptr_t from, size_t size);
+CUresult sim_fill(uintptr_t to, unsigned char value, size_t size, CUstream stream);
 CUresult sim_launch(CUstream stream);
+bool sim_kernel_reaches(uintptr_t address, int device);

@@ -1,0 +1,217 @@
+"""Runs entries of PyTorch's OpInfo database on evicted inputs, and writes their outcomes as JSON.
+
+Each entry has a process of its own, since a hazard fails every later call and some entries crash.
+"""
+
+import argparse
+import collections
+import contextlib
+import ctypes
+import gc
+import json
+import os
+import random
+import signal
+import tempfile
+import warnings
+from pathlib import Path
+
+# Imported before the forks, since they are slow and do not start CUDA.
+import torch
+import torch._dynamo
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_map_only
+
+import simgpu
+from samples import PAGED, dtypes_of, enlargements, on_gpu, padded, samples_of, tensors_in
+
+SECONDS = 60
+ENTRIES = {f"{each.name}.{each.variant_test_name}".rstrip("."): each for each in op_db}
+
+
+class Extent(ctypes.Structure):
+    """As `pageweave_extent` in pageweave.h."""
+
+    _fields_ = (
+        *((name, ctypes.c_size_t) for name in ("address", "size", "requested", "stream")),
+        *((name, ctypes.c_int) for name in ("state", "small")),
+    )
+
+
+def evict_all():
+    """Returns the bytes that are left on the GPU in blocks that are large enough to be paged."""
+    if torch.cuda.get_allocator_backend() != "pageweave":
+        return 0
+    with contextlib.suppress(torch.cuda.OutOfMemoryError):
+        torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
+    list_extents = ctypes.CDLL("libpageweave.so").pageweave_list_extents
+    extents = (Extent * list_extents(0, None, ctypes.c_size_t(0)))()
+    list_extents(0, extents, ctypes.c_size_t(len(extents)))
+    return sum(each.size for each in extents if each.state == 1 and each.requested >= PAGED)
+
+
+def is_large(tensor):
+    return (
+        tensor.is_cuda
+        and tensor.layout == torch.strided
+        and tensor.untyped_storage().nbytes() >= PAGED
+    )
+
+
+def forward(entry, first, args, kwargs):
+    evict_all()
+    return entry(first, *args, **kwargs)
+
+
+def backward(entry, first, args, kwargs):
+    results = [each for each in tensors_in(entry(first, *args, **kwargs)) if each.requires_grad]
+    leaves = [each for each in tensors_in((first, args, kwargs)) if each.requires_grad]
+    if not results or not leaves:
+        return None
+    gradients = [padded(torch.ones(each.shape, dtype=each.dtype)) for each in results]
+    evict_all()
+    return torch.autograd.grad(results, leaves, gradients, allow_unused=True)
+
+
+@torch.no_grad()
+def in_place(entry, first, args, kwargs):
+    if not entry.inplace_variant:
+        return None
+    evict_all()
+    return entry.inplace_variant(first, *args, **kwargs)
+
+
+@torch.no_grad()
+def with_out(entry, first, args, kwargs, resized=False):
+    if not entry.supports_out:
+        return None
+
+    def like(result):
+        shape = [0] if resized else result.shape
+        if resized or not result.is_cuda:
+            return torch.empty(shape, dtype=result.dtype, device=result.device)
+        return padded(torch.empty(shape, dtype=result.dtype))
+
+    out = entry(first, *args, **kwargs)
+    out = tree_map_only(torch.Tensor, like, tuple(out) if isinstance(out, tuple) else out)
+    evict_all()
+    entry(first, *args, **kwargs, out=out)
+    return out
+
+
+def with_empty_out(*arguments):
+    return with_out(*arguments, resized=True)
+
+
+WAYS = (forward, backward, in_place, with_out, with_empty_out)
+
+
+class Outcome:
+    def __init__(self, file):
+        self.file = file
+        self.counts = collections.Counter()
+        self.errors, self.unpaged = {}, set()
+
+    def save(self):
+        """After each call, so that a crash loses only the rest."""
+        counters = {name: simgpu.counter(name) for name in ("launches_checked", "launches_unread")}
+        found = {"counts": {**self.counts, **counters}, "errors": self.errors}
+        found |= {"unpaged": sorted(self.unpaged), "hazard": simgpu.hazard()}
+        print(json.dumps(found), file=self.file, flush=True)
+
+    def note_error(self, step, error):
+        self.errors.setdefault(step, f"{type(error).__name__}: {error}".splitlines()[0][:100])
+
+    def run(self, way, entry, sample):
+        try:
+            inputs = on_gpu(sample)
+            results = tensors_in(way(entry, *inputs))
+        except Exception as error:
+            self.note_error(way.__name__, error)
+            return
+        if not results:
+            self.counts[way.__name__] += way is forward
+            return
+        self.counts[way.__name__] += 1
+        old = {each.untyped_storage()._cdata for each in filter(is_large, tensors_in(inputs))}
+        new = {each.untyped_storage()._cdata for each in filter(is_large, results)} - old
+        self.counts["large_results"] += len(new)
+        # What stays even without them is not theirs: cuBLAS's workspace, for one.
+        held = evict_all()
+        del inputs, results
+        if held and held > evict_all():
+            self.unpaged.add(way.__name__)
+
+
+def result_sizes(entry, sample):
+    first, args, kwargs = on_gpu(sample)
+    return [each.nbytes for each in tensors_in(entry(first, *args, **kwargs)) if each.numel()]
+
+
+def enlarged(entry, sample):
+    """A sample like this one whose results are all large, or None."""
+    with contextlib.suppress(Exception):
+        for guess in enlargements(sample, min(result_sizes(entry, sample))):
+            with contextlib.suppress(Exception):
+                if min(result_sizes(entry, guess)) >= PAGED:
+                    return guess
+    return None
+
+
+def sweep(entry, outcome):
+    for dtype in dtypes_of(entry):
+        try:
+            samples = samples_of(entry, dtype)
+        except Exception as error:
+            outcome.note_error("samples", error)
+            continue
+        for sample in samples:
+            for variant in filter(None, (sample, enlarged(entry, sample))):
+                for way in WAYS:
+                    outcome.run(way, entry, variant)
+                    outcome.save()
+                    if simgpu.hazard():
+                        return
+
+
+def in_child(name):
+    with tempfile.TemporaryFile("w+") as file:
+        if not (child := os.fork()):
+            status = 1
+            try:
+                signal.alarm(SECONDS)
+                outcome = Outcome(file)
+                sweep(ENTRIES[name], outcome)
+                outcome.save()
+                status = 0
+            finally:
+                os._exit(status)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        file.seek(0)
+        lines = [line for line in file if line.endswith("\n")]
+    found = json.loads(lines[-1]) if lines else {"counts": {}, "errors": {}}
+    if status:
+        ending = signal.Signals(-status).name if status < 0 else f"status {status}"
+        found["ended"] = "hung" if ending == "SIGALRM" else f"crashed with {ending}"
+    return found
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("report", type=Path, help="gets a line for each entry")
+    parser.add_argument("names", nargs="*", help="entries to run, in place of all")
+    parser.add_argument("--sample", type=int, help="run so many, drawn from the seed")
+    parser.add_argument("--seed", type=int, default=0)
+    options = parser.parse_args()
+    names = options.names or list(ENTRIES)
+    if options.sample:
+        names = random.Random(options.seed).sample(names, options.sample)
+    warnings.simplefilter("ignore")
+    gc.freeze()
+    with options.report.open("w") as report:
+        for name in names:
+            print(json.dumps({"name": name, **in_child(name)}), file=report, flush=True)
+
+
+if __name__ == "__main__":
+    main()
