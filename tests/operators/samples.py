@@ -6,7 +6,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 PAGED = 64 << 10
-LARGEST_INPUT = 8 << 20
+LIMIT, LARGEST_INPUT = 256 << 20, 8 << 20
 SAMPLES, CANDIDATES = 4, 60
 DTYPES = (torch.float32, torch.bfloat16, torch.int64, torch.complex64, torch.bool, torch.uint8)
 

@@ -1,6 +1,8 @@
-"""Runs entries of PyTorch's OpInfo database on evicted inputs, and writes their outcomes as JSON.
+"""Runs entries of PyTorch's OpInfo database on evicted inputs, and adds their outcomes to a report.
 
-Each entry has a process of its own, since a hazard fails every later call and some entries crash.
+Each line of the report is JSON, and replaces earlier lines of the same name. This process ends at a
+hazard, which fails every later call, and some entries crash it. Started again with the same
+arguments, it goes on with the next entry.
 """
 
 import argparse
@@ -9,21 +11,18 @@ import contextlib
 import ctypes
 import gc
 import json
-import os
 import random
 import signal
-import tempfile
+import sys
 import warnings
 from pathlib import Path
 
-# Imported before the forks, since they are slow and do not start CUDA.
 import torch
-import torch._dynamo
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
 import simgpu
-from samples import PAGED, dtypes_of, enlargements, on_gpu, padded, samples_of, tensors_in
+from samples import LIMIT, PAGED, dtypes_of, enlargements, on_gpu, padded, samples_of, tensors_in
 
 SECONDS = 60
 ENTRIES = {f"{each.name}.{each.variant_test_name}".rstrip("."): each for each in op_db}
@@ -43,7 +42,7 @@ def evict_all():
     if torch.cuda.get_allocator_backend() != "pageweave":
         return 0
     with contextlib.suppress(torch.cuda.OutOfMemoryError):
-        torch.empty(1 << 40, dtype=torch.uint8, device="cuda")
+        torch.empty(LIMIT + 1, dtype=torch.uint8, device="cuda")
     list_extents = ctypes.CDLL("libpageweave.so").pageweave_list_extents
     extents = (Extent * list_extents(0, None, ctypes.c_size_t(0)))()
     list_extents(0, extents, ctypes.c_size_t(len(extents)))
@@ -106,18 +105,28 @@ def with_empty_out(*arguments):
 WAYS = (forward, backward, in_place, with_out, with_empty_out)
 
 
+def count_launches():
+    names = ("launches_checked", "launches_unread")
+    return collections.Counter({name: simgpu.counter(name) for name in names})
+
+
 class Outcome:
-    def __init__(self, file):
-        self.file = file
-        self.counts = collections.Counter()
+    def __init__(self, name, report):
+        self.name, self.report = name, report
+        self.counts, self.launches_before = collections.Counter(), count_launches()
         self.errors, self.unpaged = {}, set()
 
-    def save(self):
+    def save(self, finished=False):
         """After each call, so that a crash loses only the rest."""
-        counters = {name: simgpu.counter(name) for name in ("launches_checked", "launches_unread")}
-        found = {"counts": {**self.counts, **counters}, "errors": self.errors}
-        found |= {"unpaged": sorted(self.unpaged), "hazard": simgpu.hazard()}
-        print(json.dumps(found), file=self.file, flush=True)
+        found = {
+            "name": self.name,
+            "finished": finished,
+            "counts": self.counts + (count_launches() - self.launches_before),
+            "errors": self.errors,
+            "unpaged": sorted(self.unpaged),
+            "hazard": simgpu.hazard(),
+        }
+        print(json.dumps(found), file=self.report, flush=True)
 
     def note_error(self, step, error):
         self.errors.setdefault(step, f"{type(error).__name__}: {error}".splitlines()[0][:100])
@@ -174,31 +183,9 @@ def sweep(entry, outcome):
                         return
 
 
-def in_child(name):
-    with tempfile.TemporaryFile("w+") as file:
-        if not (child := os.fork()):
-            status = 1
-            try:
-                signal.alarm(SECONDS)
-                outcome = Outcome(file)
-                sweep(ENTRIES[name], outcome)
-                outcome.save()
-                status = 0
-            finally:
-                os._exit(status)
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        file.seek(0)
-        lines = [line for line in file if line.endswith("\n")]
-    found = json.loads(lines[-1]) if lines else {"counts": {}, "errors": {}}
-    if status:
-        ending = signal.Signals(-status).name if status < 0 else f"status {status}"
-        found["ended"] = "hung" if ending == "SIGALRM" else f"crashed with {ending}"
-    return found
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("report", type=Path, help="gets a line for each entry")
+    parser.add_argument("report", type=Path)
     parser.add_argument("names", nargs="*", help="entries to run, in place of all")
     parser.add_argument("--sample", type=int, help="run so many, drawn from the seed")
     parser.add_argument("--seed", type=int, default=0)
@@ -208,9 +195,18 @@ def main():
         names = random.Random(options.seed).sample(names, options.sample)
     warnings.simplefilter("ignore")
     gc.freeze()
-    with options.report.open("w") as report:
-        for name in names:
-            print(json.dumps({"name": name, **in_child(name)}), file=report, flush=True)
+    with options.report.open("a+") as report:
+        report.seek(0)
+        begun = {json.loads(line)["name"] for line in report}
+        for name in (each for each in names if each not in begun):
+            signal.alarm(SECONDS)
+            outcome = Outcome(name, report)
+            outcome.save()
+            sweep(ENTRIES[name], outcome)
+            outcome.save(finished=True)
+            if simgpu.hazard():
+                sys.exit(1)
+            gc.collect()
 
 
 if __name__ == "__main__":

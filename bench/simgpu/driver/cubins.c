@@ -109,7 +109,8 @@ bool sim_read_cubin(sim_bytes cubin, unsigned architecture, const char *name, si
         return false;
     bool *is_pointer = sim_zeroed(size / 8 + 1);
     if (!is_plain)
-        sim_trace_addresses(code, architecture, base, size, is_pointer);
+        sim_trace_addresses((sim_code){code, architecture, base, size, sim_has_clean_slots(name)},
+                            is_pointer);
     for (size_t i = 0; i < layout->parameter_count; i++) {
         sim_parameter each = layout->parameters[i];
         for (size_t at = 0; each.offset % 8 == 0 && at + 8 <= each.size; at += 8)

@@ -59,10 +59,15 @@ bool sim_read_cubin(sim_bytes cubin, unsigned architecture, const char *name, si
 
 enum { SIM_OLDEST_DECODED = 70, SIM_NEWEST_DECODED = 90 };
 
-/* Sets a flag for each 8 bytes of the parameters that the code uses as the base of an address. They
- * take `size` bytes of the first constant bank, from `base` on. */
-void sim_trace_addresses(sim_bytes code, unsigned architecture, size_t base, size_t size,
-                         bool *is_pointer);
+typedef struct {
+    sim_bytes instructions;
+    unsigned architecture;
+    size_t base, size;    /* of the parameters, in the first constant bank */
+    bool has_clean_slots; /* so an array that the code indexes can be read too */
+} sim_code;
+
+/* Sets a flag for each 8 bytes of the parameters that the code uses as the base of an address. */
+void sim_trace_addresses(sim_code code, bool *is_pointer);
 
 /* signatures.c */
 
@@ -73,6 +78,9 @@ bool sim_read_signature(const char *source, const char *name, sim_layout *layout
 
 /* PyTorch's kernels for many tensors index arrays of pointers, of which only a part is filled. */
 bool sim_takes_tensor_list(const char *name);
+
+/* Whether the kernel is known to get zeros in the unused slots of its arrays. */
+bool sim_has_clean_slots(const char *name);
 
 /* Adds the filled slots of one launch, given its first two parameters and the grid.
  * Returns false if the struct is not the one that is known. */

@@ -75,7 +75,9 @@ typedef struct {
 } instruction;
 
 typedef struct {
-    size_t base, halves;
+    sim_code code;
+    size_t halves;
+    bool seeks_seeds; /* and so keeps every value that a register may hold */
     origin_node *nodes;
     size_t node_count, node_capacity;
     registers now;
@@ -111,9 +113,9 @@ static origin read_register(const tracer *trace, unsigned first, bool uniform, u
 
 static origin read_constant(const tracer *trace, unsigned after) {
     size_t offset = field(trace, 38, 16) + 4 * (size_t)after;
-    if (field(trace, 54, 5) || offset < trace->base || offset % 4)
+    if (field(trace, 54, 5) || offset < trace->code.base || offset % 4)
         return 0;
-    size_t half = (offset - trace->base) / 4;
+    size_t half = (offset - trace->code.base) / 4;
     return half < trace->halves ? (origin)half + 1 : 0;
 }
 
@@ -122,7 +124,8 @@ static void write_result(tracer *trace, bool uniform, unsigned after, origin val
     unsigned target = register_at(trace, 16, uniform, after), guard = field(trace, 12, 4);
     if (target == RZ || target == URZ)
         return;
-    if (guard == (trace->now.guards[target] ^ (unsigned)NEGATED))
+    if (trace->seeks_seeds ? guard != ALWAYS
+                           : guard == (trace->now.guards[target] ^ (unsigned)NEGATED))
         value = unite(trace, value, trace->now.origins[target]);
     trace->now.origins[target] = value;
     trace->now.guards[target] = (uint8_t)guard;
@@ -209,11 +212,13 @@ static origin *stack_slot(tracer *trace, unsigned after) {
 }
 
 static void follow_load(tracer *trace, unsigned operation) {
-    bool is_fixed = operation == ULDC || (operation == LDC && field(trace, 24, 8) == RZ);
+    bool is_known =
+        operation == ULDC ||
+        (operation == LDC && (field(trace, 24, 8) == RZ || trace->code.has_clean_slots));
     bool is_word = field(trace, 73, 3) >= 4;
     for (unsigned i = 0; i < words_accessed(trace); i++) {
         const origin *slot = operation == LDL ? stack_slot(trace, i) : NULL;
-        origin value = slot ? *slot : is_fixed && is_word ? read_constant(trace, i) : 0;
+        origin value = slot ? *slot : is_known && is_word ? read_constant(trace, i) : 0;
         write_result(trace, operation == ULDC, i, value);
     }
 }
@@ -277,11 +282,11 @@ static void send_to(tracer *trace, registers **arrivals) {
 }
 
 /* How many instructions a branch skips, or SIZE_MAX if it goes back. */
-static size_t skipped_by(const tracer *trace, unsigned architecture) {
+static size_t skipped_by(const tracer *trace) {
     size_t words = field(trace, 34, 30);
     if (field(trace, 81, 1))
         return SIZE_MAX;
-    return (architecture >= 90 ? words << 8 | field(trace, 16, 8) : words) / 4;
+    return (trace->code.architecture >= 90 ? words << 8 | field(trace, 16, 8) : words) / 4;
 }
 
 static bool falls_through(const tracer *trace, unsigned operation) {
@@ -291,7 +296,8 @@ static bool falls_through(const tracer *trace, unsigned operation) {
 }
 
 /* Branches back are left out: a loop's first round already uses its pointers. */
-static void walk(tracer *trace, sim_bytes code, unsigned architecture) {
+static void walk(tracer *trace) {
+    sim_bytes code = trace->code.instructions;
     size_t count = code.size / INSTRUCTION_BYTES;
     registers **arrivals = (registers **)sim_zeroed((count + 1) * sizeof *arrivals);
     registers at_switch = {0};
@@ -305,9 +311,8 @@ static void walk(tracer *trace, sim_bytes code, unsigned architecture) {
         free(arrivals[i]);
         memcpy(&trace->at, code.start + i * INSTRUCTION_BYTES, INSTRUCTION_BYTES);
         unsigned operation = field(trace, 0, 9);
-        if ((operation == BRA || operation == CALL) &&
-            skipped_by(trace, architecture) < count - i - 1)
-            send_to(trace, &arrivals[i + 1 + skipped_by(trace, architecture)]);
+        if ((operation == BRA || operation == CALL) && skipped_by(trace) < count - i - 1)
+            send_to(trace, &arrivals[i + 1 + skipped_by(trace)]);
         if (operation == BRX)
             at_switch = trace->now;
         follow(trace, operation);
@@ -316,14 +321,15 @@ static void walk(tracer *trace, sim_bytes code, unsigned architecture) {
     free((void *)arrivals);
 }
 
-void sim_trace_addresses(sim_bytes code, unsigned architecture, size_t base, size_t size,
-                         bool *is_pointer) {
+/* Returns a node for each half, from 1 on, with its uses. The caller frees them. */
+static origin_node *find_uses(sim_code code, bool seeks_seeds) {
     tracer *trace = sim_zeroed(sizeof *trace);
-    trace->base = base;
-    trace->halves = size / 4;
+    trace->code = code;
+    trace->seeks_seeds = seeks_seeds;
+    trace->halves = code.size / 4;
     trace->node_count = trace->node_capacity = trace->halves + 1;
     trace->nodes = sim_zeroed(trace->node_capacity * sizeof *trace->nodes);
-    walk(trace, code, architecture);
+    walk(trace);
 
     /* A union is newer than its parts. */
     origin_node *nodes = trace->nodes;
@@ -331,9 +337,19 @@ void sim_trace_addresses(sim_bytes code, unsigned architecture, size_t base, siz
         nodes[nodes[i].left].uses |= nodes[i].uses;
         nodes[nodes[i].right].uses |= nodes[i].uses;
     }
-    for (size_t word = 0; word < size / 8; word++)
-        is_pointer[word] = nodes[2 * word + 1].uses & AS_LOW_HALF &&
-                           (nodes[2 * word + 2].uses & (AS_HIGH_HALF | AS_SEED)) == AS_HIGH_HALF;
-    free(nodes);
     free(trace);
+    return nodes;
+}
+
+void sim_trace_addresses(sim_code code, bool *is_pointer) {
+    const uint32_t step = PHILOX_KEY_STEP;
+    bool has_seed = memmem(code.instructions.start, code.instructions.size, &step, sizeof step);
+    origin_node *uses = find_uses(code, false), *seeds = has_seed ? find_uses(code, true) : NULL;
+    for (size_t word = 0; word < code.size / 8; word++) {
+        size_t low = 2 * word + 1, high = low + 1;
+        is_pointer[word] = uses[low].uses & AS_LOW_HALF && uses[high].uses & AS_HIGH_HALF &&
+                           !(seeds && seeds[high].uses & AS_SEED);
+    }
+    free(uses);
+    free(seeds);
 }

@@ -11,6 +11,9 @@ bool sim_takes_tensor_list(const char *name) {
     return is_cat(name) || strstr(name, "multi_tensor_apply_kernel");
 }
 
+/* As IndexKernel.cu declares them. */
+bool sim_has_clean_slots(const char *name) { return strstr(name, "gpu_index_kernel"); }
+
 static void add_slots(sim_bytes list, size_t first, size_t count, sim_launch_pointers *found) {
     for (size_t slot = first; slot < first + count; slot++)
         sim_add_pointer(found, sim_number_at(list, slot * WORD, WORD), SIM_MAY_BE_NUMBER);
