@@ -218,6 +218,8 @@ static CUresult touch_pages(sim_lane *lane, touch made, size_t size) {
     for (size_t left = size; left; left -= made.size, made.address += made.size) {
         sim_extent extent = {.physical = HOST_SPACE + made.address, .size = left};
         sim_resolve(made.address, &extent);
+        if (extent.read_only && made.writes)
+            return sim_hazard("%s writes 0x%zx, which is read-only", name_of(&made), made.address);
         made.physical = extent.physical;
         made.size = pw_min(extent.size, left);
         SIM_TRY(check_race(lane, &made));
