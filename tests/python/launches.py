@@ -79,9 +79,10 @@ def reused_without_record_stream(launch, waits=False):
 
 
 def shared_by_two_streams(launch):
-    operand, target = matrix(), pinned()
+    operand, target, side = matrix(), pinned(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
     launch(operand)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(side):
         operand.sum()
         target.copy_(operand, non_blocking=True)
 
@@ -110,9 +111,10 @@ def run_correctly(route):
     launch(matrix())
     assert simgpu.counter("launches_checked") > before
     for race in RACES:
-        race(launch, waits=True)
         torch.cuda.synchronize()
+        race(launch, waits=True)
     shared_by_two_streams(launch)
+    torch.cuda.synchronize()
     assert not simgpu.counter("launches_unread")
 
 

@@ -5,6 +5,7 @@ import ctypes
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import launches
 import simgpu
@@ -77,6 +78,24 @@ def cudnn_batch_norm():
     )
 
 
+def attention(backend, dtype):
+    def attend(operand):
+        heads = [each.view(dtype).view(1, 4, -1, 64) for each in (matrix(), matrix(), operand)]
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(*heads, dropout_p=0.5)
+
+    return attend
+
+
+def efficient_attention():
+    """It is also given pointers to a seed on the host, which it does not use."""
+    return attention(SDPBackend.EFFICIENT_ATTENTION, torch.float32)
+
+
+def flash_attention():
+    return attention(SDPBackend.FLASH_ATTENTION, torch.float16)
+
+
 def jiterator():
     return torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return 2*x; }")
 
@@ -105,6 +124,8 @@ ROUTES = {
     cublaslt_bias: "cublasLtMatmul",
     cudnn: "cudnnBackendExecute",
     cudnn_batch_norm: "cudnnBatchNormalizationForwardTrainingEx",
+    efficient_attention: "fmha_cutlassF",
+    flash_attention: "flash_fwd",
     jiterator: "twice_vectorized",
     triton_kernel: "copy_row",
     inductor: "triton_poi_fused",
@@ -192,7 +213,8 @@ def unmapped_too_early(launch):
 
 
 def test_an_unmap_must_wait_for_the_kernel(tmp_path):
-    hazard = hazard_of(elementwise, unmapped_too_early, tmp_path, conf="expandable_segments:True")
+    conf = "expandable_segments:True"
+    hazard = hazard_of(elementwise, unmapped_too_early, tmp_path, conf=conf, fresh=True)
     assert "was unmapped while" in hazard
     assert ROUTES[elementwise] in hazard
 
@@ -338,5 +360,5 @@ def test_a_launch_that_cannot_be_read_is_counted():
 @in_child(card="launches:ignored")
 def test_ignored_launches_are_neither_checked_nor_counted():
     for route in (elementwise, cublas, cublaslt_bias, cudnn):
-        launches.unmapped(route())
+        launches.unmapped(launches.warmed_up(route))
     assert simgpu.counter("launches_checked") == simgpu.counter("launches_unread") == 0

@@ -19,6 +19,7 @@ struct CUfunc_st {
     const char *name;
     CUmodule module;
     bool is_examined, takes_list;
+    sim_role role;
     sim_layout *layout; /* NULL if it cannot be read */
     struct CUfunc_st *next;
 };
@@ -130,12 +131,22 @@ static bool read_layout(CUfunction function, sim_layout *layout) {
                       : sim_read_signature(image, function->name, layout);
 }
 
+static sim_role role_in(const char *kernel) {
+    /* Thrust's reverse iterators start from the end of their array. */
+    if (strstr(kernel, "reverse_iterator"))
+        return SIM_MAY_BE_END;
+    /* PyTorch's attention stores its seed only in a graph. Otherwise that tensor is on the host. */
+    return strstr(kernel, "fmha_cutlass") || strstr(kernel, "flash_fwd") ? SIM_MAY_BE_ON_HOST
+                                                                         : SIM_MAY_BE_NUMBER;
+}
+
 static const sim_layout *layout_of(CUfunction function) {
     pthread_mutex_lock(&lock);
     if (!function->is_examined) {
         sim_layout layout = {0};
         function->layout = read_layout(function, &layout) ? copy_of(&layout, sizeof layout) : NULL;
         function->takes_list = sim_takes_tensor_list(function->name);
+        function->role = role_in(function->name);
         function->is_examined = true;
     }
     pthread_mutex_unlock(&lock);
@@ -157,15 +168,13 @@ static bool collect(CUfunction function, const sim_arguments *given, sim_launch_
     const sim_layout *layout = function ? layout_of(function) : NULL;
     if (!layout)
         return false;
-    /* Thrust's reverse iterators start from the end of their array. */
-    sim_role role = strstr(function->name, "reverse_iterator") ? SIM_MAY_BE_END : SIM_MAY_BE_NUMBER;
     for (size_t i = 0; i < layout->pointer_count; i++) {
         const unsigned char *value = value_of(layout, layout->pointers[i].parameter, given);
         if (!value)
             return false;
         uintptr_t address = 0;
         memcpy(&address, value + layout->pointers[i].offset, sizeof address);
-        sim_add_pointer(found, address, role);
+        sim_add_pointer(found, address, function->role);
     }
     if (!function->takes_list)
         return true;

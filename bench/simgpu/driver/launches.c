@@ -4,8 +4,10 @@
  * How far a kernel goes from a pointer is unknown, and so is whether it writes. So it counts as
  * reading one byte there, and as using the block around it. */
 #include <dlfcn.h>
+#include <errno.h>
 #include <link.h>
 #include <sys/mman.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include "bench/simgpu/driver/launches.h"
@@ -99,19 +101,30 @@ static bool is_address(uintptr_t word) {
     return (lowest_used <= word && word <= highest_used) || !mincore((void *)page, 1, &resident);
 }
 
+/* Where the system call is forbidden, everything counts as readable. */
+static bool host_can_read(uintptr_t address) {
+    char byte = 0;
+    struct iovec to = {&byte, 1}, from = {(void *)address, 1};
+    return process_vm_readv(getpid(), &to, 1, &from, 1, 0) == 1 || errno != EFAULT;
+}
+
+/* Whether a correct program may give a kernel this word, although the GPU cannot reach it. */
+static bool is_harmless(finding found, sim_role role, int device) {
+    uintptr_t word = found.address;
+    if (role >= SIM_READ || found.block || found.is_freed)
+        return false;
+    /* Outside pageweave's memory, all that is known of an end is that the byte before is mapped. */
+    return is_reachable(word - 1, device) || !is_address(word) ||
+           (role == SIM_MAY_BE_ON_HOST && !sim_is_device_address(word) && host_can_read(word));
+}
+
 static CUresult check_pointer(const char *name, sim_lane *lane, sim_role role, finding found) {
     int device = sim_lane_device(lane);
-    if (!is_reachable(found.address, device)) {
-        /* Without a block, all that is known of an end is that the byte before it is mapped. */
-        bool may_be_end = !found.block && !found.is_freed && found.address % SIM_GRANULE == 0 &&
-                          is_reachable(found.address - 1, device);
-        bool ends_pin = sim_pinning_of(found.address - 1, 1) == SIM_PINNED &&
-                        !sim_is_device_address(found.address);
-        if (role < SIM_READ && (may_be_end || ends_pin || !is_address(found.address)))
-            return CUDA_SUCCESS;
-        return sim_hazard("0x%zx, which GPU %d cannot reach, was given to %s", found.address,
-                          device, name);
-    }
+    if (!is_reachable(found.address, device))
+        return is_harmless(found, role, device)
+                   ? CUDA_SUCCESS
+                   : sim_hazard("0x%zx, which GPU %d cannot reach, was given to %s", found.address,
+                                device, name);
     if (found.is_freed)
         return sim_hazard("0x%zx, which is in no live block, was given to %s", found.address, name);
     lowest_used = pw_min(lowest_used, found.address);

@@ -8,9 +8,10 @@
 /* launches.c */
 
 typedef enum {
-    SIM_MAY_BE_NUMBER, /* a kernel's parameter, whose type is unknown */
-    SIM_MAY_BE_END,    /* the same, of a kernel that is known to read backwards */
-    SIM_READ,          /* a library's operand. It may be written too */
+    SIM_MAY_BE_NUMBER,  /* a kernel's parameter, whose type is unknown */
+    SIM_MAY_BE_END,     /* the same, of a kernel that is known to read backwards */
+    SIM_MAY_BE_ON_HOST, /* the same, of one that is known to get host pointers and not use them */
+    SIM_READ,           /* a library's operand. It may be written too */
     SIM_WRITTEN,
 } sim_role;
 
