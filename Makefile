@@ -18,7 +18,7 @@ CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(C
 
 .PHONY: build tools test-tools build-tests package demo test test-c test-rigour test-sanitizers \
 	test-coverage soak test-models test-pretrained test-matrix test-gpu upstream test-upstream adapters \
-	wheel test-wheel docs-figures lint lint-c lint-python format clean
+	test-operators wheel test-wheel docs-figures lint lint-c lint-python format clean
 .NOTPARALLEL:
 
 build: tools
@@ -26,7 +26,7 @@ build: tools
 	cmake --build build
 
 tools:
-	@scripts/system-packages.sh g++ ca-certificates python3 python3-dev
+	@scripts/system-packages.sh g++ ca-certificates python3 python3-dev liblz4-1 libzstd1
 	@scripts/environment.sh "$(ENVS)" tools
 
 package: tools
@@ -106,7 +106,11 @@ upstream: tools
 	@scripts/upstream-tests.sh build/upstream
 
 test-upstream: build upstream install-$(UPSTREAM_STACK)
-	"$(ENVS)/$(UPSTREAM_STACK)/bin/python" -m pytest -q -s tests/upstream
+	"$(ENVS)/$(UPSTREAM_STACK)/bin/python" -m pytest -q -s tests/upstream tests/operators
+
+# Every entry of PyTorch's OpInfo database on evicted inputs, of which test-upstream runs a sample.
+test-operators: build upstream install-$(UPSTREAM_STACK)
+	PAGEWEAVE_ALL_OPERATORS=1 "$(ENVS)/$(UPSTREAM_STACK)/bin/python" -m pytest -q -s tests/operators
 
 # lean on every causal language model of transformers, and on pretrained ones.
 test-models: build install-$(MODELS_STACK)

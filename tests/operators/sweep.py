@@ -14,17 +14,17 @@ import json
 import random
 import signal
 import sys
+import time
 import warnings
 from pathlib import Path
 
 import torch
+from samples import LIMIT, PAGED, dtypes_of, enlargements, on_gpu, padded, samples_of, tensors_in
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
 import simgpu
-from samples import LIMIT, PAGED, dtypes_of, enlargements, on_gpu, padded, samples_of, tensors_in
 
-SECONDS = 60
 ENTRIES = {f"{each.name}.{each.variant_test_name}".rstrip("."): each for each in op_db}
 
 
@@ -114,7 +114,7 @@ class Outcome:
     def __init__(self, name, report):
         self.name, self.report = name, report
         self.counts, self.launches_before = collections.Counter(), count_launches()
-        self.errors, self.unpaged = {}, set()
+        self.errors, self.unpaged, self.began = {}, set(), time.monotonic()
 
     def save(self, finished=False):
         """After each call, so that a crash loses only the rest."""
@@ -122,6 +122,7 @@ class Outcome:
             "name": self.name,
             "finished": finished,
             "counts": self.counts + (count_launches() - self.launches_before),
+            "seconds": round(time.monotonic() - self.began, 1),
             "errors": self.errors,
             "unpaged": sorted(self.unpaged),
             "hazard": simgpu.hazard(),
@@ -189,6 +190,7 @@ def main():
     parser.add_argument("names", nargs="*", help="entries to run, in place of all")
     parser.add_argument("--sample", type=int, help="run so many, drawn from the seed")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--seconds", type=int, default=120, help="after which an entry has hung")
     options = parser.parse_args()
     names = options.names or list(ENTRIES)
     if options.sample:
@@ -199,7 +201,7 @@ def main():
         report.seek(0)
         begun = {json.loads(line)["name"] for line in report}
         for name in (each for each in names if each not in begun):
-            signal.alarm(SECONDS)
+            signal.alarm(options.seconds)
             outcome = Outcome(name, report)
             outcome.save()
             sweep(ENTRIES[name], outcome)

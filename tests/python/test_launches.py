@@ -78,6 +78,14 @@ def cudnn_batch_norm():
     )
 
 
+def cufft():
+    return lambda operand: torch.fft.fft(operand.view(torch.complex64))
+
+
+def cusolver():
+    return lambda operand: torch.linalg.householder_product(matrix(), operand[0])
+
+
 def attention(backend, dtype):
     def attend(operand):
         heads = [each.view(dtype).view(1, 4, -1, 64) for each in (matrix(), matrix(), operand)]
@@ -124,6 +132,8 @@ ROUTES = {
     cublaslt_bias: "cublasLtMatmul",
     cudnn: "cudnnBackendExecute",
     cudnn_batch_norm: "cudnnBatchNormalizationForwardTrainingEx",
+    cufft: "cufftXtExec",
+    cusolver: "cusolverDnSorgqr",
     efficient_attention: "fmha_cutlassF",
     flash_attention: "flash_fwd",
     jiterator: "twice_vectorized",
@@ -173,8 +183,8 @@ def test_pytorchs_own_allocator_is_checked_too(fault, tmp_path):
 
 def given_back_to_the_driver(launch):
     operand = torch.empty(64 * MIB, device="cuda")
-    launch(operand)
-    address = operand.data_ptr()
+    launch(operand[-BYTES:])
+    address = operand[-BYTES:].data_ptr()
     del operand
     torch.cuda.empty_cache()
     launch(matrix_at(address))
@@ -217,6 +227,20 @@ def test_an_unmap_must_wait_for_the_kernel(tmp_path):
     hazard = hazard_of(elementwise, unmapped_too_early, tmp_path, conf=conf, fresh=True)
     assert "was unmapped while" in hazard
     assert ROUTES[elementwise] in hazard
+
+
+def overwritten_long_after(launch):
+    def and_many_more(operand):
+        launch(operand)
+        other = matrix()
+        for _ in range(10_000):
+            other.fill_(1)
+
+    launches.overwritten_on_another_stream(and_many_more)
+
+
+def test_a_launch_is_remembered_however_many_follow(tmp_path):
+    assert ROUTES[elementwise] in hazard_of(elementwise, overwritten_long_after, tmp_path)
 
 
 def read_before_the_product_ends(launch):

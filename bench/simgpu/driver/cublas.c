@@ -27,6 +27,8 @@ typedef struct {
     ROUTINE(type##gemmStridedBatched, "..nnnsr..r..sw..n")                                         \
     ROUTINE(type##trsm_v2, "....nnsr.w")                                                           \
     ROUTINE(type##trsmBatched, "....nnsr.r.n")                                                     \
+    ROUTINE(type##gelsBatched, ".nnnr.r..wn")                                                      \
+    ROUTINE(type##geqrfBatched, "nnr.r.n")                                                         \
     ROUTINE(type##getrfBatched, "nr.wwn")                                                          \
     ROUTINE(type##getrsBatched, ".nnr.rr..n")
 
@@ -113,8 +115,7 @@ int cublasLtMatmul(void *handle, const product *operation, void *alpha, uintptr_
     for (size_t i = 0; i < POINTER_ATTRIBUTES; i++)
         sim_add_pointer(&launch, operation->pointers[i], SIM_READ);
     sim_add_pointer(&launch, d, SIM_WRITTEN);
-    int device = sim_current_device() < 0 ? 0 : sim_current_device();
-    return sim_check_launch(&launch, device, stream) ? BLAS_EXECUTION_FAILED : 0;
+    return sim_check_launch(&launch, sim_device_in_use(), stream) ? BLAS_EXECUTION_FAILED : 0;
 }
 
 BLAS_ROUTINES(S)
@@ -123,6 +124,10 @@ BLAS_ROUTINES(C)
 BLAS_ROUTINES(Z)
 ROUTINE(Sdot_v2, "nr.r.s")
 ROUTINE(Ddot_v2, "nr.r.s")
+ROUTINE(Cdotc_v2, "nr.r.s")
+ROUTINE(Cdotu_v2, "nr.r.s")
+ROUTINE(Zdotc_v2, "nr.r.s")
+ROUTINE(Zdotu_v2, "nr.r.s")
 ROUTINE(DotEx, "nr..r..s")
 ROUTINE(GemmEx, "..nnnsr..r..sw")
 ROUTINE(SgemmEx, "..nnnsr..r..sw")

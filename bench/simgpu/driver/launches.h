@@ -67,6 +67,8 @@ typedef struct {
     bool has_scalars_on_device;
 } sim_handle;
 
+/* The current device, or the first where this thread has no context yet. */
+int sim_device_in_use(void);
 sim_handle *sim_new_handle(void);
 
 /* A signature has a letter for each integer or pointer after the handle. Floating-point values are

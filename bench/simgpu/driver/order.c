@@ -3,13 +3,14 @@
  * Work is unfinished until the host has seen it end. Two unfinished accesses to the same
  * physical bytes, one of them a write, are a hazard unless the rules order them. That is
  * decided when the second is queued, so it does not depend on the schedule. */
+#include "allocator/base/table.h"
 #include "bench/simgpu/driver/state.h"
 
 /* Host addresses and offsets into device memory share one number line. */
 #define HOST_SPACE ((uint64_t)1 << 62)
 
 /* A program may poll until an event passes, so even the latest schedule gives in. */
-enum { PATIENCE = 1000, NAME_BYTES = 48 };
+enum { PATIENCE = 1000, NAME_BYTES = 48, MANY_TOUCHES = 4096 };
 
 typedef struct {
     uint64_t position, physical;
@@ -205,9 +206,40 @@ static CUresult check_race(const sim_lane *lane, const touch *mine) {
     return CUDA_SUCCESS;
 }
 
+static uintptr_t fingerprint_of(const touch *made) {
+    const uint64_t parts[] = {made->physical, made->address, made->size, made->writes,
+                              !made->serial};
+    uint64_t hash = 0;
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
+        hash = (hash ^ parts[i]) * 0x9E3779B97F4A7C15ULL;
+        hash ^= hash >> 32;
+    }
+    return hash | 1;
+}
+
+/* A program may launch kernels for ever without waiting. What comes after the last launch on some
+ * bytes comes after the earlier ones too, so those can go. */
+static void drop_repeated_uses(sim_lane *lane) {
+    pw_table seen = {0};
+    size_t first_kept = lane->touch_count;
+    for (size_t i = lane->touch_count; i--;) {
+        const touch *each = &lane->touches[i];
+        if (each->lasting_name && pw_table_find(&seen, fingerprint_of(each)))
+            continue;
+        if (each->lasting_name && pw_table_reserve(&seen))
+            pw_table_add(&seen, fingerprint_of(each), lane);
+        lane->touches[--first_kept] = *each;
+    }
+    lane->touch_count -= first_kept;
+    memmove(lane->touches, lane->touches + first_kept, lane->touch_count * sizeof(touch));
+    free(seen.slots);
+}
+
 static void remember(sim_lane *lane, touch made) {
     if (lane->touch_count == lane->touch_capacity) {
-        lane->touch_capacity = 2 * lane->touch_capacity + 64;
+        if (lane->touch_count >= MANY_TOUCHES && sim.checks_launches)
+            drop_repeated_uses(lane);
+        lane->touch_capacity = pw_max(lane->touch_capacity, 2 * lane->touch_count + 64);
         lane->touches = sim_resize(lane->touches, lane->touch_capacity * sizeof made);
     }
     made.position = lane->clock.at[index_of(lane)];

@@ -1,10 +1,12 @@
 /* What the stand-ins for NVIDIA's libraries share. */
 #include "bench/simgpu/driver/launches.h"
 
+int sim_device_in_use(void) { return sim_current_device() < 0 ? 0 : sim_current_device(); }
+
 sim_handle *sim_new_handle(void) {
     SIM_LOCK();
     sim_handle *handle = sim_zeroed(sizeof *handle);
-    handle->device = sim_current_device() < 0 ? 0 : sim_current_device();
+    handle->device = sim_device_in_use();
     return handle;
 }
 
