@@ -41,7 +41,7 @@ def padded(tensor):
         (size - 1) * step for size, step in zip(values.shape, values.stride(), strict=True)
     )
     span = span if values.numel() else 0
-    # One more, since the end of a block's last tensor is a pointer that the simulator must allow.
+    # One more, or the next block would start at this one's end, which passes even if it is freed.
     storage = torch.empty(
         max(span, PAGED // values.element_size()) + 1, dtype=values.dtype, device="cuda"
     )
@@ -55,12 +55,12 @@ def on_gpu(sample):
     return first, args, {**kwargs, **({"device": "cuda"} if "device" in kwargs else {})}
 
 
-def enlargements(sample, result_bytes):
-    """Guesses at a sample with a large result: each repeats the tensors along one dimension."""
+def enlargements(sample, size_now):
+    """Guesses at a sample in which that size has become large, by repeating along a dimension."""
     tensors = tensors_in(sample)
     if not tensors or any(each.layout != torch.strided for each in tensors):
         return
-    first, times = tensors[0], -(-PAGED // result_bytes)
+    first, times = tensors[0], -(-PAGED // size_now)
     if max(each.nbytes for each in tensors) * times > LARGEST_INPUT:
         return
 

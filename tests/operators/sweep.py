@@ -159,12 +159,19 @@ def result_sizes(entry, sample):
 
 
 def enlarged(entry, sample):
-    """A sample like this one whose results are all large, or None."""
-    with contextlib.suppress(Exception):
-        for guess in enlargements(sample, min(result_sizes(entry, sample))):
-            with contextlib.suppress(Exception):
-                if min(result_sizes(entry, guess)) >= PAGED:
-                    return guess
+    """A sample like this one in which all results are large, or else one is, or else the first
+    input and so its gradient. None if the entry refuses every guess."""
+
+    def first_input(_):
+        return tensors_in(sample)[0].nbytes
+
+    for measure in (min, max, first_input):
+        with contextlib.suppress(Exception):
+            for guess in enlargements(sample, measure(result_sizes(entry, sample))):
+                with contextlib.suppress(Exception):
+                    sizes = result_sizes(entry, guess)
+                    if measure is first_input or measure(sizes) >= PAGED:
+                        return guess
     return None
 
 

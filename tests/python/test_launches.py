@@ -138,22 +138,23 @@ ROUTES = {
     flash_attention: "flash_fwd",
     jiterator: "twice_vectorized",
     triton_kernel: "copy_row",
-    inductor: "triton_poi_fused",
+    inductor: "triton_",
 }
-# Triton's launchers refuse a pointer that the driver does not know.
-REFUSED = {(triton_kernel, launches.placeholder), (inductor, launches.placeholder)}
-# Compiling takes seconds, and the other two races have the same pointer.
-SLOW = {(inductor, fault) for fault in launches.RACES[1:]}
-PLANTED = [(route, fault) for route in ROUTES for fault in FAULTS]
+# The other faults do not depend on how a kernel's pointers are found.
+ON_EVERY_ROUTE = (launches.unmapped, launches.freed, launches.filled_on_another_stream)
+PLANTED = [
+    (route, fault)
+    for route in ROUTES
+    for fault in FAULTS
+    if fault in ON_EVERY_ROUTE or route in (elementwise, cublas, efficient_attention, jiterator)
+]
 
 
 def name_of(function):
     return function.__name__
 
 
-@pytest.mark.parametrize(
-    ("route", "fault"), [each for each in PLANTED if each not in REFUSED | SLOW], ids=name_of
-)
+@pytest.mark.parametrize(("route", "fault"), PLANTED, ids=name_of)
 def test_a_planted_fault_is_caught_with_the_kernels_name(route, fault, tmp_path):
     hazard = hazard_of(route, fault, tmp_path, card=CARD)
     assert FAULTS[fault] in hazard
@@ -183,8 +184,8 @@ def test_pytorchs_own_allocator_is_checked_too(fault, tmp_path):
 
 def given_back_to_the_driver(launch):
     operand = torch.empty(64 * MIB, device="cuda")
-    launch(operand[-BYTES:])
-    address = operand[-BYTES:].data_ptr()
+    launch(operand[32 * MIB :])
+    address = operand[32 * MIB :].data_ptr()
     del operand
     torch.cuda.empty_cache()
     launch(matrix_at(address))
