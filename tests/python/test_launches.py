@@ -1,6 +1,7 @@
 """The simulator's check of the pointers that real launches are given."""
 
 import ctypes
+import subprocess
 
 import pytest
 import torch
@@ -114,6 +115,39 @@ def triton_kernel():
     return lambda operand: copy_row[(1,)](operand, matrix(), SIDE)
 
 
+def through_the_driver(image, name, in_one_buffer):
+    driver, module, function = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.c_void_p()
+    assert not driver.cuModuleLoadData(ctypes.byref(module), image)
+    assert not driver.cuModuleGetFunction(ctypes.byref(function), module, name)
+
+    def launch(operand):
+        target = matrix()
+        # Triton adds pointers to scratch memory, which may be null.
+        values = (ctypes.c_void_p * 4)(operand.data_ptr(), target.data_ptr())
+        start, size = ctypes.addressof(values), ctypes.c_size_t(ctypes.sizeof(values))
+        each = (ctypes.c_void_p * 4)(*range(start, start + size.value, 8))
+        extra = (ctypes.c_void_p * 5)(1, start, 2, ctypes.addressof(size), 0)
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        arguments = (None, extra) if in_one_buffer else (each, None)
+        driver.cuLaunchKernel(function, 1, 1, 1, 128, 1, 1, 0, stream, *arguments)
+
+    return launch
+
+
+def compiled_by_triton():
+    from triton_kernels import copy_row
+
+    return copy_row[(1,)](matrix(), matrix(), SIDE).asm
+
+
+def ptx():
+    return through_the_driver(compiled_by_triton()["ptx"].encode(), b"copy_row", False)
+
+
+def cubin_with_one_buffer():
+    return through_the_driver(compiled_by_triton()["cubin"], b"copy_row", True)
+
+
 def inductor():
     return torch.compile(lambda operand: operand.sin() + 1)
 
@@ -138,6 +172,8 @@ ROUTES = {
     flash_attention: "flash_fwd",
     jiterator: "twice_vectorized",
     triton_kernel: "copy_row",
+    ptx: "copy_row",
+    cubin_with_one_buffer: "copy_row",
     inductor: "triton_",
 }
 # The other faults do not depend on how a kernel's pointers are found.
@@ -380,6 +416,18 @@ def test_a_launch_that_cannot_be_read_is_counted():
     operand.prod(0)
     assert simgpu.counter("launches_unread") == 1
     assert not simgpu.counter("launches_checked")
+
+
+def count_one_launch():
+    matrix().neg()
+    return simgpu.counter("launches_checked"), simgpu.counter("launches_unread")
+
+
+def test_kernels_count_as_unread_where_they_cannot_be_unpacked(tmp_path):
+    for library in ("liblz4.so.1", "libzstd.so.1"):
+        subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", tmp_path / library], check=True)
+    counts, _ = call(count_one_launch, LD_LIBRARY_PATH=tmp_path)
+    assert counts == (0, 1)
 
 
 @in_child(card="launches:ignored")

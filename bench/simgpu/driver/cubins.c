@@ -51,7 +51,7 @@ static sim_bytes find_section(sim_bytes cubin, const char *prefix, const char *n
         return (sim_bytes){0};
     sim_bytes names = contents_of(cubin, header.e_shstrndx);
     size_t prefix_size = strlen(prefix), name_size = strlen(name) + 1;
-    for (size_t i = 0; i < header.e_shnum; i++) {
+    for (size_t i = 0; names.start && i < header.e_shnum; i++) {
         size_t at = section_at(cubin.start, i).sh_name;
         if (at + prefix_size + name_size <= names.size &&
             !memcmp(names.start + at, prefix, prefix_size) &&
@@ -118,5 +118,7 @@ bool sim_read_cubin(sim_bytes cubin, unsigned architecture, const char *name, si
                 sim_add_word(layout, i, at);
     }
     free(is_pointer);
-    return true;
+    /* Code that shows no pointer may hand the address of its parameters to a function. */
+    return is_plain || layout->pointer_count || size <= sizeof(void *) ||
+           sim_takes_tensor_list(name);
 }

@@ -61,6 +61,7 @@ CUresult sim_launch_kernel(CUfunction function, CUstream stream, sim_arguments g
  * nothing. */
 
 typedef struct {
+    char zeros[256]; /* for the real library's functions that have no stand-in */
     int device;
     CUstream stream;
     uintptr_t workspace;

@@ -299,7 +299,7 @@ static bool falls_through(const tracer *trace, unsigned operation) {
 static void walk(tracer *trace) {
     sim_bytes code = trace->code.instructions;
     size_t count = code.size / INSTRUCTION_BYTES;
-    registers **arrivals = (registers **)sim_zeroed((count + 1) * sizeof *arrivals);
+    registers **arrivals = (registers **)sim_zeroed((count + 1) * sizeof(registers *));
     registers at_switch = {0};
     bool is_reached = true;
     for (size_t i = 0; i < count; i++) {
