@@ -22,8 +22,8 @@ def dequantize():
 @pytest.mark.parametrize(
     "fault", [launches.unmapped, launches.freed, launches.filled_on_another_stream]
 )
-def test_a_planted_fault_is_caught_with_the_kernels_name(fault, tmp_path):
-    hazard = launches.hazard_of(dequantize, fault, tmp_path, **SETTINGS)
+def test_a_planted_fault_is_caught_with_the_kernels_name(fault):
+    hazard = launches.hazard_of(dequantize, fault, **SETTINGS)
     assert launches.FAULTS[fault] in hazard
     assert "kDequantizeBlockwise" in hazard
 

@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import os
+import re
 
+import pytest
 import torch
 
 import simgpu
@@ -118,20 +120,18 @@ def run_correctly(route):
     assert not simgpu.counter("launches_unread")
 
 
-def _plant(route, fault, report):
+def _plant(route, fault):
     launch = warmed_up(route)
-    assert not simgpu.hazard()
     try:
         fault(launch)
     finally:
         # After a hazard every call fails, and PyTorch could not even free its tensors.
         if simgpu.hazard():
-            report.write_text(simgpu.hazard())
-            os._exit(0)
-    raise AssertionError("there was no hazard")
+            os._exit(1)
 
 
-def hazard_of(route, fault, folder, **settings):
-    report = folder / "hazard"
-    call(_plant, route, fault, report, **settings)
-    return report.read_text()
+def hazard_of(route, fault, **settings):
+    """As the child printed it, since some libraries end the process at the first error."""
+    with pytest.raises(AssertionError, match="simgpu: hazard: ") as failure:
+        call(_plant, route, fault, **settings)
+    return re.search("simgpu: hazard: (.*)", str(failure.value))[1]

@@ -191,8 +191,8 @@ def name_of(function):
 
 
 @pytest.mark.parametrize(("route", "fault"), PLANTED, ids=name_of)
-def test_a_planted_fault_is_caught_with_the_kernels_name(route, fault, tmp_path):
-    hazard = hazard_of(route, fault, tmp_path, card=CARD)
+def test_a_planted_fault_is_caught_with_the_kernels_name(route, fault):
+    hazard = hazard_of(route, fault, card=CARD)
     assert FAULTS[fault] in hazard
     assert ROUTES[route] in hazard
 
@@ -209,13 +209,13 @@ def test_correct_programs_pass(conf):
 
 @pytest.mark.parametrize("card", ["m40", "v100", "t4", "4090", "h100", "5090"])
 @pytest.mark.parametrize("route", [strided, reduction], ids=name_of)
-def test_the_code_for_each_architecture_is_read(route, card, tmp_path):
-    assert ROUTES[route] in hazard_of(route, launches.freed, tmp_path, card=f"card:{card}")
+def test_the_code_for_each_architecture_is_read(route, card):
+    assert ROUTES[route] in hazard_of(route, launches.freed, card=f"card:{card}")
 
 
 @pytest.mark.parametrize("fault", [launches.unmapped, *launches.RACES[:2]], ids=name_of)
-def test_pytorchs_own_allocator_is_checked_too(fault, tmp_path):
-    assert FAULTS[fault] in hazard_of(elementwise, fault, tmp_path, conf=NATIVE)
+def test_pytorchs_own_allocator_is_checked_too(fault):
+    assert FAULTS[fault] in hazard_of(elementwise, fault, conf=NATIVE)
 
 
 def given_back_to_the_driver(launch):
@@ -228,8 +228,8 @@ def given_back_to_the_driver(launch):
 
 
 @pytest.mark.parametrize("conf", [OURS, NATIVE])
-def test_memory_that_went_back_to_the_driver_is_out_of_reach(conf, tmp_path):
-    assert "cannot reach" in hazard_of(reduction, given_back_to_the_driver, tmp_path, conf=conf)
+def test_memory_that_went_back_to_the_driver_is_out_of_reach(conf):
+    assert "cannot reach" in hazard_of(reduction, given_back_to_the_driver, conf=conf)
 
 
 def pageable(launch):
@@ -237,8 +237,8 @@ def pageable(launch):
     launch(matrix_at(on_host.data_ptr()))
 
 
-def test_pageable_host_memory_is_out_of_reach(tmp_path):
-    assert "cannot reach" in hazard_of(elementwise, pageable, tmp_path)
+def test_pageable_host_memory_is_out_of_reach():
+    assert "cannot reach" in hazard_of(elementwise, pageable)
 
 
 def on_the_second_gpu(launch):
@@ -246,8 +246,8 @@ def on_the_second_gpu(launch):
     launch(matrix_at(operand.data_ptr()))
 
 
-def test_another_gpus_memory_is_out_of_reach(tmp_path):
-    hazard = hazard_of(elementwise, on_the_second_gpu, tmp_path, card="devices:2")
+def test_another_gpus_memory_is_out_of_reach():
+    hazard = hazard_of(elementwise, on_the_second_gpu, card="devices:2")
     assert "GPU 0 cannot reach" in hazard
 
 
@@ -259,9 +259,9 @@ def unmapped_too_early(launch):
     driver.cuMemUnmap(size(operand.data_ptr()), size(20 * MIB))
 
 
-def test_an_unmap_must_wait_for_the_kernel(tmp_path):
+def test_an_unmap_must_wait_for_the_kernel():
     conf = "expandable_segments:True"
-    hazard = hazard_of(elementwise, unmapped_too_early, tmp_path, conf=conf, fresh=True)
+    hazard = hazard_of(elementwise, unmapped_too_early, conf=conf, fresh=True)
     assert "was unmapped while" in hazard
     assert ROUTES[elementwise] in hazard
 
@@ -276,8 +276,8 @@ def overwritten_long_after(launch):
     launches.overwritten_on_another_stream(and_many_more)
 
 
-def test_a_launch_is_remembered_however_many_follow(tmp_path):
-    assert ROUTES[elementwise] in hazard_of(elementwise, overwritten_long_after, tmp_path)
+def test_a_launch_is_remembered_however_many_follow():
+    assert ROUTES[elementwise] in hazard_of(elementwise, overwritten_long_after)
 
 
 def read_before_the_product_ends(launch):
@@ -286,8 +286,8 @@ def read_before_the_product_ends(launch):
         result.cpu()
 
 
-def test_a_librarys_result_is_known_to_be_written(tmp_path):
-    hazard = hazard_of(cublas, read_before_the_product_ends, tmp_path)
+def test_a_librarys_result_is_known_to_be_written():
+    hazard = hazard_of(cublas, read_before_the_product_ends)
     assert "without waiting for cublasSgemm_v2, which writes" in hazard
 
 
@@ -342,8 +342,8 @@ def freed_before_a_replay(launch):
         (unordered_at_replay, "without waiting for a copy"),
     ],
 )
-def test_a_graphs_kernels_are_checked_at_each_replay(route, fault, words, tmp_path):
-    hazard = hazard_of(route, fault, tmp_path, card=CARD)
+def test_a_graphs_kernels_are_checked_at_each_replay(route, fault, words):
+    hazard = hazard_of(route, fault, card=CARD)
     assert words in hazard
     assert ROUTES[route] in hazard
 
