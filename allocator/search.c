@@ -1,5 +1,6 @@
 /* Which block an address lies in, for tools that check pointers. */
 #include "allocator/device.h"
+#include "allocator/homes.h"
 #include "allocator/live.h"
 
 static bool holds(uintptr_t start, size_t size, uintptr_t address) {
@@ -24,7 +25,7 @@ static bool is_for_blocks(const pw_device *device, uintptr_t address) {
     for (const pw_segment *segment = device->segments; segment; segment = segment->next)
         if (holds(segment->first->start, segment->size, address))
             return true;
-    return false;
+    return pw_home_at(device, address);
 }
 
 int pageweave_find_block(const void *address, void **block) {

@@ -43,6 +43,15 @@ TEST(a_stitched_block_is_found_at_its_own_address) {
 }
 END_TEST
 
+TEST(a_block_on_its_own_pages_is_found_outside_the_heap) {
+    start("", "");
+    void *own = NULL;
+    OK(pageweave_allocate(&own, 3 * MIB, 0, NULL, PAGEWEAVE_OWN_PAGES));
+    expect_block((char *)own + 2 * MIB, own);
+    expect_block((char *)own + 3 * MIB, NULL);
+}
+END_TEST
+
 TEST(each_device_is_searched_and_other_memory_is_elsewhere) {
     start("devices:2", "");
     expect_elsewhere(NULL);
