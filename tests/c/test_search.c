@@ -48,7 +48,9 @@ TEST(a_block_on_its_own_pages_is_found_outside_the_heap) {
     void *own = NULL;
     OK(pageweave_allocate(&own, 3 * MIB, 0, NULL, PAGEWEAVE_OWN_PAGES));
     expect_block((char *)own + 2 * MIB, own);
-    expect_block((char *)own + 3 * MIB, NULL);
+    OK(pageweave_release(own));
+    /* Its addresses are given up with it. */
+    expect_elsewhere(own);
 }
 END_TEST
 
