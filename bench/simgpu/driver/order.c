@@ -3,21 +3,28 @@
  * Work is unfinished until the host has seen it end. Two unfinished accesses to the same
  * physical bytes, one of them a write, are a hazard unless the rules order them. That is
  * decided when the second is queued, so it does not depend on the schedule. */
+#include "allocator/base/table.h"
 #include "bench/simgpu/driver/state.h"
 
 /* Host addresses and offsets into device memory share one number line. */
 #define HOST_SPACE ((uint64_t)1 << 62)
 
 /* A program may poll until an event passes, so even the latest schedule gives in. */
-enum { PATIENCE = 1000, NAME_BYTES = 48 };
+enum { PATIENCE = 1000, NAME_BYTES = 48, MANY_TOUCHES = 4096 };
 
 typedef struct {
     uint64_t position, physical;
     uintptr_t address;
     size_t size;
     bool writes;
+    int64_t serial;           /* of the block that it stands for, or 0 */
+    const char *lasting_name; /* or NULL, for the next */
     char name[NAME_BYTES];
 } touch;
+
+static const char *name_of(const touch *made) {
+    return made->lasting_name ? made->lasting_name : made->name;
+}
 
 struct sim_lane {
     bool open, blocking, legacy;
@@ -183,34 +190,68 @@ static CUresult check_race(const sim_lane *lane, const touch *mine) {
         uint64_t ordered = lane ? lane->clock.at[index_of(other)] : 0;
         for (size_t i = other->touch_count; i-- && other->touches[i].position > ordered;) {
             const touch *theirs = &other->touches[i];
-            if ((mine->writes || theirs->writes) &&
-                overlap(mine->physical, mine->size, theirs->physical, theirs->size))
+            if (!overlap(mine->physical, mine->size, theirs->physical, theirs->size))
+                continue;
+            if (mine->serial && theirs->serial && mine->serial != theirs->serial)
+                return sim_hazard(
+                    "race: the block at 0x%zx was reused by %s without waiting for %s",
+                    theirs->address, name_of(mine), name_of(theirs));
+            if (!mine->serial && !theirs->serial && (mine->writes || theirs->writes))
                 return sim_hazard("race: %s %s 0x%zx on %s without waiting for %s, which %s 0x%zx",
-                                  mine->name, mine->writes ? "writes" : "reads", mine->address,
-                                  lane ? "its stream" : "the host", theirs->name,
+                                  name_of(mine), mine->writes ? "writes" : "reads", mine->address,
+                                  lane ? "its stream" : "the host", name_of(theirs),
                                   theirs->writes ? "writes" : "reads", theirs->address);
         }
     }
     return CUDA_SUCCESS;
 }
 
+static uintptr_t fingerprint_of(const touch *made) {
+    const uint64_t parts[] = {made->physical, made->address, made->size, made->writes,
+                              !made->serial};
+    uint64_t hash = 0;
+    for (size_t i = 0; i < sizeof parts / sizeof *parts; i++) {
+        hash = (hash ^ parts[i]) * 0x9E3779B97F4A7C15ULL;
+        hash ^= hash >> 32;
+    }
+    return hash | 1;
+}
+
+/* A program may launch kernels for ever without waiting. What comes after the last launch on some
+ * bytes comes after the earlier ones too, so those can go. */
+static void drop_repeated_uses(sim_lane *lane) {
+    pw_table seen = {0};
+    size_t first_kept = lane->touch_count;
+    for (size_t i = lane->touch_count; i--;) {
+        const touch *each = &lane->touches[i];
+        if (each->lasting_name && pw_table_find(&seen, fingerprint_of(each)))
+            continue;
+        if (each->lasting_name && pw_table_reserve(&seen))
+            pw_table_add(&seen, fingerprint_of(each), lane);
+        lane->touches[--first_kept] = *each;
+    }
+    lane->touch_count -= first_kept;
+    memmove(lane->touches, lane->touches + first_kept, lane->touch_count * sizeof(touch));
+    free(seen.slots);
+}
+
 static void remember(sim_lane *lane, touch made) {
     if (lane->touch_count == lane->touch_capacity) {
-        lane->touch_capacity = 2 * lane->touch_capacity + 64;
+        if (lane->touch_count >= MANY_TOUCHES && sim.checks_launches)
+            drop_repeated_uses(lane);
+        lane->touch_capacity = pw_max(lane->touch_capacity, 2 * lane->touch_count + 64);
         lane->touches = sim_resize(lane->touches, lane->touch_capacity * sizeof made);
     }
     made.position = lane->clock.at[index_of(lane)];
     lane->touches[lane->touch_count++] = made;
 }
 
-CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
-    touch made = {.address = access.address, .writes = access.writes};
-    memcpy(made.name, name, pw_min(strlen(name), NAME_BYTES - 1));
-    for (size_t left = access.size; left; left -= made.size, made.address += made.size) {
+static CUresult touch_pages(sim_lane *lane, touch made, size_t size) {
+    for (size_t left = size; left; left -= made.size, made.address += made.size) {
         sim_extent extent = {.physical = HOST_SPACE + made.address, .size = left};
         sim_resolve(made.address, &extent);
-        if (extent.read_only && access.writes)
-            return sim_hazard("%s writes 0x%zx, which is read-only", name, made.address);
+        if (extent.read_only && made.writes)
+            return sim_hazard("%s writes 0x%zx, which is read-only", name_of(&made), made.address);
         made.physical = extent.physical;
         made.size = pw_min(extent.size, left);
         SIM_TRY(check_race(lane, &made));
@@ -220,11 +261,23 @@ CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
     return CUDA_SUCCESS;
 }
 
+CUresult sim_touch(sim_lane *lane, const char *name, simgpu_access access) {
+    touch made = {.address = access.address, .writes = access.writes};
+    memcpy(made.name, name, pw_min(strlen(name), NAME_BYTES - 1));
+    return touch_pages(lane, made, access.size);
+}
+
+CUresult sim_use(sim_lane *lane, const char *name, simgpu_access access, int64_t serial) {
+    touch made = {
+        .address = access.address, .writes = access.writes, .serial = serial, .lasting_name = name};
+    return touch_pages(lane, made, access.size);
+}
+
 CUresult sim_require_idle(const char *action, uintptr_t address, size_t size) {
     for (const sim_lane *lane = lanes; lane < lanes + lane_count; lane++)
         for (const touch *each = lane->touches; each < lane->touches + lane->touch_count; each++)
             if (overlap(address, size, each->address, each->size))
                 return sim_hazard("0x%zx was %s while %s may still use it", each->address, action,
-                                  each->name);
+                                  name_of(each));
     return CUDA_SUCCESS;
 }
