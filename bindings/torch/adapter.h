@@ -26,11 +26,13 @@ ADAPTER_EXPORT void pageweave_adapter_label_one(c10::TensorImpl *tensor, pagewea
 
 using Visitor = c10::function_ref<void(void *memory, pageweave_buffer *buffer)>;
 
-/* How paging is told of its storages. For any other, those with a result return false. */
+/* What paging is told. Given a storage that is not paged, those with a result return false. */
 struct PagingHooks {
     void (*record_stream)(const c10::DataPtr &data, c10::cuda::CUDAStream stream);
     bool (*pointer_taken)(c10::StorageImpl &storage);
     void (*allocated)(void *block, size_t size);
+    /* Returns whether the next capture will be given more room. */
+    bool (*graph_failed)(c10::DeviceIndex device);
     /* Calls `visit` with the storage's memory and buffer, either of which may be NULL. */
     bool (*inspect)(c10::StorageImpl &storage, Visitor visit);
 };

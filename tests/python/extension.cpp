@@ -22,18 +22,12 @@ extern "C" {
 
 const void *take(const at::Tensor &tensor, int way) {
     switch (way) {
-    case 0:
-        return tensor.const_data_ptr();
-    case 1:
-        return tensor.const_data_ptr<float>();
-    case 2:
-        return tensor.storage().data();
-    case 3:
-        return tensor.storage().data_ptr().get();
-    case 4:
-        return tensor.data_ptr();
-    default:
-        return tensor.data_ptr<float>();
+    case 0: return tensor.const_data_ptr();
+    case 1: return tensor.const_data_ptr<float>();
+    case 2: return tensor.storage().data();
+    case 3: return tensor.storage().data_ptr().get();
+    case 4: return tensor.data_ptr();
+    default: return tensor.data_ptr<float>();
     }
 }
 

@@ -69,7 +69,7 @@ def key_of(tensor):
 
 
 def in_host_pages():
-    return pageweave.stats()["devices"]["0"]["host_page_bytes"]
+    return pageweave.stats()["devices"][0]["host_page_bytes"]
 
 
 def assert_nothing_escaped():
@@ -574,6 +574,26 @@ def test_a_graph_that_makes_too_much_says_what_to_do():
         tensor.repeat(8)
     del graph
     assert torch.equal(tensor.cpu(), noise(SIZE))
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("count", [6, 4])
+@in_child(conf=f"{OURS},offload:all,device_limit:48M", card="data:real")
+def test_a_gpu_that_has_never_been_short_makes_room_for_a_graph(count):
+    """At once if it is full, and otherwise at the second attempt."""
+    tensors = [noise(8 * MIB - 1024, seed).cuda() for seed in range(count)]
+
+    def capture():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            return graph, tensors[0].clone()
+
+    assert moved() == (0, 0)
+    if count == 4:
+        with pytest.raises(torch.cuda.OutOfMemoryError, match="capture it again"):
+            capture()
+    graph, copy = capture()
+    graph.replay()
+    assert torch.equal(copy.cpu(), tensors[0].cpu())
 
 
 @pytest.mark.card

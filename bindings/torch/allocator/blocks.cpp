@@ -75,6 +75,16 @@ void evict_for_pool(size_t size, DeviceIndex device, cudaStream_t stream) {
         check(pageweave_release(room));
 }
 
+[[noreturn]] void refuse_graph(const c10::Error &error, DeviceIndex device) {
+    std::string message = error.what_without_backtrace();
+    message += "\npageweave: the tensors that a CUDA graph makes cannot be paged, and do not fit. ";
+    if (paging_hooks()->graph_failed(device))
+        message += "If you capture it again, all other tensors will make way first. ";
+    C10_THROW_ERROR(OutOfMemoryError,
+                    message + "Delete the graph and run the code without one, or capture a smaller "
+                              "part of it. For torch.compile, leave out mode=\"reduce-overhead\".");
+}
+
 [[gnu::noinline]] void *allocate_natively(size_t size, DeviceIndex device, cudaStream_t stream) {
     for (int attempt = 0;; attempt++) {
         try {
@@ -82,12 +92,8 @@ void evict_for_pool(size_t size, DeviceIndex device, cudaStream_t stream) {
         } catch (const c10::OutOfMemoryError &error) {
             if (pools::capture() || attempt == (paging_hooks() ? 2 : 1)) {
                 notify_observers(size, device, stream);
-                TORCH_CHECK_WITH(OutOfMemoryError, !paging_hooks() || !pools::capture(),
-                                 error.what_without_backtrace(),
-                                 "\npageweave: the tensors that a CUDA graph makes cannot be "
-                                 "paged, and do not fit. Delete the graph and run the code without "
-                                 "one, or capture a smaller part of it. For torch.compile, leave "
-                                 "out mode=\"reduce-overhead\".");
+                if (paging_hooks() && pools::capture())
+                    refuse_graph(error, device);
                 throw;
             }
         }

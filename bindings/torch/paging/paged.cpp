@@ -19,7 +19,7 @@ namespace {
 
 struct PagedDevice {
     std::atomic<pageweave_manager *> manager{nullptr};
-    std::atomic<bool> awake{false};
+    std::atomic<bool> awake{false}, has_failed_a_graph{false};
     std::mutex lock;
     std::list<Paged *> dormant; /* oldest first */
 };
@@ -173,6 +173,11 @@ bool install_storages() {
                                            paged->record_stream(stream);
                                    },
                                    note_pointer_taken, note_allocation,
+                                   [](c10::DeviceIndex device) {
+                                       return !paged_devices.at(device).has_failed_a_graph.exchange(
+                                                  true) &&
+                                              !awake_manager(device);
+                                   },
                                    [](c10::StorageImpl &storage, Visitor visit) {
                                        Paged *paged = Paged::of(storage);
                                        if (paged)
@@ -192,11 +197,29 @@ bool after_graphs(cudaStream_t stream, void (*action)(void *), void *argument) {
     return services->after_graphs(stream, action, argument);
 }
 
+/* What a graph will make is not known. So a GPU that has never been short is left alone, unless it
+ * has next to no room or has failed a graph before. A request for more than there is wakes it. */
+static void wake_if_full(c10::DeviceIndex device) {
+    constexpr size_t SMALL_GRAPH = 32 << 20;
+    size_t room = 0;
+    pageweave_device_stats stats;
+    check(pageweave_largest_block(device, &room));
+    pageweave_get_device_stats(device, &stats, sizeof stats);
+    auto allocated = static_cast<size_t>(stats.allocated_bytes[PAGEWEAVE_ALL].current);
+    if (room < std::min(SMALL_GRAPH, allocated / 8) || paged_devices[device].has_failed_a_graph)
+        reason_for_failure([&] {
+            size_t too_much = room + stats.page_size;
+            free_to_heap(services->allocate(too_much, device, nullptr, PAGEWEAVE_PERMANENT_STREAM));
+        });
+}
+
 /* A graph keeps a tensor where it finds it, so promises are kept first. Once the GPU has been short
  * everything is evicted instead, and what the graph needs is fetched straight to its address. */
 void prepare_for_capture(c10::DeviceIndex device) {
     if (is_any_stream_captured())
         return;
+    if (paged_devices.at(device).manager && !awake_manager(device))
+        wake_if_full(device);
     for (const auto &paged : Owner::promised_while_dormant(paged_devices.at(device)))
         if (!awake_manager(device))
             paged->keep_promise();
