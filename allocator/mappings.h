@@ -4,7 +4,7 @@
 
 #include "allocator/types.h"
 
-/* These are for stitch.c and vacancy.c. A new mapping maps nothing, and may be dropped while it is
+/* These are for stitch.c. A new mapping maps nothing, and may be dropped while it is
  * idle. */
 pageweave_status pw_mapping_create(pw_device *device, pw_stream *stream, size_t pages,
                                    pw_mapping **mapping);

@@ -76,7 +76,7 @@ typedef struct pw_mapping {
     pw_mapped_run *runs; /* in order of position */
     size_t run_count;
     bool busy, frozen;
-    bool broken; /* by a driver failure or a vacancy: it has no runs, and is dropped if idle */
+    bool broken; /* by a driver failure: it has no runs, and is dropped if idle */
     size_t tenant_size; /* of its last block */
     pw_stream *stream;  /* with epoch: the last free */
     uint64_t epoch;

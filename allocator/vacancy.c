@@ -42,8 +42,6 @@ static void mark_pages(pw_device *device, const pw_block *block, bool marked) {
 }
 
 pageweave_status pw_vacate(pw_device *device, pw_block *block) {
-    if (block->mapping)
-        pw_mapping_list_runs(block->mapping, false);
     mark_pages(device, block, true);
     pageweave_status status = pw_mappings_drop_marked(device);
     mark_pages(device, block, false);

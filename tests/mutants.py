@@ -26,11 +26,18 @@ MUTANTS = [
         "test_paging.c",
     ),
     (
-        "an escaped buffer written back while an unknown stream uses it",
+        "a buffer that is paged again while a graph's replay still uses it",
         "offload/residency/escape.c",
-        "PW_TRY(pw_context_synchronize(context));",
+        "PW_TRY(pw_device_await_users(pw_device_peek(buffer->manager->context->ordinal)));",
         "",
-        "test_paging.c",
+        "test_escapes.c",
+    ),
+    (
+        "a home that is unmapped while a kernel still uses it",
+        "allocator/blocks.c",
+        "pw_streams_synchronize(device);",
+        "device->settled = device->clock;",
+        "test_escapes.c",
     ),
     (
         "an eviction that overtakes work from before the first shortage",

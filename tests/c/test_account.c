@@ -76,7 +76,7 @@ TEST_LOOP(a_label_follows_a_paged_buffer_to_the_host_and_back, 2) {
                      PAGEWEAVE_INVALID_ARGUMENT);
     pageweave_kind kind = _i ? PAGEWEAVE_GRADIENTS : PAGEWEAVE_WEIGHTS;
     OK(pageweave_buffer_label(pageds->buffer, kind));
-    OK(use_paged(pageds, 1, NULL, 0));
+    OK(use_paged(pageds, 1, NULL, _i ? PAGEWEAVE_WIRES : 0));
     ck_assert_uint_eq(on(0, kind), 4 * MIB);
     ck_assert_uint_eq(on(PAGEWEAVE_HOST, kind), 0);
     ck_assert_uint_eq(on(PAGEWEAVE_HOST, PAGEWEAVE_ACTIVATIONS), 0);

@@ -153,7 +153,7 @@ static void page(void) {
             succeeds(use_paged(&pageds[i % 3], 1, NULL, i % 3 ? 0 : PAGEWEAVE_WRITES));
 }
 
-/* One lies in a stitched mapping, and the other is evicted before it escapes. */
+/* One lies in a stitched mapping, and both go to host pages. */
 static void page_escaped(void) {
     void *hole = try_block(2 * MIB, 0, NULL);
     kept[0] = try_block(4 * MIB, 0, NULL);
@@ -170,6 +170,24 @@ static void page_escaped(void) {
     }
 }
 
+/* Two small buffers share a home, to which one is copied and the other fetched. It goes to the host
+ * and comes back. */
+static void page_promised(void) {
+    if (!succeeds(open_pager()))
+        return;
+    for (size_t i = 0; i < 2; i++)
+        if (succeeds(make_paged(&pageds[i], 64 * KIB, NULL)))
+            succeeds(pageweave_address_reserve(&pageds[i].promised, 64 * KIB, 0));
+    for (size_t i = 0; i < 3; i++) {
+        if (pageds[i % 2].size)
+            succeeds(escape_paged(&pageds[i % 2], i < 2 ? PAGEWEAVE_ESCAPES : PAGEWEAVE_WIRES));
+        if (!i)
+            OK(pageweave_release(try_block(6 * MIB, 0, NULL)));
+    }
+    if (pageds->size && pageds->buffer)
+        succeeds(pageweave_buffer_end_escape(pageds->buffer));
+}
+
 static const scenario scenarios[] = {
     {"memory:40M,data:sparse", "", grow_stitch_borrow_wait_and_trim},
     {"memory:40M,data:sparse,alias:refused", "", grow_stitch_borrow_wait_and_trim},
@@ -184,6 +202,7 @@ static const scenario scenarios[] = {
     {"memory:8M", "pinned_limit:2M", copy_without_a_manager},
     {"memory:4M", "offload:all,headroom:0", page},
     {"memory:12M", "offload:all,headroom:0", page_escaped},
+    {"memory:6M", "offload:all,headroom:0", page_promised},
 };
 
 static void check_and_free_everything(void) {

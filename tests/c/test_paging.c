@@ -41,11 +41,6 @@ static traffic cycle(size_t count, unsigned flags) {
                      after.late_fetches - before.late_fetches};
 }
 
-static bool is_mapped(const void *address) {
-    uint64_t word = 0;
-    return cuMemcpy((CUdeviceptr)&word, (CUdeviceptr)address, sizeof word) == CUDA_SUCCESS;
-}
-
 TEST(the_first_eviction_follows_work_that_was_never_announced) {
     start_paging("memory:16M", "");
     OK(make_paged(pageds, 4 * MIB, new_stream()));
@@ -129,70 +124,6 @@ TEST(new_buffers_are_predicted_from_their_twins) {
 }
 END_TEST
 
-/* In the heap with ends that neighbours share, and in a stitched mapping. */
-TEST_LOOP(an_escaped_buffer_keeps_its_address_and_faults_while_it_is_away, 2) {
-    start_paging("memory:24M,devices:2", "");
-    void *holes[3] = {0};
-    for (int i = 0; _i && i < 3; i++) {
-        holes[i] = allocate(4 * MIB, NULL);
-        allocate(2 * MIB, NULL);
-    }
-    for (int i = 0; i < 3; i++)
-        OK(pageweave_release(holes[i]));
-    allocate(_i ? 4 * MIB : 3 * MIB, NULL);
-    paged *escaped = pageds;
-    OK(make_paged(escaped, (_i ? 7 : 8) * MIB, NULL));
-    OK(use_paged(escaped, 1, NULL, PAGEWEAVE_ESCAPES));
-    const char *address = (const char *)escaped->words;
-    ck_assert_int_eq(device_stats().stitched_blocks, _i);
-    DRIVER(cuCtxSynchronize());
-    for (int round = 0; round < 2; round++) {
-        touch_paged(escaped, true, new_stream());
-        squeeze();
-        OK(pageweave_enable_peer(0, 1));
-        OK(make_paged(&pageds[1], 8 * MIB, NULL));
-        ck_assert(!is_mapped(address + 4 * MIB));
-        OK(pageweave_validate());
-        pageweave_extent extents[16];
-        int64_t listed = 0;
-        for (size_t i = pageweave_list_extents(0, extents, 16); i--;)
-            listed += (int64_t)extents[i].size;
-        ck_assert_int_eq(listed, counter("held"));
-        OK(use_paged(escaped, 1, NULL, READS));
-        ck_assert_ptr_eq(escaped->words, address);
-        DRIVER(cuCtxSynchronize());
-        discard_paged(&pageds[1]);
-    }
-    squeeze();
-    discard_paged(escaped);
-    OK(pageweave_validate());
-    OK(make_paged(escaped, 12 * MIB, NULL));
-}
-END_TEST
-
-TEST(a_write_to_the_end_of_an_absent_buffer_is_kept) {
-    start_paging("memory:16M", "");
-    allocate(3 * MIB, NULL);
-    OK(make_paged(pageds, 6 * MIB, NULL));
-    OK(use_paged(pageds, 1, NULL, PAGEWEAVE_ESCAPES));
-    squeeze();
-    pageds->words[1] = 42;
-    OK(use_paged(pageds, 1, NULL, READS));
-    ck_assert_uint_eq(pageds->words[1], 42);
-}
-END_TEST
-
-TEST(small_escaped_buffers_get_pages_of_their_own_before_they_fill_the_card) {
-    start_paging("memory:16M", "");
-    make_many(24, MIB);
-    for (int round = 0; round < 2; round++)
-        for (size_t i = 24; i--;)
-            OK(use_paged(&pageds[i], 1, NULL, PAGEWEAVE_ESCAPES));
-    OK(make_paged(&pageds[24], 6 * MIB, NULL));
-    OK(pageweave_validate());
-}
-END_TEST
-
 TEST(without_mapping_an_escaped_buffer_stays) {
     start_paging("memory:24M", "vmm:off");
     make_many(1, 4 * MIB);
@@ -203,34 +134,11 @@ TEST(without_mapping_an_escaped_buffer_stays) {
 }
 END_TEST
 
-TEST(what_a_capture_uses_is_fetched_outside_it_and_stays) {
-    start_paging("memory:16M", "");
-    make_many(2, 6 * MIB);
-    squeeze();
-    OK(use_paged(&pageds[1], 1, NULL, READS));
-    OK(use_paged(&pageds[0], 1, NULL, READS));
-    OK(pageweave_manager_yield(pager));
-    ck_assert_int_le(counter("held"), 8 * MIB);
-    squeeze();
-    CUstream stream = new_stream();
-    CUgraph graph = NULL;
-    DRIVER(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
-    for (size_t i = 0; i < 2; i++) {
-        OK(pageweave_buffer_access(pageds[i].buffer, 1, stream, 0));
-        pageweave_buffer_leave(pageds[i].buffer);
-    }
-    DRIVER(cuStreamEndCapture(stream, &graph));
-    ck_assert_ptr_null(pageweave_malloc(4 * MIB, 0, NULL));
-    CONTAINS(pageweave_last_error(), "12.00 MiB cannot move");
-    touch_paged(pageds, false, stream);
-}
-END_TEST
-
-TEST_LOOP(a_full_host_is_named_and_loses_nothing, 2) {
+TEST(a_full_host_is_named_and_loses_nothing) {
     start_paging("memory:16M", "host_limit:10M");
     size_t count = 0;
     for (; make_paged(&pageds[count], 4 * MIB, NULL) == PAGEWEAVE_OK; count++)
-        OK(use_paged(&pageds[count], 1, NULL, _i ? PAGEWEAVE_ESCAPES : READS));
+        OK(use_paged(&pageds[count], 1, NULL, READS));
     CONTAINS(pageweave_last_error(), "The host is full too");
     ck_assert_uint_eq(count, 5);
     size_t refused = 0, resident = 0;

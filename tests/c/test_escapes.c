@@ -1,0 +1,351 @@
+/* Addresses that have escaped: they stay valid, with the GPU's pages behind them or the host's. */
+#include <pthread.h>
+#include <stdatomic.h>
+#include <unistd.h>
+
+#include "tests/c/paged.h"
+#include "tests/c/storage.h"
+
+enum { READS = 0, LULL = 1100 };
+
+/* Something small stays, so that no request for the whole GPU can succeed. */
+static void start_paging(const char *card, const char *options) {
+    OK(pageweave_configure("offload:all,headroom:0,poison:on", NULL, 0));
+    start(card, options);
+    said();
+    OK(open_pager());
+    allocate(100, NULL);
+}
+
+static void idle(size_t operators) {
+    for (size_t i = 0; i < operators; i++) {
+        pageweave_manager_begin_operator(pager, 99);
+        OK(pageweave_manager_plan(pager, NULL, PAGEWEAVE_PERMANENT_STREAM));
+    }
+}
+
+static size_t in_host_pages(void) { return (size_t)device_stats().host_page_bytes.current; }
+
+static void check_books(void) {
+    OK(pageweave_validate());
+    pageweave_extent extents[128];
+    int64_t listed = 0;
+    for (size_t i = pageweave_list_extents(0, extents, 128); i--;)
+        listed += (int64_t)extents[i].size;
+    ck_assert_int_eq(listed, counter("held"));
+}
+
+static void make_escaped(paged *made, size_t size, unsigned flags) {
+    OK(make_paged(made, size, NULL));
+    OK(escape_paged(made, flags));
+}
+
+static void make_promised(paged *made, size_t size) {
+    OK(make_paged(made, size, NULL));
+    OK(pageweave_address_reserve(&made->promised, size, 0));
+}
+
+/* In the heap with ends that neighbours share, and in a stitched mapping. */
+TEST_LOOP(an_escaped_address_is_valid_on_the_host_and_back_on_the_gpu, 2) {
+    start_paging("memory:32M,devices:2", "");
+    void *holes[4] = {0};
+    for (int i = 0; _i && i < 4; i++) {
+        holes[i] = allocate(4 * MIB, NULL);
+        allocate(2 * MIB, NULL);
+    }
+    allocate(_i ? 6 * MIB : 3 * MIB, NULL);
+    for (int i = 0; i < 4; i++)
+        OK(pageweave_release(holes[i]));
+    paged *escaped = pageds;
+    make_escaped(escaped, (_i ? 7 : 8) * MIB, PAGEWEAVE_ESCAPES);
+    const void *address = escaped->words;
+    ck_assert_int_eq(device_stats().stitched_blocks, _i);
+    DRIVER(cuCtxSynchronize());
+    for (int round = 0; round < 2; round++) {
+        touch_paged(escaped, true, new_stream());
+        squeeze();
+        ck_assert_uint_eq(in_host_pages(), 6 * MIB);
+        OK(pageweave_enable_peer(0, 1));
+        OK(make_paged(&pageds[1], 12 * MIB, NULL));
+        use_device(1);
+        touch_paged(escaped, true, NULL);
+        use_device(0);
+        check_books();
+        discard_paged(&pageds[1]);
+        idle(round ? 3 * LULL : LULL);
+        ck_assert_uint_eq(in_host_pages(), 0);
+        OK(use_paged(escaped, 1, NULL, READS));
+        ck_assert_ptr_eq(escaped->words, address);
+        check_books();
+        DRIVER(cuCtxSynchronize());
+    }
+    CONTAINS(said(), "lie in host memory");
+    squeeze();
+    discard_paged(escaped);
+    ck_assert_uint_eq(in_host_pages(), 0);
+    check_books();
+    OK(make_paged(escaped, 14 * MIB, NULL));
+}
+END_TEST
+
+static const size_t sizes[] = {96 * KIB, MIB, 3 * MIB};
+
+/* Addresses are taken as each is made, or once most have been evicted. */
+TEST_LOOP(escaped_buffers_of_any_size_leave_room_for_an_operator, 2 * COUNT(sizes)) {
+    start_paging("memory:16M", "");
+    size_t size = sizes[_i / 2], count = pw_min(MOST_PAGED - 1, 30 * MIB / size);
+    for (size_t i = 0; i < count; i++) {
+        OK(make_paged(&pageds[i], size, NULL));
+        OK(_i % 2 ? escape_paged(&pageds[i], PAGEWEAVE_ESCAPES) : PAGEWEAVE_OK);
+    }
+    for (size_t i = 0; i < count; i++)
+        OK(escape_paged(&pageds[i], PAGEWEAVE_ESCAPES));
+    OK(make_paged(&pageds[count], 8 * MIB, NULL));
+    ck_assert_uint_le(in_host_pages(), count * size * 4 / 3 + 4 * MIB);
+    check_books();
+    for (size_t i = 0; i <= count; i++) {
+        touch_paged(&pageds[i], true, NULL);
+        OK(pageweave_record_stream(pageds[i].words, 0, new_stream()));
+        discard_paged(&pageds[i]);
+    }
+    ck_assert_uint_eq(in_host_pages(), 0);
+    check_books();
+}
+END_TEST
+
+/* Dormant, resident, clean and evicted, large and small. */
+TEST_LOOP(a_buffer_goes_to_its_promised_address, 8) {
+    start_paging("memory:16M", _i % 2 ? "host_pages:off" : "");
+    for (size_t i = 0; i < 2; i++)
+        make_promised(&pageds[i], _i % 2 ? 200 * KIB : 3 * MIB);
+    if (_i / 2)
+        squeeze();
+    if (_i / 2 == 1 || _i / 2 == 2)
+        OK(use_paged(pageds, 1, NULL, _i / 2 == 1 ? PAGEWEAVE_WRITES : READS));
+    for (size_t i = 0; i < 4; i++) {
+        OK(escape_paged(&pageds[i % 2], PAGEWEAVE_ESCAPES));
+        ck_assert_ptr_eq(pageds[i % 2].words, pageds[i % 2].promised);
+    }
+    ck_assert(_i / 2 || !offload_stats().bytes_to_host);
+    check_books();
+    discard_paged(&pageds[0]);
+    touch_paged(&pageds[1], false, NULL);
+    discard_paged(&pageds[1]);
+    OK(pageweave_empty_cache());
+    ck_assert_int_eq(counter("held"), 2 * MIB);
+}
+END_TEST
+
+TEST(a_buffer_need_not_fit_twice_to_reach_its_address) {
+    start_paging("memory:16M,host_pages:off", "");
+    make_promised(pageds, 10 * MIB);
+    OK(escape_paged(pageds, PAGEWEAVE_ESCAPES));
+    ck_assert_ptr_eq(pageds->words, pageds->promised);
+}
+END_TEST
+
+TEST(what_the_gpu_cannot_hold_at_its_address_lies_on_the_host) {
+    start_paging("memory:16M", "");
+    make_promised(pageds, 6 * MIB);
+    squeeze();
+    allocate(10 * MIB, NULL);
+    OK(escape_paged(pageds, PAGEWEAVE_WIRES));
+    ck_assert_uint_eq(in_host_pages(), 6 * MIB);
+    size_t bytes[PAGEWEAVE_KINDS];
+    pageweave_get_account(PAGEWEAVE_HOST, bytes, PAGEWEAVE_KINDS);
+    ck_assert_uint_eq(bytes[PAGEWEAVE_TEMPORARIES], 6 * MIB);
+    ck_assert(pageweave_export(pageds->words, &(pageweave_export_info){0}, 0));
+    CONTAINS(pageweave_last_error(), "host pages");
+}
+END_TEST
+
+static const struct {
+    const char *card, *options, *reason;
+} refusals[] = {
+    {"memory:16M,host_pages:off", "", "at least version 535"},
+    {"memory:16M,driver:11040", "", "at least version 535"},
+    {"memory:16M", "host_pages:off", "Without host_pages:off"},
+    {"memory:16M", "vmm:off", "cannot move"},
+    {"memory:16M,pinned:0", "", "cannot move"},
+    {"memory:16M,largest_pin:2M", "", "The host is full too"},
+    {"memory:16M", "host_limit:3M", "The host is full too"},
+};
+
+TEST_LOOP(without_host_pages_escaped_buffers_stay_and_their_takers_are_named, COUNT(refusals)) {
+    static const char *const takers[] = {"small.py:1", "large.py:2", "large.py:2"};
+    start_paging(refusals[_i].card, refusals[_i].options);
+    for (size_t i = 0; i < 3; i++) {
+        make_escaped(&pageds[i], 4 * MIB, PAGEWEAVE_ESCAPES);
+        pageweave_buffer_name_taker(pageds[i].buffer, takers[i]);
+    }
+    ck_assert_ptr_null(pageweave_malloc(6 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "12.00 MiB cannot move");
+    CONTAINS(pageweave_last_error(), "8.00 MiB were taken at large.py:2. The addresses of 4.00");
+    CONTAINS(pageweave_last_error(), refusals[_i].reason);
+    for (size_t i = 0; i < 3; i++)
+        touch_paged(&pageds[i], false, NULL);
+}
+END_TEST
+
+TEST(a_promised_address_for_which_there_is_no_room_is_an_ordinary_error) {
+    start_paging("memory:16M,host_pages:off", "");
+    make_promised(pageds, 6 * MIB);
+    squeeze();
+    void *obstacle = allocate(10 * MIB, NULL);
+    ck_assert_int_eq(escape_paged(pageds, PAGEWEAVE_ESCAPES), PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
+    CONTAINS(pageweave_last_error(), "Tried to allocate 6.00 MiB");
+    OK(pageweave_release(obstacle));
+    OK(escape_paged(pageds, PAGEWEAVE_ESCAPES));
+}
+END_TEST
+
+TEST(only_what_has_been_used_comes_back_to_a_gpu_that_is_full) {
+    start_paging("memory:32M", "");
+    for (size_t i = 0; i < 2; i++)
+        make_escaped(&pageds[i], 4 * MIB, PAGEWEAVE_ESCAPES);
+    squeeze();
+    for (size_t i = 2; i < 20; i++)
+        OK(make_paged(&pageds[i], 2 * MIB, NULL));
+    idle(LULL);
+    ck_assert_uint_eq(in_host_pages(), 8 * MIB);
+    OK(use_paged(pageds, 1, NULL, READS));
+    idle(LULL);
+    ck_assert_uint_eq(in_host_pages(), 4 * MIB);
+}
+END_TEST
+
+TEST(escaped_buffers_that_crowd_the_gpu_go_before_paged_ones) {
+    start_paging("memory:64M", "");
+    for (size_t i = 0; i < 7; i++)
+        make_escaped(&pageds[i], 8 * MIB, PAGEWEAVE_ESCAPES);
+    for (size_t i = 7; i < 12; i++)
+        OK(make_paged(&pageds[i], 2 * MIB, NULL));
+    ck_assert_uint_eq(in_host_pages(), 8 * MIB);
+    ck_assert_int_eq(offload_stats().stored_bytes.current, 0);
+    OK(pageweave_manager_yield(pager));
+    ck_assert_int_le(counter("held"), 48 * MIB);
+}
+END_TEST
+
+/* In the heap, at a promised address, and after it has been on the host. */
+TEST_LOOP(a_wired_buffer_is_on_the_gpu_and_can_be_exported, 3) {
+    start_paging("memory:16M", "");
+    _i ? make_promised(pageds, 3 * MIB) : (void)make_paged(pageds, 3 * MIB, NULL);
+    OK(escape_paged(pageds, PAGEWEAVE_ESCAPES));
+    if (_i == 2)
+        squeeze();
+    for (int twice = 0; twice < 2; twice++)
+        OK(escape_paged(pageds, PAGEWEAVE_WIRES));
+    pageweave_export_info info;
+    OK(pageweave_export(pageds->words, &info, sizeof info));
+    squeeze();
+    ck_assert_uint_eq(in_host_pages(), 0);
+    paged imported = *pageds;
+    OK(pageweave_import((void **)&imported.words, &info.ticket, 0));
+    DRIVER(cuCtxSynchronize());
+    touch_paged(&imported, false, NULL);
+    OK(pageweave_close_import(imported.words));
+    discard_paged(pageds);
+    check_books();
+}
+END_TEST
+
+static pageweave_status capture(size_t count) {
+    CUstream stream = new_stream();
+    CUgraph graph = NULL;
+    pageweave_status status = PAGEWEAVE_OK;
+    DRIVER(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    for (paged *each = pageds; each < pageds + count && status == PAGEWEAVE_OK; each++) {
+        status = pageweave_buffer_place(each->buffer, NULL, stream,
+                                        PAGEWEAVE_CAPTURING | PAGEWEAVE_PERMANENT_STREAM);
+        if (status == PAGEWEAVE_OK) {
+            OK(pageweave_buffer_access(each->buffer, 1, stream, 0));
+            pageweave_buffer_leave(each->buffer);
+        }
+    }
+    DRIVER(cuStreamEndCapture(stream, &graph));
+    return status;
+}
+
+TEST_LOOP(a_capture_neither_waits_nor_evicts_and_its_buffers_page_again_after_it, 2) {
+    start_paging(_i ? "memory:16M,host_pages:off" : "memory:16M", "");
+    for (size_t i = 0; i < 5; i++)
+        OK(make_paged(&pageds[i], 4 * MIB, NULL));
+    OK(pageweave_manager_yield(pager));
+    ck_assert_int_eq(counter("held"), 2 * MIB);
+    OK(use_paged(pageds, 1, NULL, READS));
+    DRIVER(cuCtxSynchronize());
+    ck_assert_int_eq(capture(5), _i ? PAGEWEAVE_OUT_OF_DEVICE_MEMORY : PAGEWEAVE_OK);
+    if (_i)
+        CONTAINS(pageweave_last_error(), "run the code without one");
+    for (size_t i = 0; i < (_i ? 3U : 5U); i++)
+        touch_paged(&pageds[i], true, new_stream());
+    for (size_t i = 0; i < 5; i++)
+        OK(pageweave_buffer_end_escape(pageds[i].buffer));
+    squeeze();
+    ck_assert_int_le(device_stats().allocated_bytes[PAGEWEAVE_ALL].current, 512);
+    ck_assert_uint_eq(in_host_pages(), 0);
+    for (size_t i = 0; i < 5; i++)
+        OK(use_paged(&pageds[i], 1, NULL, READS));
+}
+END_TEST
+
+static atomic_bool stops;
+
+static void *spin_then_sleep(void *unused) {
+    while (!stops)
+        continue;
+    pause();
+    return unused;
+}
+
+TEST(pages_are_not_replaced_while_another_thread_runs_or_the_owner_objects) {
+    start_paging("memory:16M", "");
+    make_escaped(pageds, 14 * MIB, PAGEWEAVE_ESCAPES);
+    refuses_to_pause = true;
+    squeeze();
+    ck_assert_uint_eq(in_host_pages(), 0);
+    refuses_to_pause = false;
+
+    pthread_t thread;
+    ck_assert(!pthread_create(&thread, NULL, spin_then_sleep, NULL));
+    ck_assert_ptr_null(pageweave_malloc(8 * MIB, 0, NULL));
+    CONTAINS(pageweave_last_error(), "another thread never stopped");
+    ck_assert_uint_eq(in_host_pages(), 0);
+    stops = true;
+    allocate(8 * MIB, NULL);
+    touch_paged(pageds, false, NULL);
+}
+END_TEST
+
+TEST(a_block_on_its_own_pages_gives_them_back_at_once) {
+    start("memory:16M", "headroom:0");
+    void *blocks[2] = {0};
+    OK(pageweave_release(allocate(14 * MIB, NULL)));
+    for (size_t i = 0; i < 2; i++) {
+        OK(pageweave_allocate(&blocks[i], 5 * MIB, 0, NULL, PAGEWEAVE_OWN_PAGES));
+        stamp(blocks[i], 5 * MIB, i, NULL);
+    }
+    for (size_t size = 6 * MIB; size < GIB; size *= 100)
+        ck_assert(pageweave_allocate(&(void *){NULL}, size, 0, NULL, PAGEWEAVE_OWN_PAGES));
+    check_books();
+    int64_t held = counter("held");
+    OK(pageweave_release(blocks[0]));
+    ck_assert_int_eq(counter("held"), held - 6 * MIB);
+    check_stamp(blocks[1], 5 * MIB, 1, NULL);
+}
+END_TEST
+
+TEST(addresses_are_refused_where_they_could_not_be_used) {
+    static tensor saved;
+    start_paging("memory:16M", "vmm:off");
+    void *address = &address;
+    ck_assert(pageweave_address_reserve(&address, MIB, 0));
+    ck_assert_ptr_null(address);
+    ck_assert(pageweave_address_reserve(&address, 0, 0));
+    ck_assert(pageweave_address_reserve(&address, MIB, 7));
+    OK(make(&saved, new_manager(), MIB, NULL));
+    ck_assert_int_eq(pageweave_buffer_place(saved.buffer, NULL, NULL, 0),
+                     PAGEWEAVE_INVALID_ARGUMENT);
+}
+END_TEST
