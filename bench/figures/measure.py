@@ -12,7 +12,7 @@ from typing import Any
 
 import demo
 import simgpu
-from suite import advice, context, jobs, patterns
+from suite import advice, context, jobs, paging, patterns
 from suite.allocators import OURS
 
 
@@ -88,6 +88,9 @@ MEASUREMENTS: dict[str, Callable[[], Any]] = {
     "offload": lambda: _bench("m40", "--work", "offload"),
     "counts": lambda: _numbers(f"{OURS},offload:auto", "m40", "workloads.counts"),
     "paging": lambda: _bench("p40", "--work", "paging"),
+    "saved": lambda: {
+        name: paging.measure(name, "offload:all", "p40", saves=True) for name in ("lora", "full")
+    },
     "operators": _operators,
     "context": _context,
     "lean": lambda: _bench("p40", "--work", "lean"),

@@ -190,6 +190,13 @@ def _paging(results: Any) -> Rows:
         ]
 
 
+def _saved(jobs: Any) -> Rows:
+    yield ["Job", "In", "Out", "Time"]
+    for name, found in jobs.items():
+        traffic = (cell(found[key], ".2f", _GIB) for key in ("bytes_in", "bytes_out"))
+        yield [paging.JOBS[name][0], *traffic, cell(found["step_seconds"], "#.3g")]
+
+
 def _operators(found: Any) -> Rows:
     yield ["Operator", "Without", "With `offload:all`"]
     names = (
@@ -245,6 +252,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Rows]]] = {
     "offload": {"offload": _offload},
     "counts": {"counts": _counts},
     "paging": {"paging": _paging},
+    "saved": {"saved": _saved},
     "operators": {"operators": _operators},
     "context": {"context": _context},
     "lean": {"lean": _lean, "lean-step": _lean_step},

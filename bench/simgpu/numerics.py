@@ -39,7 +39,7 @@ def _start_of(storage: torch.UntypedStorage) -> int:
 
 
 def address_of(tensor: torch.Tensor) -> int:
-    """As a kernel of PyTorch's gets it, inside an operator. `data_ptr()` would ask as a script does."""
+    """As PyTorch's kernels get it, inside an operator. `data_ptr()` would ask as a script."""
     if not tensor.numel():
         return 0
     return (

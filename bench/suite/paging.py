@@ -1,6 +1,7 @@
 """Traffic and time of jobs that are too large for the GPU: under offload:all, and with a peer."""
 
 import contextlib
+import dataclasses
 import itertools
 import statistics
 import time
@@ -50,7 +51,9 @@ def clock() -> float:
     return time.perf_counter()
 
 
-def in_child(name: str, way: str, gpu: int, layers: int | None = None) -> dict[str, Any]:
+def in_child(
+    name: str, way: str, gpu: int, layers: int | None = None, saves: bool = False
+) -> dict[str, Any]:
     import torch
 
     from simgpu.costs import Costs
@@ -61,6 +64,7 @@ def in_child(name: str, way: str, gpu: int, layers: int | None = None) -> dict[s
     from . import belady
 
     job, simulated = too_large.JOBS[name], simgpu.is_active()
+    job = dataclasses.replace(job, saves_after=_LEARNING if saves else None)
     recorder = belady.Recorder() if way == "offload:all" and simulated else None
     marks: list[Any] = []
     if not simulated and way != "large enough":
@@ -92,7 +96,7 @@ def in_child(name: str, way: str, gpu: int, layers: int | None = None) -> dict[s
     return found
 
 
-def measure(name: str, way: str, card: str | None) -> Any:
+def measure(name: str, way: str, card: str | None, saves: bool = False) -> Any:
     gpu = (12 if name == "decode" else 24) * GIB
     conf = f"{OURS},{way}" if way == "offload:all" else "expandable_segments:True"
     if card and way == "offload:all":
@@ -100,4 +104,4 @@ def measure(name: str, way: str, card: str | None) -> Any:
         conf += ",host_limit:128G,pinned_limit:128G"
     memory = 80 * GIB if way == "large enough" else gpu
     settings = card and f"card:{card},memory:{memory},schedule:clock"
-    return children.run(__name__, [name, way, gpu], conf, settings)
+    return children.run(__name__, [name, way, gpu, None, saves], conf, settings)

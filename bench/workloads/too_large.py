@@ -5,6 +5,7 @@ for accelerate's device map.
 """
 
 import argparse
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 import torch
 import transformers
 from peft import LoraConfig, get_peft_model
+from transformers.pytorch_utils import id_tensor_storage
 
 from workloads import common, finetune
 
@@ -25,6 +27,7 @@ class Job:
     batch: int = 1
     trains: str | None = None  # "lora" or "all"
     peer_weights: float = 0  # GiB that a device map may leave on the GPU
+    saves_after: int | None = None  # so many steps
 
 
 JOBS = {
@@ -101,14 +104,24 @@ def build(job: Job, peer: bool = False, layers: int | None = None) -> Any:
     return model.train()
 
 
+def save(model: Any, optimizer: torch.optim.Optimizer) -> None:
+    """Both kinds of saver ask for each tensor's address, to find those that share memory."""
+    weights = model.state_dict()
+    for each in weights.values():
+        id_tensor_storage(each)
+    torch.save([weights, optimizer.state_dict()], os.devnull)
+
+
 def train(model: Any, job: Job, steps: int, after_step: Callable[[], object]) -> list[float]:
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-5)
     losses = []
-    for _ in range(steps):
+    for step in range(steps):
         tokens = torch.randint(model.config.vocab_size, (job.batch, job.tokens)).cuda()
         with torch.autocast("cuda", torch.float16, enabled=job.trains == "all"):
             loss = model(input_ids=tokens, labels=tokens).loss
         losses.append(common.step(loss, optimizer))
+        if step + 1 == job.saves_after:
+            save(model, optimizer)
         after_step()
     return losses
 

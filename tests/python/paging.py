@@ -3,13 +3,24 @@
 import contextlib
 import ctypes
 
+import pytest
 import torch
 
 import pageweave
-from harness import MIB, OURS
+from harness import MIB, OURS, REAL_GPU
 
 LIMIT = 24 * MIB
 ALL = f"{OURS},offload:all,device_limit:{LIMIT},poison:on"
+
+
+# With numerics for the values, and with PyTorch's own CUDA code and checked launches for addresses.
+both_ways = pytest.mark.parametrize(
+    "numerics", [True] if REAL_GPU else [True, False], ids="numerics:{}".format
+)
+
+
+def kernels_compute():
+    return REAL_GPU or torch._C._len_torch_dispatch_stack() > 0
 
 
 def is_paging():

@@ -465,6 +465,37 @@ def test_case(name, host_pages, numerics, extension_file):
     cases.check(name, conf=conf, **settings)
 
 
+def run_an_extension_over_twice_the_gpu():
+    """No operator sees its input, and its kernel is a real one."""
+    import simgpu
+
+    source = 'extern "C" __global__ void copy(const float *in, float *out) { *out = *in; }'
+    kernel = torch.cuda._compile_kernel(source, "copy")
+    tensors, out = (
+        [noise(2 * MIB, seed).cuda() for seed in range(LIMIT // MIB)],
+        noise(2 * MIB).cuda(),
+    )
+    for each in tensors * 2:
+        arguments = kernel.func, by_reference(each), by_reference(out)
+        assert not extension().launch_with_workspace(*arguments)
+    torch.cuda.synchronize()
+    assert in_host_pages() >= LIMIT
+    assert (
+        out[0].item() == tensors[-1][0].item()
+        if REAL_GPU
+        else simgpu.counter("launches_checked") >= 2 * len(tensors)
+    )
+
+
+if hasattr(torch.cuda, "_compile_kernel"):
+
+    @pytest.mark.card
+    def test_an_extension_that_is_no_operator_gives_its_kernels_valid_pointers(extension_file):
+        call(
+            run_an_extension_over_twice_the_gpu, conf=ALL, card="card:t4", EXTENSION=extension_file
+        )
+
+
 def tables_of_pointers(size, at_once):
     tensors, table = [], []
     for seed in range(2 * LIMIT // size):

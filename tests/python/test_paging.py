@@ -11,12 +11,14 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import pageweave
 import simgpu
-from harness import MIB, OURS, REAL_GPU, Cases, block, in_child
+from harness import MIB, OURS, REAL_GPU, Cases, block, call, in_child
 from paging import (
     ALL,
     LIMIT,
     as_launcher,
+    both_ways,
     evicted,
+    kernels_compute,
     moved,
     noise,
     read_raw,
@@ -131,7 +133,10 @@ def lists_larger_than_the_gpu_are_split():
         added = torch._foreach_add(first, second, alpha=3)
         return [each.cpu() for each in (*added, *torch._foreach_norm(added))]
 
-    torch.testing.assert_close(compute("cuda"), compute("cpu"), rtol=1e-4 * REAL_GPU, atol=0)
+    found = compute("cuda")
+    assert [each.shape for each in found] == [each.shape for each in compute("cpu")]
+    if kernels_compute():
+        torch.testing.assert_close(found, compute("cpu"), rtol=1e-4 * REAL_GPU, atol=0)
 
 
 def scripted_sum(first: list[torch.Tensor]):
@@ -226,14 +231,15 @@ def the_profiler_still_sees_every_operator():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         doubled = tensor.view(-1) * 2
     assert {"aten::view", "aten::mul"} <= {event.name for event in profile.events()}
-    assert torch.equal(doubled.cpu(), noise(4 * MIB) * 2)
+    assert torch.equal(doubled.cpu(), noise(4 * MIB) * 2) == kernels_compute()
 
 
 @cases.add
 def random_programs_equal_the_cpus():
     with traffic() as bytes_moved:
         for seed in range(6):
-            assert random_program(seed, "cuda") == random_program(seed, "cpu"), seed
+            found = random_program(seed, "cuda")
+            assert not kernels_compute() or found == random_program(seed, "cpu"), seed
     assert min(bytes_moved) > 2 * LIMIT
 
 
@@ -250,8 +256,9 @@ def external_streams_are_waited_for_and_wait():
         tensor.mul_(2)
     assert not driver.cuStreamDestroy_v2(handle)
     squeeze()
-    assert torch.equal(tensor.cpu(), noise(4 * MIB) * 2)
-    assert first.tolist() == second.tolist() == noise(4 * MIB)[:8].tolist()
+    assert torch.equal(tensor.cpu(), noise(4 * MIB) * (2 if kernels_compute() else 1))
+    if kernels_compute():
+        assert first.tolist() == second.tolist() == noise(4 * MIB)[:8].tolist()
 
 
 @cases.add
@@ -262,22 +269,29 @@ def all_is_given_back():
 
 
 @pytest.mark.card
+@both_ways
 @pytest.mark.parametrize("name", cases.names())
-def test_case(name):
-    cases.check(name, conf=f"{ALL},pinned_limit:32M", numerics=True)
+def test_case(name, numerics):
+    cases.check(name, conf=f"{ALL},pinned_limit:32M", card="data:real", numerics=numerics)
 
 
 # Each stream's small tensors take a slab, which cannot move.
 @pytest.mark.card
-@in_child(conf=f"{ALL},device_limit:48M", card="data:real,schedule:random")
-def test_threads_share_the_gpu():
+@both_ways
+def test_threads_share_the_gpu(numerics):
+    card = f"data:real,schedule:random,launches:{'ignored' if numerics else 'checked'}"
+    call(share_the_gpu, numerics and not REAL_GPU, conf=f"{ALL},device_limit:48M", card=card)
+
+
+def share_the_gpu(numerics):
     def run(seed):
-        with simgpu.numerics_if(not REAL_GPU):
+        with simgpu.numerics_if(numerics):
             return random_program(seed, "cuda", 200)
 
     with ThreadPoolExecutor(2) as pool:
         found = list(pool.map(run, range(4)))
-    assert found == [random_program(seed, "cpu", 200) for seed in range(4)]
+    if numerics or REAL_GPU:
+        assert found == [random_program(seed, "cpu", 200) for seed in range(4)]
     assert min(moved()) > 2 * LIMIT
 
 

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import pageweave
+import simgpu
 import small_llama
 from harness import NATIVE, REAL_GPU, TORCH, call
 from paging import ALL, LIMIT, is_paging, moved
@@ -188,6 +189,20 @@ def test_the_results_are_bit_equal(name):
     found, notices = outcomes(ALL)
     assert found[name] == outcomes(NATIVE)[0][name]
     assert not notices
+
+
+def run_with_checked_launches():
+    run_cases(CASES)
+    return simgpu.counter("launches_checked"), pageweave.stats()["devices"][0]
+
+
+if not REAL_GPU:
+
+    def test_pytorchs_own_kernels_get_valid_pointers_and_no_address_escapes():
+        (checked, device), notices = call(run_with_checked_launches, conf=ALL, card="card:t4")
+        assert checked > 3000
+        assert not device["peak_host_page_bytes"]
+        assert not notices
 
 
 @pytest.mark.parametrize("cap", ["0", "4M"])

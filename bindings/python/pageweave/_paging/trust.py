@@ -1,4 +1,4 @@
-"""What other libraries are trusted to do with addresses. All other code may read, write and keep one.
+"""What other libraries are trusted to do with addresses. Other code may do anything with them.
 
 A row names the releases whose source was read. Its claims that a function only reads hold for those
 releases alone, since a missed write would be lost without a sign. Its other claims hold for any.
