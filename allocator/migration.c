@@ -172,7 +172,8 @@ void pw_block_unfix(const void *pointer) {
 pageweave_status pw_block_touch(const void *pointer) {
     pw_device *device = NULL;
     pw_block *block = NULL;
-    PW_TRY(pw_block_lock(pointer, &device, &block));
+    if (pw_block_lock(pointer, &device, &block) != PAGEWEAVE_OK)
+        return PAGEWEAVE_OK;
     pw_home *home = block->home;
     pageweave_status status = PAGEWEAVE_OK;
     if (home) {

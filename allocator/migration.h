@@ -29,6 +29,7 @@ typedef struct {
     int64_t age;     /* how many blocks have been allocated since */
 } pw_block_state;
 
+/* This and the next three do nothing for other memory, such as a block that has overflowed. */
 pw_block_state pw_block_state_of(const void *pointer);
 
 /* The block keeps its address from now on, and unless it is wired, what can migrate may. */

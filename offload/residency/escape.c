@@ -148,8 +148,9 @@ pageweave_status pw_escape(pageweave_buffer *buffer, unsigned flags) {
     if (status != PAGEWEAVE_OK || !(flags & PAGEWEAVE_WIRES) || flags & PAGEWEAVE_CAPTURING)
         return status;
     pw_block_state state = pw_block_state_of(address);
-    return state.on_gpu < buffer->entry.size ? pw_promote(buffer->manager, state.home)
-                                             : PAGEWEAVE_OK;
+    return state.home.size && state.on_gpu < buffer->entry.size
+               ? pw_promote(buffer->manager, state.home)
+               : PAGEWEAVE_OK;
 }
 
 /* Work that was given the address may still be running, on streams that the buffer has not noted.

@@ -78,3 +78,19 @@ def evicted(size=4 * MIB, seed=0):
 def as_launcher(tensor):
     """The address as Triton's own code gets it, which inside a launch is only borrowed."""
     return eval("[tensor.data_ptr()]", {"__name__": "triton.runtime", "tensor": tensor})[0]
+
+
+def key_of(tensor):
+    from transformers.pytorch_utils import id_tensor_storage
+
+    return id_tensor_storage(tensor)[1]
+
+
+def in_host_pages():
+    return pageweave.stats()["devices"][0]["host_page_bytes"]
+
+
+def assert_nothing_escaped():
+    squeeze()
+    assert torch.cuda.memory_allocated() < MIB
+    assert not in_host_pages()

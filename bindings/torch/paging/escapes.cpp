@@ -68,21 +68,21 @@ void Paged::drop_promise() {
     pageweave_address_release(std::exchange(promised_, nullptr), device_);
 }
 
-void *Paged::identity(bool as_key) {
+void *Paged::identity(Identity wanted) {
     bool capturing = is_any_stream_captured();
     Lock guard(lock_);
     if (exposure_)
         return memory_;
     if (promised_)
         return promised_;
-    if (graphs_ || mover_ != std::thread::id())
-        return as_key ? nullptr : graphs_ ? memory_ : placeholder();
-    /* The graph may go on to use it, and nothing could be moved to a new address meanwhile. */
-    if (as_key && capturing && memory_)
+    if (wanted == Identity::ANY)
+        return placeholder();
+    /* A graph has it where it lies, or may go on to, and it could not be moved meanwhile. */
+    if (graphs_ || (capturing && memory_) || mover_ != std::thread::id())
         return nullptr;
-    if (as_key && pageweave_address_reserve(&promised_, size_, device_) == PAGEWEAVE_OK)
+    if (pageweave_address_reserve(&promised_, size_, device_) == PAGEWEAVE_OK)
         return promised_;
-    return placeholder();
+    return wanted == Identity::KEY ? placeholder() : nullptr;
 }
 
 /* Returns with the lock held, and the data at the promised address if there still is one. */
@@ -127,20 +127,21 @@ void Paged::keep_promise() {
         place(guard, {0, stream, PAGEWEAVE_WIRES});
 }
 
-bool Paged::has_escaped() {
+bool Paged::has_known_taker() {
     Lock guard(lock_);
-    return exposure_;
+    return has_known_taker_;
 }
 
 void Paged::expose(const Exposure &how, c10::function_ref<const char *()> name_taker) {
     unsigned exposure = how.flags & (PAGEWEAVE_ESCAPES | PAGEWEAVE_WIRES);
-    const char *taker = has_escaped() ? nullptr : name_taker();
+    const char *taker = has_known_taker() ? nullptr : name_taker();
     Lock guard(lock_);
     await_mover(guard, how.own_holds);
     open(how.site, how.stream, flags_for(how.stream));
     /* It could not be paged, so it stays where it is. */
     if (!buffer_) {
         exposure_ |= exposure;
+        has_known_taker_ = true;
         return;
     }
     if (!is_fixed())
@@ -162,6 +163,7 @@ void Paged::expose(const Exposure &how, c10::function_ref<const char *()> name_t
     guard.lock();
     graphs_ += is_lent;
     exposure_ |= is_lent ? 0 : exposure;
+    has_known_taker_ |= !is_lent;
     show(memory_);
     pageweave_buffer_leave(buffer_);
 }

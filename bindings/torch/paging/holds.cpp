@@ -296,7 +296,7 @@ void Holds::pointer_taken(c10::StorageImpl &storage, Taker taker, bool is_mutabl
     auto taken = c10::make_scope_exit([&] { is_taking_pointer_ = was_taking; });
     if (!lends_to(*paged, taker)) {
         /* A mutable pointer is reported twice, and the second time counts as the use. */
-        if (is_mutable || !paged->has_escaped())
+        if (is_mutable || !paged->has_known_taker())
             expose(*paged, PAGEWEAVE_ESCAPES, false);
         /* A program may do all of its work by pointers, and run no operator that would plan. */
         if (is_mutable && frames_.empty() && PyGILState_Check())

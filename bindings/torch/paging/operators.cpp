@@ -68,10 +68,12 @@ bool is_handled_by_python(c10::ArrayRef<const c10::IValue> inputs) {
 }
 
 void use_inputs(Holds &holds, const Behaviour &behaviour, c10::ArrayRef<const c10::IValue> inputs) {
+    /* NCCL may register the pages of a captured collective, which must then never be replaced. */
+    bool wires = behaviour.shares || (behaviour.exposes && is_any_stream_captured());
     for (size_t i = 0; i < inputs.size(); i++) {
         each_storage(inputs[i], [&](c10::StorageImpl *storage) {
             if (behaviour.exposes || behaviour.shares)
-                holds.expose(storage, behaviour.shares ? PAGEWEAVE_WIRES : PAGEWEAVE_ESCAPES);
+                holds.expose(storage, wires ? PAGEWEAVE_WIRES : PAGEWEAVE_ESCAPES);
             if (!behaviour.site)
                 holds.glance(storage);
             else if (!behaviour.shares)

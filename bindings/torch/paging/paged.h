@@ -42,6 +42,13 @@ bool note_pointer_taken(c10::StorageImpl &storage);
 void note_storage_access(c10::StorageImpl &storage, const void *return_address);
 void note_allocation(void *block, size_t size);
 
+enum class Identity : uint8_t {
+    ANY,      /* it is only tested for zero, or for alignment */
+    LIFELONG, /* the one that every other caller gets */
+    KEY,      /* the same where pages can be mapped, and elsewhere a placeholder: savers ask for the
+                 address of every tensor, and those cannot all escape */
+};
+
 struct Exposure {
     uint64_t site;
     c10::cuda::CUDAStream stream;
@@ -72,7 +79,7 @@ class Paged : public c10::intrusive_ptr_target {
 
     /* Hands the address out. It stays valid from then on. */
     void expose(const Exposure &how, c10::function_ref<const char *()> name_taker);
-    bool has_escaped();
+    bool has_known_taker();
     bool is_dead();
 
     /* Moves the data to its promised address now, if it has one. */
@@ -81,9 +88,9 @@ class Paged : public c10::intrusive_ptr_target {
     /* Gives a wired storage its memory back, and so ends this. */
     void disown();
 
-    /* An address that tells this storage from all others, and costs no fetch. One that will be kept
-     * `as_key` is the storage's for life. NULL if only an escape can give such an address. */
-    void *identity(bool as_key);
+    /* An address that tells this storage from all others, and costs no fetch. NULL if only an
+     * escape can give what is wanted. */
+    void *identity(Identity wanted);
 
     /* NULL while it is dormant. It lasts as long as the storage has this memory. */
     pageweave_buffer *buffer();
@@ -129,7 +136,7 @@ class Paged : public c10::intrusive_ptr_target {
     pageweave_buffer *buffer_ = nullptr;
     int holds_ = 0;
     unsigned exposure_ = 0;
-    bool dead_ = false;
+    bool dead_ = false, has_known_taker_ = false;
 
     void *promised_ = nullptr;
     int graphs_ = 0;             /* loans of the address to graphs that still exist */

@@ -12,8 +12,16 @@
 namespace pageweave::paging {
 namespace {
 
-enum : long { TESTS = 1, USES_AS_KEY = 2, PASSES_ON = 4, LAUNCHES = 8, FAILED = -1 };
+enum : long {
+    TESTS = 1,
+    COMPARES = 2,
+    KEEPS_AS_KEY = 4,
+    PASSES_ON = 8,
+    LAUNCHES = 16,
+    FAILED = -1
+};
 
+constexpr size_t MOST_KNOWN_CALLERS = 1 << 14;
 PyObject *classify_frame;
 
 /* Under Python's lock. Their code objects are kept alive, so that no other gets one's address. */
@@ -37,6 +45,10 @@ long flags_of(PyObject *frame) {
     python::Object flags(PyObject_CallFunctionObjArgs(classify_frame, frame, nullptr));
     if (!flags)
         return FAILED;
+    /* A program may make new code without end. */
+    if (known_callers.size() >= MOST_KNOWN_CALLERS)
+        for (const auto &[forgotten, _] : std::exchange(known_callers, {}))
+            Py_DecRef(forgotten.first);
     Py_IncRef(code.get());
     return known_callers[key] = PyLong_AsLong(flags.get());
 }
@@ -61,15 +73,15 @@ void *implementation_of(PyObject *self) {
 }
 
 /* NULL if the caller has to take the pointer after all. */
-void *address_to_compare(c10::StorageImpl *storage, Taker taker, bool as_key) {
+void *address_to_compare(c10::StorageImpl *storage, Taker taker, Identity wanted) {
     Paged *paged = storage ? Paged::of(*storage) : nullptr;
-    return paged && !Holds::of_this_thread().lends_to(*paged, taker) ? paged->identity(as_key)
+    return paged && !Holds::of_this_thread().lends_to(*paged, taker) ? paged->identity(wanted)
                                                                      : nullptr;
 }
 
-void *address_to_compare(c10::TensorImpl *tensor, Taker taker, bool as_key) {
+void *address_to_compare(c10::TensorImpl *tensor, Taker taker, Identity wanted) {
     c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl();
-    auto *start = static_cast<char *>(address_to_compare(storage, taker, as_key));
+    auto *start = static_cast<char *>(address_to_compare(storage, taker, wanted));
     return start && !tensor->is_empty() ? start + tensor->storage_offset() * tensor->itemsize()
                                         : nullptr;
 }
@@ -82,11 +94,14 @@ template <typename Implementation, bool is_const> struct PythonMethod {
         if (flags == FAILED)
             return nullptr;
         Taker taker = flags & LAUNCHES ? Taker::LAUNCHER : Taker::PYTHON;
-        if (flags & (TESTS | USES_AS_KEY)) {
+        if (flags & (TESTS | COMPARES | KEEPS_AS_KEY)) {
             auto *found = static_cast<Implementation *>(implementation_of(self));
             if (!found)
                 return nullptr;
-            if (void *address = address_to_compare(found, taker, flags & USES_AS_KEY))
+            Identity wanted = flags & TESTS      ? Identity::ANY
+                              : flags & COMPARES ? Identity::LIFELONG
+                                                 : Identity::KEY;
+            if (void *address = address_to_compare(found, taker, wanted))
                 return PyLong_FromVoidPtr(address);
         }
         Holds::PythonCall call(taker);

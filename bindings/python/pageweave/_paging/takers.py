@@ -4,9 +4,11 @@ The C++ part asks once for each place in the code. Most callers only test the ad
 bytecode proves. What cannot be proved is looked up in the table of trusted libraries.
 """
 
+import bisect
 import dis
 import enum
-from types import FrameType
+import functools
+from types import CodeType, FrameType
 
 from .trust import LIBRARIES, Library
 
@@ -14,31 +16,38 @@ from .trust import LIBRARIES, Library
 _ALIGNMENT = 512
 _METHODS = ("data_ptr", "const_data_ptr", "_data_ptr")
 _CALLS = ("PRECALL", "CALL", "CALL_METHOD")
+_LONGEST_EXPRESSION = 32
 _FILLERS = ("EXTENDED_ARG", "NOP")
 
 
 class Use(enum.IntFlag):
-    """With none of the first three, the address escapes."""
+    """With none of the first four, the address escapes. takers.cpp has the same numbers."""
 
     TESTS = 1
-    KEEPS_AS_KEY = 2
-    PASSES_ON = 4
-    LAUNCHES = 8
+    """For zero or for alignment, which any address of the storage's would pass alike."""
+    COMPARES = 2
+    KEEPS_AS_KEY = 4
+    PASSES_ON = 8
+    LAUNCHES = 16
+
+
+@functools.lru_cache(maxsize=4)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    return [each for each in dis.get_instructions(code) if each.opname not in _FILLERS]
 
 
 def _after_call(frame: FrameType) -> list[dis.Instruction]:
     """What follows the frame's present call, if that is one of `data_ptr` itself."""
-    steps = [each for each in dis.get_instructions(frame.f_code) if each.opname not in _FILLERS]
-    first = last = max(index for index, each in enumerate(steps) if each.offset <= frame.f_lasti)
+    steps = _instructions(frame.f_code)
+    first = last = bisect.bisect(steps, frame.f_lasti, key=lambda each: each.offset) - 1
     while steps[first].opname in _CALLS and not steps[first].arg:
         first -= 1
-    while last + 1 < len(steps) and steps[last].opname == "PRECALL":
-        last += 1
+    last += steps[last].opname == "PRECALL"
     is_method = steps[first].opname in ("LOAD_METHOD", "LOAD_ATTR")
     is_one_call = sum(each.opname != "PRECALL" for each in steps[first + 1 : last + 1]) == 1
-    return (
-        steps[last + 1 :] if is_method and is_one_call and steps[first].argval in _METHODS else []
-    )
+    if not is_method or not is_one_call or steps[first].argval not in _METHODS:
+        return []
+    return steps[last + 1 : last + 1 + _LONGEST_EXPRESSION]
 
 
 def _tests_alignment(operand: dis.Instruction, step: dis.Instruction, frame: FrameType) -> bool:
@@ -52,19 +61,21 @@ def _tests_alignment(operand: dis.Instruction, step: dis.Instruction, frame: Fra
     return is_mask and value < _ALIGNMENT
 
 
-def _is_tested_at_once(steps: list[dis.Instruction]) -> bool:
-    """Whether the value on top of the stack goes into a test, and nowhere else."""
-    first = steps[0].opname
-    is_branch = first.startswith("POP_JUMP_") and first.endswith(("_IF_FALSE", "_IF_TRUE"))
-    if is_branch or first in ("TO_BOOL", "UNARY_NOT"):
-        return True
+def _tests_for_zero(first: dis.Instruction, second: dis.Instruction) -> bool:
+    name = first.opname
+    if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        return first.argval == 0 and second.opname == "COMPARE_OP"
+    is_branch = name.startswith("POP_JUMP_") and name.endswith(("_IF_FALSE", "_IF_TRUE"))
+    return is_branch or name in ("TO_BOOL", "UNARY_NOT")
+
+
+def _is_compared_at_once(steps: list[dis.Instruction]) -> bool:
+    """Whether the value on top of the stack goes into a test of equality, and nowhere else."""
     # How many values lie above it.
     above = 0
     for step in steps:
-        if step.opname == "COMPARE_OP" and above <= 1:
-            return step.argval in ("==", "!=") or (
-                step.argval == ">" and above == 1 and steps[0].argval == 0
-            )
+        if step.opname == "COMPARE_OP":
+            return above <= 1 and step.argval in ("==", "!=")
         if step.opname == "CONTAINS_OP":
             return above == 1
         if step.opname in ("LOAD_ATTR", "LOAD_METHOD"):
@@ -87,8 +98,11 @@ def _use_by_bytecode(frame: FrameType) -> Use:
         return Use(0)
     if steps[0].opname == "RETURN_VALUE":
         return Use.PASSES_ON
-    is_test = (len(steps) > 1 and _tests_alignment(*steps[:2], frame)) or _is_tested_at_once(steps)
-    return Use.TESTS if is_test else Use(0)
+    if len(steps) > 1 and (
+        _tests_alignment(steps[0], steps[1], frame) or _tests_for_zero(*steps[:2])
+    ):
+        return Use.TESTS
+    return Use.COMPARES if _is_compared_at_once(steps) else Use(0)
 
 
 def _names(frame: FrameType, module: str) -> set[str]:
@@ -109,6 +123,6 @@ def classify(frame: FrameType) -> int:
     names, use = _names(frame, module), _use_by_bytecode(frame)
     if not use and not names.isdisjoint(library.couriers):
         use = Use.PASSES_ON
-    elif not use and not names.isdisjoint(library.keys):
+    elif use in (Use(0), Use.COMPARES) and not names.isdisjoint(library.keys):
         use = Use.KEEPS_AS_KEY
     return use | Use.LAUNCHES if library.launchers else use

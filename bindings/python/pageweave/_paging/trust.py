@@ -75,7 +75,7 @@ LIBRARIES = {
     "torch": Library(
         ("2.3", "2.11"),
         keys=(
-            "torch._dynamo.utils:clone_input",
+            *_in("torch._dynamo.utils", "clone_input skip_frame_if_in_functorch_mode"),
             "torch.autograd.graph",
             "torch.distributed.checkpoint._state_dict_stager:_offload_tensor",
             "torch.nn.modules.rnn",
