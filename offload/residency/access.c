@@ -4,10 +4,10 @@
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
 
-static pageweave_status make_ready(pageweave_buffer *buffer, const void *escaped_address,
-                                   CUstream stream, unsigned flags) {
-    if (escaped_address)
-        PW_TRY(pw_block_touch(escaped_address));
+static pageweave_status make_ready(pageweave_buffer *buffer, const void *in_home, CUstream stream,
+                                   unsigned flags) {
+    if (in_home)
+        PW_TRY(pw_block_touch(in_home));
     if (!(flags & (PAGEWEAVE_ESCAPES | PAGEWEAVE_WIRES)))
         return pw_acquire(buffer, stream, flags);
     PW_TRY(pw_acquire(buffer, stream, flags | PAGEWEAVE_WRITES));
@@ -25,13 +25,14 @@ pageweave_status pw_access(pageweave_buffer *buffer, uint64_t site, CUstream str
     /* From the first lease on, no eviction is under way and none begins. */
     pw_lease(buffer);
     bool is_new = !buffer->entry.last_use;
-    const void *escaped_address = buffer->escaped_address;
+    const void *in_home =
+        buffer->may_have_home ? manager->owner.locate(buffer->storage, false) : NULL;
     pw_lock(&manager->lock);
     pw_queues_access(&manager->queues, &buffer->entry, site);
     pw_unlock(&manager->lock);
     pw_return(buffer);
 
-    pageweave_status status = make_ready(buffer, escaped_address, stream, flags);
+    pageweave_status status = make_ready(buffer, in_home, stream, flags);
     /* The owner may have handed out a new buffer's address already. */
     if (status != PAGEWEAVE_OK && is_new)
         pw_wire(buffer);

@@ -225,6 +225,7 @@ pageweave_status pw_move_into(pageweave_buffer *buffer, void *block) {
     CUstream stream = buffer->manager->channels[PW_TO_DEVICE].direct;
     void *spare = owner->adopt(block);
     pw_lease(buffer);
+    buffer->may_have_home = true;
     bool was_evicted = buffer->entry.state == PW_EVICTED;
     void *place = was_evicted ? attach(buffer, (memory){spare, false}, &spare)
                               : owner->locate(buffer->storage, false);

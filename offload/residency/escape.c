@@ -136,6 +136,7 @@ static pageweave_status fix(pageweave_buffer *buffer, const void *address, bool 
     else
         set_stuck(buffer, stuck_pages(device, pw_block_state_of(address).stuck));
     pw_block_fix(address, wired);
+    buffer->may_have_home = true;
     set_kind(buffer, PW_ESCAPED, address);
     return PAGEWEAVE_OK;
 }

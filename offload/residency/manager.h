@@ -21,8 +21,10 @@ struct pageweave_buffer {
     pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
     size_t stuck;      /* of an escaped buffer: about what it keeps of the card for good */
     bool anchor_used_last; /* so that it need not wait for `settled` again */
-    bool restored;         /* its memory is no longer what the program made */
-    bool let_go;           /* it was evicted while in use, so the data may still be on the device */
+    bool
+        may_have_home; /* it has escaped or been placed, so each access is passed on to its block */
+    bool restored;     /* its memory is no longer what the program made */
+    bool let_go;       /* it was evicted while in use, so the data may still be on the device */
 
     const void *escaped_address; /* NULL unless it has; changed under both the lease and the lock */
 
