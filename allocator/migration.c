@@ -250,7 +250,8 @@ pageweave_status pw_home_migrate(pw_device *device, uintptr_t start, bool to_hos
         pageweave_status repaired = pw_home_repair(device, home);
         if (repaired != PAGEWEAVE_OK)
             repaired = pw_home_repair(device, home);
-        status = status == PAGEWEAVE_OK ? repaired : status;
+        /* Whatever the driver calls that failure, it must not pass for a lack of room. */
+        status = repaired == PAGEWEAVE_OK ? status : PAGEWEAVE_DRIVER_ERROR;
         home->is_migrating = false;
         pw_home_list(device, home);
         close_scratch(device, scratch);

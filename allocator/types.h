@@ -76,7 +76,7 @@ typedef struct pw_mapping {
     pw_mapped_run *runs; /* in order of position */
     size_t run_count;
     bool busy, frozen;
-    bool broken; /* by a driver failure: it has no runs, and is dropped if idle */
+    bool broken;        /* by a driver failure: it has no runs, and is dropped if idle */
     size_t tenant_size; /* of its last block */
     pw_stream *stream;  /* with epoch: the last free */
     uint64_t epoch;
@@ -244,12 +244,13 @@ typedef struct {
     pw_stream *streams;
     uint64_t settled;
 
-    pw_homes homes;
     pw_table imports;
     pw_pending pending;
 
     size_t ceiling; /* reserving more than this eats into headroom */
     uint64_t next_trim, trim_interval;
+
+    pw_homes homes;
 } pw_device;
 
 static inline size_t pw_reserved(const pw_device *device) {

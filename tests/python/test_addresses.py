@@ -123,6 +123,12 @@ class Logged(torch.Tensor):
         return super().__torch_function__(func, types, args, kwargs)
 
 
+def as_subclass(tensor, kind):
+    # Older releases cannot do this under a dispatch mode.
+    with _disable_current_modes():
+        return tensor.as_subclass(kind)
+
+
 def under_a_default_device(tensor):
     with torch.device("cuda"):
         return tensor.data_ptr()
@@ -148,8 +154,8 @@ def rounded_down(tensor):
 def every_way_in_python_gives_the_address_for_life():
     ways = [
         torch._C.TensorBase.data_ptr,
-        lambda tensor: tensor.as_subclass(Tagged).data_ptr(),
-        lambda tensor: tensor.as_subclass(Logged).data_ptr(),
+        lambda tensor: as_subclass(tensor, Tagged).data_ptr(),
+        lambda tensor: as_subclass(tensor, Logged).data_ptr(),
         lambda tensor: torch.nn.Parameter(tensor).data_ptr(),
         lambda tensor: tensor.untyped_storage().data_ptr(),
         lambda tensor: tensor._typed_storage()._data_ptr(),
@@ -189,7 +195,7 @@ def a_key_costs_nothing_and_is_the_address_that_escapes():
 
 @cases.add
 def a_test_of_an_address_fetches_nothing():
-    first, second = evicted(), evicted().as_subclass(Tagged)
+    first, second = evicted(), as_subclass(evicted(), Tagged)
     with traffic() as bytes_moved:
         found = [
             first.data_ptr() == second.data_ptr(),

@@ -115,9 +115,7 @@ def test_a_graph_larger_than_the_gpu_runs_or_says_what_to_do(conf):
     sources = [noise(SIZE, seed).cuda() for seed in range(6)]
     targets = [torch.empty_like(each) for each in sources]
     graph, has_host_pages = torch.cuda.CUDAGraph(), conf == ALL
-    refusal = pytest.raises(
-        torch.cuda.OutOfMemoryError, match=r"(?s)test_addresses.py.*without one"
-    )
+    refusal = pytest.raises(torch.cuda.OutOfMemoryError, match=r"(?s)test_escapes.py.*without one")
     with contextlib.nullcontext() if has_host_pages else refusal, torch.cuda.graph(graph):
         for source, target in zip(sources, targets, strict=True):
             target.copy_(source)

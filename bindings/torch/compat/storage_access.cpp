@@ -27,7 +27,8 @@ std::string_view file_name_of(const Dl_info &found) {
 
 /* The functions of PyTorch's own that give a tensor's pointer to their caller. */
 bool is_accessor(std::string_view symbol) {
-    for (std::string_view part : {"data_ptr", "data_impl", "TensorImpl4data", "TensorIterator"})
+    for (std::string_view part :
+         {"data_ptr", "data_impl", "TensorImpl4data", "TensorIterator", "DLPack"})
         if (symbol.find(part) != symbol.npos)
             return true;
     return false;
@@ -128,7 +129,9 @@ bool observe_storage_access(void (*observer)(c10::StorageImpl &, const void *)) 
         has_seen_accessor |= kind_of_call_site(site) == CallSite::PYTORCH;
     };
     bool works = replace_storage_accessors("_ZTVN3c1010TensorImplE") &&
-                 replace_storage_accessors("_ZTVN2at11QTensorImplE") && sees_accessors();
+                 replace_storage_accessors("_ZTVN2at11QTensorImplE") &&
+                 replace_storage_accessors("_ZTVN2at6native16NestedTensorImplE") &&
+                 sees_accessors();
     storage_observer = works ? observer : [](c10::StorageImpl &, const void *) {};
     return works;
 }
