@@ -45,7 +45,10 @@ def padded(tensor):
     storage = torch.empty(
         max(span, PAGED // values.element_size()) + 1, dtype=values.dtype, device="cuda"
     )
-    storage[:span].copy_(values.as_strided([span], [1]))
+    # Kernels compute nothing, so a status or a size that the host reads is whatever was in its
+    # block before. Floats are left out, since as integers they would be huge.
+    if not (values.is_floating_point() or values.is_complex()):
+        storage[:span].copy_(values.as_strided([span], [1]))
     moved = storage.as_strided(values.shape, values.stride()).detach()
     return moved.requires_grad_(tensor.requires_grad)
 

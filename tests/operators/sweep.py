@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_map_only
 
 import simgpu
 
+MOST_RESULTS = 100
 ENTRIES = {f"{each.name}.{each.variant_test_name}".rstrip("."): each for each in op_db}
 
 
@@ -170,7 +171,8 @@ def enlarged(entry, sample):
             for guess in enlargements(sample, measure(result_sizes(entry, sample))):
                 with contextlib.suppress(Exception):
                     sizes = result_sizes(entry, guess)
-                    if measure is first_input or measure(sizes) >= PAGED:
+                    suits = measure is first_input or measure(sizes) >= PAGED
+                    if suits and len(sizes) <= MOST_RESULTS:
                         return guess
     return None
 

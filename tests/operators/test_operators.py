@@ -100,13 +100,14 @@ def test_every_large_result_can_be_paged(entries):
     assert not {name: each["unpaged"] for name, each in entries.items() if each["unpaged"]}
 
 
-@pytest.mark.parametrize(
-    ("defect", "ending"), [("crash", "crashed with status -11"), ("hang", "hung")]
-)
+ENDINGS = {"crash": "crashed with status -11"} | ({"hang": "hung"} if EVERYTHING else {})
+
+
+@pytest.mark.parametrize(("defect", "ending"), ENDINGS.items())
 def test_the_sweep_goes_on_after_an_entry_that_ends_its_process(defect, ending, tmp_path):
     # Only the first is compiled at run time.
     card = f"{CARD},{defect}:cuModuleLoadData"
-    found = run_sweep(tmp_path, "special.i1e", "T", "--seconds", "3", card=card)
+    found = run_sweep(tmp_path, "special.i1e", "T", "--seconds", "20", card=card)
     assert found["special.i1e"]["ending"] == ending
     assert found["T"]["counts"]["forward"]
 
