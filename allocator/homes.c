@@ -91,28 +91,26 @@ pageweave_status pw_homes_reserve(pw_device *device, size_t size, pw_home_use us
     return PAGEWEAVE_OK;
 }
 
-static pw_node **list_for(pw_device *device, const pw_home *home) {
-    if (!home->blocks || home->is_migrating)
-        return NULL;
-    if (home->backing.on_host)
-        return &device->homes.on_host;
-    return home->wired ? NULL : &device->homes.on_gpu;
+static bool is_listed(const pw_home *home) {
+    return home->blocks && !home->is_migrating && (home->backing.on_host || !home->wired);
+}
+
+static pw_node **list_for(pw_homes *homes, const pw_home *home) {
+    return home->backing.on_host ? &homes->on_host : &homes->on_gpu;
 }
 
 void pw_home_unlist(pw_device *device, pw_home *home) {
-    pw_node **list = list_for(device, home);
-    if (list)
-        pw_tree_remove(list, &home->by_use);
-    if (list == &device->homes.on_gpu)
-        device->homes.movable_bytes -= home->size;
+    if (!is_listed(home))
+        return;
+    pw_tree_remove(list_for(&device->homes, home), &home->by_use);
+    device->homes.movable_bytes -= home->backing.on_host ? 0 : home->size;
 }
 
 void pw_home_list(pw_device *device, pw_home *home) {
-    pw_node **list = list_for(device, home);
-    if (list)
-        pw_tree_insert(list, &home->by_use);
-    if (list == &device->homes.on_gpu)
-        device->homes.movable_bytes += home->size;
+    if (!is_listed(home))
+        return;
+    pw_tree_insert(list_for(&device->homes, home), &home->by_use);
+    device->homes.movable_bytes += home->backing.on_host ? 0 : home->size;
 }
 
 static size_t bytes_on_host(const pw_home *home, const pw_block *block) {
@@ -154,6 +152,7 @@ void pw_home_admit(pw_device *device, pw_home *home, pw_block *block) {
 
 void pw_home_dismiss(pw_device *device, pw_block *block) {
     pw_home *home = block->home;
+    PW_CHECK(home->blocks);
     pw_home_unlist(device, home);
     pw_block **link = &home->blocks;
     while (*link != block)

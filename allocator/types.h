@@ -213,6 +213,8 @@ typedef struct {
     pw_growth growth;
     size_t recent_peak; /* of allocated bytes, since it was last taken */
     pageweave_device_stats stats;
+    pw_pending pending;
+    uint64_t next_trim, trim_interval;
 
     _Alignas(PW_CACHE_LINE) pw_context *context;
     const pw_options *options;
@@ -245,10 +247,8 @@ typedef struct {
     uint64_t settled;
 
     pw_table imports;
-    pw_pending pending;
 
     size_t ceiling; /* reserving more than this eats into headroom */
-    uint64_t next_trim, trim_interval;
 
     pw_homes homes;
 } pw_device;

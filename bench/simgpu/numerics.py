@@ -20,9 +20,9 @@ _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 
 # An operator that does nothing. An allocator that pages holds its arguments until the outermost
 # operator ends, as it would hold those of the operators that PyTorch's own CUDA code calls.
-_LIBRARY = torch.library.Library("simgpu", "FRAGMENT")  # type: ignore[no-untyped-call]
-_LIBRARY.define("use(Tensor[] tensors) -> ()")  # type: ignore[no-untyped-call]
-_LIBRARY.impl("use", lambda _: None, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+_LIBRARY = torch.library.Library("simgpu", "FRAGMENT")
+_LIBRARY.define("use(Tensor[] tensors) -> ()")
+_LIBRARY.impl("use", lambda _: None, "CompositeExplicitAutograd")
 
 
 def _find_pointer() -> int:
@@ -49,7 +49,7 @@ def address_of(tensor: torch.Tensor) -> int:
 
 def use(tensors: Iterable[torch.Tensor]) -> None:
     """Call it before reading tensors that the operator's real kernel might not have read."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():  # type: ignore[attr-defined]
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
         torch.ops.simgpu.use.default([each for each in tensors if each.is_cuda])
 
 
