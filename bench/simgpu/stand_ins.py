@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-from .control import Access, driver, hazard
+from .control import Access, counter, driver, hazard
 
 # Some versions of PyTorch leave this set while the modes are disabled.
 _NO_MODE = {"_is_in_non_infra_torch_dispatch_mode": False}
@@ -27,6 +27,12 @@ def launch_probe_kernel(
     if ctypes.string_at(words, size) != value.to_bytes(4, "little") * threads:
         ctypes.c_uint32.from_address(mismatches).value += 1
     ctypes.memmove(words, (value + 1).to_bytes(4, "little") * threads, size)
+
+
+def launches_were_sound(result: Any, expected: int) -> bool:
+    """In place of comparing a kernel's result, which is not computed under `launches:checked`."""
+    result.cpu()
+    return counter("launches_checked") > 0 and not hazard()
 
 
 def interpret_triton() -> None:

@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
+from . import address_checks as addresses
 from . import driver_checks as driver
 from . import job_checks as jobs
 from . import setup_checks as setup
 from .machine import Machine
 from .outcomes import Outcome
-from .settings import NO_OFFLOAD, NO_OVERFLOW, NO_PINNING, NO_STITCHING, NO_VMM
+from .settings import NO_HOST_PAGES, NO_OFFLOAD, NO_OVERFLOW, NO_PINNING, NO_STITCHING, NO_VMM
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,7 @@ _BROKEN_DRIVER = "PyTorch itself depends on this, so try another driver or GPU."
 _ANY_JOB = ("gpu", "torch", "adapter")
 _COMPARED = (*_ANY_JOB, "reference")
 _MILDER = (NO_STITCHING, NO_PINNING, NO_VMM)
+_WITHOUT_HOST_PAGES = (NO_HOST_PAGES, NO_VMM, NO_PINNING)
 
 
 def _offload(name: str, job: jobs.Job) -> Check:
@@ -41,6 +43,11 @@ def _offload(name: str, job: jobs.Job) -> Check:
 
 def _compiled(name: str, job: jobs.Job) -> Check:
     return Check(name, partial(jobs.compare_compiled, job), _ANY_JOB, (NO_OFFLOAD,), _MILDER)
+
+
+def _addresses(kind: str) -> Check:
+    run = partial(addresses.cases_of, kind)
+    return Check(kind, run, _ANY_JOB, (NO_OFFLOAD,), (NO_HOST_PAGES, *_MILDER))
 
 
 CHECKS = (
@@ -53,6 +60,8 @@ CHECKS = (
     Check("stream_waits", driver.stream_waits, advice=_BROKEN_DRIVER, vital=True),
     Check("mapping", driver.mapping, avoided_by=(NO_VMM,)),
     Check("aliases", driver.aliases, avoided_by=(NO_STITCHING, NO_VMM)),
+    Check("host_pages", driver.host_pages, avoided_by=_WITHOUT_HOST_PAGES),
+    Check("host_operators", addresses.host_operators, ("gpu", "torch"), _WITHOUT_HOST_PAGES),
     Check(
         "capture",
         driver.capture,
@@ -82,6 +91,8 @@ CHECKS = (
     ),
     _compiled("triton", jobs.TRITON),
     _compiled("compile", jobs.COMPILED),
+    *map(_addresses, addresses.KINDS),
+    Check("no_host_pages", addresses.without_host_pages, _ANY_JOB, (NO_OFFLOAD,), _MILDER),
     Check("step_times", jobs.step_times, _ANY_JOB, worth_trying=_MILDER),
 )
 NAMES = [check.name for check in CHECKS]

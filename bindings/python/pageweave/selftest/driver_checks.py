@@ -12,6 +12,7 @@ _Reader = Callable[[Any], dict[str, float]]
 
 _PAGEABLE = "pageweave uses pageable memory, which is slower, for what cannot be pinned"
 _PLAIN = "pageweave uses plain allocations, so memory can fragment"
+STAY_ON_GPU = "tensors whose addresses have been taken stay on the GPU"
 _MAPPING_STEPS = {
     "create": "create",
     "map": "map",
@@ -93,6 +94,10 @@ def mapping(machine: Machine) -> Outcome:
 
 def aliases(machine: Machine) -> Outcome:
     return _check(machine, "aliases", "pageweave runs without stitching, and reserves more memory")
+
+
+def host_pages(machine: Machine) -> Outcome:
+    return _check(machine, "host_page_swaps", STAY_ON_GPU)
 
 
 def capture(machine: Machine) -> Outcome:

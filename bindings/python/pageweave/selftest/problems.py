@@ -65,6 +65,7 @@ _PHRASES = (
     "nowhere to keep the adapter",
     "or newer is needed",
     "internal error",
+    "cannot move",
 )
 # How pageweave's library words a driver's error.
 _FAILED_CALL = re.compile(r"\bcu[A-Z]\w+ failed with (?:CUDA_ERROR_[A-Z_]+|error) \(\d+\)")

@@ -10,8 +10,10 @@ from .. import _setting
 # The options that the self-test can advise. They are the only ones that it takes from the user's
 # setting, since any other could change what a check is meant to show.
 NO_VMM, NO_STITCHING, NO_PINNING = "vmm:off", "stitch:off", "pinned_limit:0"
-NO_OFFLOAD, NO_OVERFLOW = "offload:off", "overflow:0"
-WORKAROUNDS = (NO_VMM, NO_STITCHING, NO_PINNING, NO_OFFLOAD, NO_OVERFLOW)
+NO_OFFLOAD, NO_OVERFLOW, NO_HOST_PAGES = "offload:off", "overflow:0", "host_pages:off"
+WORKAROUNDS = (NO_VMM, NO_STITCHING, NO_PINNING, NO_OFFLOAD, NO_OVERFLOW, NO_HOST_PAGES)
+# The size of the GPU for the checks of addresses.
+ADDRESS_LIMIT = 48 * 2**20
 
 _OFF = re.compile(r"off|false|no|0+(\.0*)?([kmgt]i?)?b?")
 # These would replace an allocator, hide a race, or turn a compiler off.

@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from .probes import driver, measurements
+from .probes import driver, measurements, words
 
 # The kernels of the probes run in Python there, and the simulator has no rare faults to wait for.
 _ROUNDS = 8
@@ -57,17 +57,24 @@ def supply(need: str | None) -> Iterator[None]:
     "calls": nothing, and large copies are skipped, which saves RAM.
     "data": copies that move their data, the probes' kernels, and the cost model's clock.
     "values": operators that compute, on the CPU, and stand-ins for Triton and Inductor.
+    "addresses": as "data", and PyTorch's real launches, whose pointers are checked.
     "times": operators that are charged to the cost model.
     """
     if need is None:
         yield
         return
     simgpu, stand_ins = _simgpu(), _simgpu(".stand_ins")
-    simgpu.configure("data:real" if need in ("data", "values") else "data:sparse")
+    simgpu.configure("data:real" if need in ("data", "values", "addresses") else "data:sparse")
     _use_modelled_clock()
+    vars(words).update(launch=stand_ins.launch_probe_kernel)
     with contextlib.ExitStack() as modes:
         if need == "data":
             vars(measurements).update(launch=stand_ins.launch_probe_kernel, ROUNDS=_ROUNDS)
+        elif need == "addresses":
+            simgpu.configure("launches:checked")
+            from .jobs.addresses import support
+
+            support.computed = stand_ins.launches_were_sound
         elif need == "values":
             from .jobs import mixers
 

@@ -1,17 +1,17 @@
 """Questions for the CUDA driver, asked through ctypes. Each needs a process of its own.
 
-`pageweave selftest` asks those of `essentials`, which are built from the others. `make test-gpu`
-also asks all of `contract`, `measurements` and `host_memory`.
+`pageweave selftest` asks those of `essentials`, which are built from the others, and of
+`host_pages`. `make test-gpu` also asks all of `contract`, `measurements` and `host_memory`.
 """
 
 from typing import Any
 
 from ..problems import NOT_SUPPORTED, DriverError, RefusedError, cause_of
-from . import contract, driver, essentials, host_memory, measurements
+from . import contract, driver, essentials, host_memory, host_pages, measurements
 
 PROBES = {
     probe.__name__: probe
-    for module in (essentials, contract, measurements, host_memory)
+    for module in (essentials, host_pages, contract, measurements, host_memory)
     for probe in module.PROBES
 }
 

@@ -53,6 +53,8 @@ PARAMETERS: dict[str, list[type]] = {
     "cuMemUnmap": [c_void_p, c_size_t],
     "cuMemcpy": [c_void_p, c_void_p, c_size_t],
     "cuMemcpyAsync": [c_void_p, c_void_p, c_size_t, c_void_p],
+    "cuMemcpyDtoDAsync_v2": [c_void_p, c_void_p, c_size_t, c_void_p],
+    "cuMemcpyDtoHAsync_v2": [c_void_p, c_void_p, c_size_t, c_void_p],
     "cuMemcpyHtoDAsync_v2": [c_void_p, c_void_p, c_size_t, c_void_p],
     "cuMemsetD8Async": [c_void_p, c_ubyte, c_size_t, c_void_p],
     "cuModuleGetFunction": [c_void_p, c_void_p, c_char_p],
@@ -126,8 +128,8 @@ def seconds(action: Callable[..., object], *arguments: object) -> float:
     return clock() - began
 
 
-def properties(location: int = DEVICE) -> bytes:
-    return struct.pack("iiii16x", 1, 0, location, 0)
+def properties(location: int = DEVICE, number: int = 0) -> bytes:
+    return struct.pack("iiii16x", 1, 0, location, number)
 
 
 def granularity(location: int = DEVICE) -> int:
