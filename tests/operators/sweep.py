@@ -19,11 +19,11 @@ from pathlib import Path
 # Imported before the forks, since they are slow and do not start CUDA.
 import torch
 import torch._dynamo
+from samples import PAGED, dtypes_of, enlargements, on_gpu, padded, samples_of, tensors_in
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_map_only
 
 import simgpu
-from samples import PAGED, dtypes_of, enlargements, on_gpu, padded, samples_of, tensors_in
 
 SECONDS = 60
 ENTRIES = {f"{each.name}.{each.variant_test_name}".rstrip("."): each for each in op_db}

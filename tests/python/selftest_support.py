@@ -24,7 +24,7 @@ def selftest(*arguments, card="", conf=harness.NATIVE, **variables):
     return done, found, by_name(found)
 
 
-def _answer(order, setting):
+def _answer(order, setting, plant):
     # As in a notebook, since torch has been imported already.
     if setting:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = setting
@@ -32,6 +32,8 @@ def _answer(order, setting):
 
     # Half of the steps are enough to show a defect.
     comparison.STEPS = 2
+    if plant:
+        plant()
     return child.answer(order)
 
 
@@ -42,6 +44,8 @@ class ForkedMachine(machine.Machine):
         with mock.patch.object(machine.simulation, "is_active", return_value=True):
             super().__init__(scratch)
         self.card, self.forks = card, True
+        # A function that plants a defect in a job's process.
+        self.plant = None
         self.variables = harness.environment(harness.NATIVE, card)
         self.gpu = self.probe("identity", "calls").answer
 
@@ -49,7 +53,8 @@ class ForkedMachine(machine.Machine):
         if task == "probes:run" or not self.forks:
             return super().ask(task, need, seconds, setting, **arguments)
         order = {"task": task, "arguments": arguments, "simulation": need}
-        reply, _ = harness.call(_answer, order, setting, conf=harness.NATIVE, card=self.card)
+        request = (_answer, order, setting, self.plant)
+        reply, _ = harness.call(*request, conf=harness.NATIVE, card=self.card)
         return processes.Reply(**reply)
 
 

@@ -27,6 +27,9 @@ DIFFERENT = "results differ from PyTorch's allocator"
         ("remap:forgets", "mapping", "lost their data when they were remapped", "vmm:off"),
         ("fail:cuMemSetAccess", "mapping", "cuMemSetAccess gave 999", "vmm:off"),
         ("alias:incoherent", "aliases", "not seen at the other", "stitch:off"),
+        ("corrupt:pinned", "host_pages", "a copy to host pages", "host_pages:off"),
+        ("remap:forgets", "host_pages", "when its pages were swapped", "host_pages:off"),
+        ("crash:cuMemcpyDtoDAsync", "host_pages", "crashed with signal 11", "host_pages:off"),
         ("relaxed:ignored", "capture", "in a relaxed thread's capture", None),
     ],
 )
@@ -53,6 +56,8 @@ def test_a_hang_costs_one_time_limit_and_later_checks_go_on():
     [
         ("vmm:off", "mapping", "passed", "fallback", "no virtual memory management"),
         ("alias:refused", "aliases", "passed", "fallback", "does not map a page twice"),
+        ("host_pages:off", "host_pages", "passed", "fallback", "maps no host pages"),
+        ("driver:11040", "host_pages", "passed", "fallback", "stay on the GPU"),
         ("pinned:128M", "pinning", "passed", "fallback", "after 128 MiB"),
         ("fail:cuMemHostAlloc/304", "pinned_copies", "passed", "fallback", "does not pin"),
         ("fail:cuModuleLoadData/221", "events", "incomplete", "not run", "PTX compiler"),
@@ -100,6 +105,7 @@ def machine(card, references, tmp_path):
         ("corrupt:pinned", "all", DIFFERENT),
         ("corrupt:pinned", "pinning_capped", DIFFERENT),
         ("fail:cuMemHostGetDevicePointer", "overflow", "GetDevicePointer_v2 failed"),
+        ("rounding:random", "host_operators", "cuBLAS reads wrong values from host pages"),
         ("fail:cuLaunchKernel/719", "step_times", "RuntimeError"),
     ],
 )
@@ -169,6 +175,7 @@ def test_a_job_that_moves_nothing_fails(machine):
     ("card", "name", "status", "detail"),
     [
         ("memory:600M,context:560M", "reference", Status.NOT_RUN, "the GPU is too full"),
+        ("host_pages:off", "host_operators", Status.NOT_APPLICABLE, "maps no host pages"),
         ("pinned:0", "overflow", Status.NOT_APPLICABLE, "pins too little"),
         ("card:p100", "compile", Status.NOT_APPLICABLE, "compute capability 7.0"),
         ("card:m40", "triton", Status.NOT_APPLICABLE, "does not support this GPU"),

@@ -25,7 +25,7 @@ from .driver import (
 OPERAND = 64 * MIB
 
 
-def as_tensor(address: int, size: int) -> Any:
+def _as_tensor(address: int, size: int) -> Any:
     import torch
 
     interface = {"shape": (size // 4,), "typestr": "<f4", "data": (address, False), "version": 2}
@@ -36,7 +36,7 @@ def _slowdowns(address: int, size: int) -> dict[str, float]:
     """Time on this memory over time on the GPU's own, which must give the same results."""
     import torch
 
-    foreign = as_tensor(address, size).view(-1, 1024)
+    foreign = _as_tensor(address, size).view(-1, 1024)
     values = torch.randint(8, foreign.shape).float()
     own = values.cuda()
     # By a kernel, since a driver may refuse to copy across two kinds of memory.

@@ -44,7 +44,9 @@ class _Wrapper(torch.Tensor):
     inner: torch.Tensor
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:  # type: ignore[override]
         inner = args[0].inner
         value = int(inner.cpu()[0])
         advance(inner.data_ptr(), value)
@@ -70,6 +72,7 @@ def a_write_long_after_the_address_was_taken(_: Abilities) -> None:
     for value in (1, 2):
         evict_all()
         require(holds(tensor, value), "the write was lost")
+        evict_all()
         advance(address, value)
     evict_all()
     words.require_no_mismatch("the kernel read wrong words")
