@@ -7,6 +7,13 @@ import small_llama
 from checked_jobs import llama, run_in_half
 
 LAYERS = 24
+UNSLOTH = {
+    "UNSLOTH_DISABLE_STATISTICS": 1,
+    # It would compile the layers, which takes a minute, and leave its own kernels out.
+    "UNSLOTH_COMPILE_DISABLE": 1,
+    # Its fused loss takes sizes from values, which are not computed here. This is its Triton loss.
+    "UNSLOTH_RETURN_LOGITS": 1,
+}
 
 
 @pytest.fixture(scope="module")
@@ -67,4 +74,4 @@ def unsloth_job():
 @pytest.mark.parametrize("job", [qlora_job, unsloth_job])
 def test_a_quantised_fine_tune(job, folder):
     """Without host pages, so that addresses that escape would end the job."""
-    run_in_half(job, card="host_pages:off", cwd=folder, UNSLOTH_DISABLE_STATISTICS=1)
+    run_in_half(job, card="host_pages:off", cwd=folder, fresh=True, **(UNSLOTH if job is unsloth_job else {}))
