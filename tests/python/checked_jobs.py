@@ -4,9 +4,9 @@ import gc
 
 import torch
 
-import pageweave
 import simgpu
 from harness import MIB, OURS, call
+from paging import moved
 
 
 def llama(layers=4):
@@ -29,7 +29,7 @@ def twice(prepare, arguments):
     job = prepare(*arguments)
     job()
     peak = torch.cuda.max_memory_allocated()
-    assert pageweave.stats()["offload"]["bytes_to_host"] == 0
+    assert moved() == (0, 0)
     gc.collect()
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(peak / 2 / torch.cuda.mem_get_info()[1])
@@ -41,10 +41,7 @@ def twice(prepare, arguments):
         "peak": peak,
         "reserved": torch.cuda.max_memory_reserved(),
         **{name: simgpu.counter(name) - count for name, count in before.items()},
-        **{
-            name: pageweave.stats()["offload"][name]
-            for name in ("bytes_to_host", "bytes_to_device")
-        },
+        **dict(zip(("bytes_to_device", "bytes_to_host"), moved(), strict=True)),
     }
 
 

@@ -96,10 +96,10 @@ class Program:
         self.computes = numerics or REAL_GPU
         self.pairs, self.graphs, self.by_address, self.done = [], [], {}, Counter()
 
-    def run(self, steps, actions=tuple(ACTIONS)):
+    def run(self, steps, actions=ACTIONS):
         """Each action comes up at least once. The tensors grow to `size` early on, and stay so."""
         weights = [ACTIONS[name] for name in actions]
-        names = [*actions, *self.choices.choices(actions, weights, k=steps - len(actions))]
+        names = [*actions, *self.choices.choices(list(actions), weights, k=steps - len(actions))]
         self.choices.shuffle(names)
         for step, name in enumerate(names):
             try:

@@ -21,6 +21,7 @@ SET_UPS = list(itertools.product(("numerics", "launches"), ("on", "off")))
 def run(seed, numerics, host_pages):
     done = Program(seed, numerics, host_pages).run(STEPS)
     assert pageweave._library.library().pageweave_validate() == 0
+    assert bool(pageweave.stats()["devices"][0]["peak_host_page_bytes"]) == host_pages
     return done, moved(), REAL_GPU or simgpu.counter("launches_checked")
 
 

@@ -9,6 +9,7 @@ from .outcomes import Outcome, Status
 # Each is a module of `jobs.addresses`.
 KINDS = ("wrong_values", "illegal_accesses", "graphs", "false_shortages", "crashes")
 _OPTIONS = f"offload:all,device_limit:{settings.ADDRESS_LIMIT},poison:on"
+_COUNTERS = {"bytes_to_host": "moved to the host", "peak_host_page_bytes": "in host pages at once"}
 _STAND_IN = "only the addresses of PyTorch's and Triton's kernels were checked"
 
 
@@ -32,12 +33,12 @@ def _run(machine: Machine, kinds: list[str], options: list[str]) -> Outcome:
     )
     if reply.problem:
         return failure(reply)
-    moved = reply.answer["counters"]["bytes_to_host"]
-    if not moved:
+    counters = reply.answer["counters"]
+    if not any(counters[each] for each in _COUNTERS):
         return Outcome(Status.FAILED, "the cases show nothing, since no tensor left the GPU")
     remarks = [f"{name} cannot be used here" for name in reply.answer["left_out"]]
     remarks += [_STAND_IN] * machine.simulated
-    figures = [machine.count("moved to the host", moved / 2**20, "MiB")]
+    figures = [machine.count(name, counters[each] / 2**20, "MiB") for each, name in _COUNTERS.items()]
     if reply.answer["lacked_host_pages"]:
         remarks.insert(0, f"pageweave got too few host pages, so {STAY_ON_GPU}")
         return Outcome(Status.FALLBACK, "; ".join(remarks), figures)

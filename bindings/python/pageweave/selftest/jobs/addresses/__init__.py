@@ -30,8 +30,9 @@ def run(kinds: list[str], triton: bool, host_pages: bool) -> dict[str, Any]:
                 name = case.__name__.replace("_", " ")
                 raise WrongAnswerError(f"{name}: {cause_of(error)}") from error
             gc.collect()
+    counters = _library.counters()
     return {
         "left_out": sorted(abilities.left_out),
         "lacked_host_pages": host_pages and not abilities.host_pages,
-        "counters": _library.counters()["offload"],
+        "counters": counters["devices"][0] | counters["offload"],
     }
