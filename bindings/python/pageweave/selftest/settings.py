@@ -58,7 +58,7 @@ def environment(scratch: Path) -> dict[str, str]:
     for name in _CACHES:
         (scratch / name).mkdir()
         variables[name] = str(scratch / name)
-    # Otherwise each of some twenty processes would compile PyTorch's Python anew.
+    # Otherwise each of some twenty-five processes would compile PyTorch's Python anew.
     if variables.get("PYTHONDONTWRITEBYTECODE") and _torch_lacks_bytecode():
         del variables["PYTHONDONTWRITEBYTECODE"]
         variables["PYTHONPYCACHEPREFIX"] = str(scratch / "bytecode")
