@@ -44,10 +44,13 @@ def blocks(count):
 def train(model, forward):
     optimizer = torch.optim.AdamW(model.parameters())
     # A graph is warmed up in the first step, recorded in the second, and replayed from then on.
-    for _ in range(4):
+    for step in range(4):
         forward(torch.ones(256, WIDTH, device="cuda")).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
+        if not step:
+            # The compiler's autotuning takes 256 MB, which is no part of the job's size.
+            torch.cuda.reset_peak_memory_stats()
 
 
 def compiled_job():
@@ -80,7 +83,10 @@ def compiler(tmp_path_factory):
     return {"TORCHINDUCTOR_COMPILE_THREADS": 1, "TORCHINDUCTOR_CACHE_DIR": folder}
 
 
-@pytest.mark.parametrize("job", [compiled_job, graphed_job])
+# Older versions compile slowly, and a graph's first step runs their kernels without a graph too.
+@pytest.mark.parametrize(
+    "job", [pytest.param(compiled_job, marks=pytest.mark.since(2, 11)), graphed_job]
+)
 def test_a_compiled_model(job, compiler):
     """Without host pages, so that addresses that escape would end the job."""
     run_in_half(job, card="host_pages:off", **compiler)
