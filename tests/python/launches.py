@@ -3,7 +3,9 @@
 import ctypes
 import mmap
 import os
+import re
 
+import pytest
 import torch
 
 import simgpu
@@ -79,9 +81,10 @@ def reused_without_record_stream(launch, waits=False):
 
 
 def shared_by_two_streams(launch):
-    operand, target = matrix(), pinned()
+    operand, target, side = matrix(), pinned(), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
     launch(operand)
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(side):
         operand.sum()
         target.copy_(operand, non_blocking=True)
 
@@ -110,26 +113,25 @@ def run_correctly(route):
     launch(matrix())
     assert simgpu.counter("launches_checked") > before
     for race in RACES:
-        race(launch, waits=True)
         torch.cuda.synchronize()
+        race(launch, waits=True)
     shared_by_two_streams(launch)
+    torch.cuda.synchronize()
     assert not simgpu.counter("launches_unread")
 
 
-def _plant(route, fault, report):
+def _plant(route, fault):
     launch = warmed_up(route)
-    assert not simgpu.hazard()
     try:
         fault(launch)
     finally:
         # After a hazard every call fails, and PyTorch could not even free its tensors.
         if simgpu.hazard():
-            report.write_text(simgpu.hazard())
-            os._exit(0)
-    raise AssertionError("there was no hazard")
+            os._exit(1)
 
 
-def hazard_of(route, fault, folder, **settings):
-    report = folder / "hazard"
-    call(_plant, route, fault, report, **settings)
-    return report.read_text()
+def hazard_of(route, fault, **settings):
+    """As the child printed it, since some libraries end the process at the first error."""
+    with pytest.raises(AssertionError, match="simgpu: hazard: ") as failure:
+        call(_plant, route, fault, **settings)
+    return re.search("simgpu: hazard: (.*)", str(failure.value))[1]

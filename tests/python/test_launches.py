@@ -1,10 +1,12 @@
 """The simulator's check of the pointers that real launches are given."""
 
 import ctypes
+import subprocess
 
 import pytest
 import torch
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import launches
 import simgpu
@@ -77,6 +79,32 @@ def cudnn_batch_norm():
     )
 
 
+def cufft():
+    return lambda operand: torch.fft.fft(operand.view(torch.complex64))
+
+
+def cusolver():
+    return lambda operand: torch.linalg.householder_product(matrix(), operand[0])
+
+
+def attention(backend, dtype):
+    def attend(operand):
+        heads = [each.view(dtype).view(1, 4, -1, 64) for each in (matrix(), matrix(), operand)]
+        with sdpa_kernel(backend):
+            return functional.scaled_dot_product_attention(*heads, dropout_p=0.5)
+
+    return attend
+
+
+def efficient_attention():
+    """It is also given pointers to a seed on the host, which it does not use."""
+    return attention(SDPBackend.EFFICIENT_ATTENTION, torch.float32)
+
+
+def flash_attention():
+    return attention(SDPBackend.FLASH_ATTENTION, torch.float16)
+
+
 def jiterator():
     return torch.cuda.jiterator._create_jit_fn("template <typename T> T twice(T x) { return 2*x; }")
 
@@ -85,6 +113,39 @@ def triton_kernel():
     from triton_kernels import copy_row
 
     return lambda operand: copy_row[(1,)](operand, matrix(), SIDE)
+
+
+def through_the_driver(image, name, in_one_buffer):
+    driver, module, function = ctypes.CDLL(None), ctypes.c_void_p(), ctypes.c_void_p()
+    assert not driver.cuModuleLoadData(ctypes.byref(module), image)
+    assert not driver.cuModuleGetFunction(ctypes.byref(function), module, name)
+
+    def launch(operand):
+        target = matrix()
+        # Triton adds pointers to scratch memory, which may be null.
+        values = (ctypes.c_void_p * 4)(operand.data_ptr(), target.data_ptr())
+        start, size = ctypes.addressof(values), ctypes.c_size_t(ctypes.sizeof(values))
+        each = (ctypes.c_void_p * 4)(*range(start, start + size.value, 8))
+        extra = (ctypes.c_void_p * 5)(1, start, 2, ctypes.addressof(size), 0)
+        stream = ctypes.c_void_p(torch.cuda.current_stream().cuda_stream)
+        arguments = (None, extra) if in_one_buffer else (each, None)
+        driver.cuLaunchKernel(function, 1, 1, 1, 128, 1, 1, 0, stream, *arguments)
+
+    return launch
+
+
+def compiled_by_triton():
+    from triton_kernels import copy_row
+
+    return copy_row[(1,)](matrix(), matrix(), SIDE).asm
+
+
+def ptx():
+    return through_the_driver(compiled_by_triton()["ptx"].encode(), b"copy_row", False)
+
+
+def cubin_with_one_buffer():
+    return through_the_driver(compiled_by_triton()["cubin"], b"copy_row", True)
 
 
 def inductor():
@@ -105,26 +166,33 @@ ROUTES = {
     cublaslt_bias: "cublasLtMatmul",
     cudnn: "cudnnBackendExecute",
     cudnn_batch_norm: "cudnnBatchNormalizationForwardTrainingEx",
+    cufft: "cufftXtExec",
+    cusolver: "cusolverDnSorgqr",
+    efficient_attention: "fmha_cutlassF",
+    flash_attention: "flash_fwd",
     jiterator: "twice_vectorized",
     triton_kernel: "copy_row",
-    inductor: "triton_poi_fused",
+    ptx: "copy_row",
+    cubin_with_one_buffer: "copy_row",
+    inductor: "triton_",
 }
-# Triton's launchers refuse a pointer that the driver does not know.
-REFUSED = {(triton_kernel, launches.placeholder), (inductor, launches.placeholder)}
-# Compiling takes seconds, and the other two races have the same pointer.
-SLOW = {(inductor, fault) for fault in launches.RACES[1:]}
-PLANTED = [(route, fault) for route in ROUTES for fault in FAULTS]
+# The other faults do not depend on how a kernel's pointers are found.
+ON_EVERY_ROUTE = (launches.unmapped, launches.freed, launches.filled_on_another_stream)
+PLANTED = [
+    (route, fault)
+    for route in ROUTES
+    for fault in FAULTS
+    if fault in ON_EVERY_ROUTE or route in (elementwise, cublas, efficient_attention, jiterator)
+]
 
 
 def name_of(function):
     return function.__name__
 
 
-@pytest.mark.parametrize(
-    ("route", "fault"), [each for each in PLANTED if each not in REFUSED | SLOW], ids=name_of
-)
-def test_a_planted_fault_is_caught_with_the_kernels_name(route, fault, tmp_path):
-    hazard = hazard_of(route, fault, tmp_path, card=CARD)
+@pytest.mark.parametrize(("route", "fault"), PLANTED, ids=name_of)
+def test_a_planted_fault_is_caught_with_the_kernels_name(route, fault):
+    hazard = hazard_of(route, fault, card=CARD)
     assert FAULTS[fault] in hazard
     assert ROUTES[route] in hazard
 
@@ -141,27 +209,27 @@ def test_correct_programs_pass(conf):
 
 @pytest.mark.parametrize("card", ["m40", "v100", "t4", "4090", "h100", "5090"])
 @pytest.mark.parametrize("route", [strided, reduction], ids=name_of)
-def test_the_code_for_each_architecture_is_read(route, card, tmp_path):
-    assert ROUTES[route] in hazard_of(route, launches.freed, tmp_path, card=f"card:{card}")
+def test_the_code_for_each_architecture_is_read(route, card):
+    assert ROUTES[route] in hazard_of(route, launches.freed, card=f"card:{card}")
 
 
 @pytest.mark.parametrize("fault", [launches.unmapped, *launches.RACES[:2]], ids=name_of)
-def test_pytorchs_own_allocator_is_checked_too(fault, tmp_path):
-    assert FAULTS[fault] in hazard_of(elementwise, fault, tmp_path, conf=NATIVE)
+def test_pytorchs_own_allocator_is_checked_too(fault):
+    assert FAULTS[fault] in hazard_of(elementwise, fault, conf=NATIVE)
 
 
 def given_back_to_the_driver(launch):
     operand = torch.empty(64 * MIB, device="cuda")
-    launch(operand)
-    address = operand.data_ptr()
+    launch(operand[32 * MIB :])
+    address = operand[32 * MIB :].data_ptr()
     del operand
     torch.cuda.empty_cache()
     launch(matrix_at(address))
 
 
 @pytest.mark.parametrize("conf", [OURS, NATIVE])
-def test_memory_that_went_back_to_the_driver_is_out_of_reach(conf, tmp_path):
-    assert "cannot reach" in hazard_of(reduction, given_back_to_the_driver, tmp_path, conf=conf)
+def test_memory_that_went_back_to_the_driver_is_out_of_reach(conf):
+    assert "cannot reach" in hazard_of(reduction, given_back_to_the_driver, conf=conf)
 
 
 def pageable(launch):
@@ -169,8 +237,8 @@ def pageable(launch):
     launch(matrix_at(on_host.data_ptr()))
 
 
-def test_pageable_host_memory_is_out_of_reach(tmp_path):
-    assert "cannot reach" in hazard_of(elementwise, pageable, tmp_path)
+def test_pageable_host_memory_is_out_of_reach():
+    assert "cannot reach" in hazard_of(elementwise, pageable)
 
 
 def on_the_second_gpu(launch):
@@ -178,8 +246,8 @@ def on_the_second_gpu(launch):
     launch(matrix_at(operand.data_ptr()))
 
 
-def test_another_gpus_memory_is_out_of_reach(tmp_path):
-    hazard = hazard_of(elementwise, on_the_second_gpu, tmp_path, card="devices:2")
+def test_another_gpus_memory_is_out_of_reach():
+    hazard = hazard_of(elementwise, on_the_second_gpu, card="devices:2")
     assert "GPU 0 cannot reach" in hazard
 
 
@@ -191,10 +259,25 @@ def unmapped_too_early(launch):
     driver.cuMemUnmap(size(operand.data_ptr()), size(20 * MIB))
 
 
-def test_an_unmap_must_wait_for_the_kernel(tmp_path):
-    hazard = hazard_of(elementwise, unmapped_too_early, tmp_path, conf="expandable_segments:True")
+def test_an_unmap_must_wait_for_the_kernel():
+    conf = "expandable_segments:True"
+    hazard = hazard_of(elementwise, unmapped_too_early, conf=conf, fresh=True)
     assert "was unmapped while" in hazard
     assert ROUTES[elementwise] in hazard
+
+
+def overwritten_long_after(launch):
+    def and_many_more(operand):
+        launch(operand)
+        other = matrix()
+        for _ in range(10_000):
+            other.fill_(1)
+
+    launches.overwritten_on_another_stream(and_many_more)
+
+
+def test_a_launch_is_remembered_however_many_follow():
+    assert ROUTES[elementwise] in hazard_of(elementwise, overwritten_long_after)
 
 
 def read_before_the_product_ends(launch):
@@ -203,8 +286,8 @@ def read_before_the_product_ends(launch):
         result.cpu()
 
 
-def test_a_librarys_result_is_known_to_be_written(tmp_path):
-    hazard = hazard_of(cublas, read_before_the_product_ends, tmp_path)
+def test_a_librarys_result_is_known_to_be_written():
+    hazard = hazard_of(cublas, read_before_the_product_ends)
     assert "without waiting for cublasSgemm_v2, which writes" in hazard
 
 
@@ -259,8 +342,8 @@ def freed_before_a_replay(launch):
         (unordered_at_replay, "without waiting for a copy"),
     ],
 )
-def test_a_graphs_kernels_are_checked_at_each_replay(route, fault, words, tmp_path):
-    hazard = hazard_of(route, fault, tmp_path, card=CARD)
+def test_a_graphs_kernels_are_checked_at_each_replay(route, fault, words):
+    hazard = hazard_of(route, fault, card=CARD)
     assert words in hazard
     assert ROUTES[route] in hazard
 
@@ -335,8 +418,20 @@ def test_a_launch_that_cannot_be_read_is_counted():
     assert not simgpu.counter("launches_checked")
 
 
+def count_one_launch():
+    matrix().neg()
+    return simgpu.counter("launches_checked"), simgpu.counter("launches_unread")
+
+
+def test_kernels_count_as_unread_where_they_cannot_be_unpacked(tmp_path):
+    for library in ("liblz4.so.1", "libzstd.so.1"):
+        subprocess.run(["cc", "-shared", "-xc", "/dev/null", "-o", tmp_path / library], check=True)
+    counts, _ = call(count_one_launch, LD_LIBRARY_PATH=tmp_path)
+    assert counts == (0, 1)
+
+
 @in_child(card="launches:ignored")
 def test_ignored_launches_are_neither_checked_nor_counted():
     for route in (elementwise, cublas, cublaslt_bias, cudnn):
-        launches.unmapped(route())
+        launches.unmapped(launches.warmed_up(route))
     assert simgpu.counter("launches_checked") == simgpu.counter("launches_unread") == 0

@@ -8,9 +8,10 @@
 /* launches.c */
 
 typedef enum {
-    SIM_MAY_BE_NUMBER, /* a kernel's parameter, whose type is unknown */
-    SIM_MAY_BE_END,    /* the same, of a kernel that is known to read backwards */
-    SIM_READ,          /* a library's operand. It may be written too */
+    SIM_MAY_BE_NUMBER,  /* a kernel's parameter, whose type is unknown */
+    SIM_MAY_BE_END,     /* the same, of a kernel that is known to read backwards */
+    SIM_MAY_BE_ON_HOST, /* the same, of one that is known to get host pointers and not use them */
+    SIM_READ,           /* a library's operand. It may be written too */
     SIM_WRITTEN,
 } sim_role;
 
@@ -60,12 +61,15 @@ CUresult sim_launch_kernel(CUfunction function, CUstream stream, sim_arguments g
  * nothing. */
 
 typedef struct {
+    char zeros[256]; /* for the real library's functions that have no stand-in */
     int device;
     CUstream stream;
     uintptr_t workspace;
     bool has_scalars_on_device;
 } sim_handle;
 
+/* The current device, or the first where this thread has no context yet. */
+int sim_device_in_use(void);
 sim_handle *sim_new_handle(void);
 
 /* A signature has a letter for each integer or pointer after the handle. Floating-point values are
