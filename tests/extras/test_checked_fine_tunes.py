@@ -74,4 +74,10 @@ def unsloth_job():
 @pytest.mark.parametrize("job", [qlora_job, unsloth_job])
 def test_a_quantised_fine_tune(job, folder):
     """Without host pages, so that addresses that escape would end the job."""
-    run_in_half(job, card="host_pages:off", cwd=folder, fresh=True, **(UNSLOTH if job is unsloth_job else {}))
+    run_in_half(
+        job,
+        card="host_pages:off",
+        cwd=folder,
+        fresh=True,
+        **(UNSLOTH if job is unsloth_job else {}),
+    )

@@ -38,7 +38,9 @@ def _run(machine: Machine, kinds: list[str], options: list[str]) -> Outcome:
         return Outcome(Status.FAILED, "the cases show nothing, since no tensor left the GPU")
     remarks = [f"{name} cannot be used here" for name in reply.answer["left_out"]]
     remarks += [_STAND_IN] * machine.simulated
-    figures = [machine.count(name, counters[each] / 2**20, "MiB") for each, name in _COUNTERS.items()]
+    figures = [
+        machine.count(name, counters[each] / 2**20, "MiB") for each, name in _COUNTERS.items()
+    ]
     if reply.answer["lacked_host_pages"]:
         remarks.insert(0, f"pageweave got too few host pages, so {STAY_ON_GPU}")
         return Outcome(Status.FALLBACK, "; ".join(remarks), figures)

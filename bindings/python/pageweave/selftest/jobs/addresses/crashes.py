@@ -22,7 +22,8 @@ def ddp_with_only_large_buffers(abilities: Abilities) -> None:
         abilities.left_out.add("DDP")
         return
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    store = dist.HashStore()  # type: ignore[attr-defined]
+    dist.init_process_group("gloo", store=store, rank=0, world_size=1)
     model, buffer = torch.nn.Linear(128, 128).cuda(), filled(7)
     model.register_buffer("positions", buffer)
     parallel = torch.nn.parallel.DistributedDataParallel(model)

@@ -41,13 +41,13 @@ def an_address_as_a_key(_: Abilities) -> None:
 class _Wrapper(torch.Tensor):
     """Its one operator reads the inner tensor, and then has a kernel add 1 to it."""
 
-    inner: torch.Tensor
+    wrapped: torch.Tensor
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:  # type: ignore[override]
-        inner = args[0].inner
+    ) -> Any:
+        inner = args[0].wrapped
         value = int(inner.cpu()[0])
         advance(inner.data_ptr(), value)
         return args[0]
@@ -55,10 +55,10 @@ class _Wrapper(torch.Tensor):
 
 def a_write_inside_torch_dispatch(_: Abilities) -> None:
     inner = evicted(1)
-    wrapper = torch.Tensor._make_wrapper_subclass(  # type: ignore[attr-defined]
+    wrapper = torch.Tensor._make_wrapper_subclass(
         _Wrapper, inner.shape, dtype=inner.dtype, device=inner.device
     )
-    wrapper.inner = inner
+    wrapper.wrapped = inner
     for _step in range(2):
         wrapper.add_(1)
         evict_all()
