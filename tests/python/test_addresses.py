@@ -69,7 +69,7 @@ def key_of(tensor):
 
 
 def in_host_pages():
-    return pageweave.stats()["devices"]["0"]["host_page_bytes"]
+    return pageweave.stats()["devices"][0]["host_page_bytes"]
 
 
 def assert_nothing_escaped():
@@ -465,6 +465,37 @@ def test_case(name, host_pages, numerics, extension_file):
     cases.check(name, conf=conf, **settings)
 
 
+def run_an_extension_over_twice_the_gpu():
+    """No operator sees its input, and its kernel is a real one."""
+    import simgpu
+
+    source = 'extern "C" __global__ void copy(const float *in, float *out) { *out = *in; }'
+    kernel = torch.cuda._compile_kernel(source, "copy")
+    tensors, out = (
+        [noise(2 * MIB, seed).cuda() for seed in range(LIMIT // MIB)],
+        noise(2 * MIB).cuda(),
+    )
+    for each in tensors * 2:
+        arguments = kernel.func, by_reference(each), by_reference(out)
+        assert not extension().launch_with_workspace(*arguments)
+    torch.cuda.synchronize()
+    assert in_host_pages() >= LIMIT
+    assert (
+        out[0].item() == tensors[-1][0].item()
+        if REAL_GPU
+        else simgpu.counter("launches_checked") >= 2 * len(tensors)
+    )
+
+
+if hasattr(torch.cuda, "_compile_kernel"):
+
+    @pytest.mark.card
+    def test_an_extension_that_is_no_operator_gives_its_kernels_valid_pointers(extension_file):
+        call(
+            run_an_extension_over_twice_the_gpu, conf=ALL, card="card:t4", EXTENSION=extension_file
+        )
+
+
 def tables_of_pointers(size, at_once):
     tensors, table = [], []
     for seed in range(2 * LIMIT // size):
@@ -574,6 +605,26 @@ def test_a_graph_that_makes_too_much_says_what_to_do():
         tensor.repeat(8)
     del graph
     assert torch.equal(tensor.cpu(), noise(SIZE))
+
+
+@pytest.mark.card
+@pytest.mark.parametrize("count", [6, 4])
+@in_child(conf=f"{OURS},offload:all,device_limit:48M", card="data:real")
+def test_a_gpu_that_has_never_been_short_makes_room_for_a_graph(count):
+    """At once if it is full, and otherwise at the second attempt."""
+    tensors = [noise(8 * MIB - 1024, seed).cuda() for seed in range(count)]
+
+    def capture():
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            return graph, tensors[0].clone()
+
+    assert moved() == (0, 0)
+    if count == 4:
+        with pytest.raises(torch.cuda.OutOfMemoryError, match="capture it again"):
+            capture()
+    graph, copy = capture()
+    graph.replay()
+    assert torch.equal(copy.cpu(), tensors[0].cpu())
 
 
 @pytest.mark.card
