@@ -61,6 +61,12 @@ class Tagged(torch.Tensor):
     pass
 
 
+def as_kind(tensor, kind):
+    # Older versions of PyTorch cannot make a subclass while a dispatch mode is active.
+    with _disable_current_modes():
+        return tensor.as_subclass(kind)
+
+
 class Wrapper(torch.Tensor):
     """Adds in place by reading with an operator, and writing through a raw pointer."""
 
@@ -191,7 +197,7 @@ class Program:
     def update(self):
         target, source = self.pick(2)
         count, kind = common(target, source), self.choices.choice([torch.Tensor, Tagged])
-        target.gpu.as_subclass(kind)[:count].bitwise_xor_(source.gpu[:count])
+        as_kind(target.gpu[:count], kind).bitwise_xor_(source.gpu[:count])
         if self.computes:
             target.cpu[:count].bitwise_xor_(source.cpu[:count])
 
@@ -219,7 +225,7 @@ class Program:
                 lambda tensor: tensor.data_ptr(),
                 lambda tensor: tensor[5:].data_ptr() - 20,
                 lambda tensor: tensor.untyped_storage().data_ptr(),
-                lambda tensor: tensor.as_subclass(Tagged).data_ptr(),
+                lambda tensor: as_kind(tensor, Tagged).data_ptr(),
             ]
         )
         self.note(pair, way(pair.gpu))
