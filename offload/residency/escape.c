@@ -136,6 +136,7 @@ static pageweave_status fix(pageweave_buffer *buffer, const void *address, bool 
     else
         set_stuck(buffer, stuck_pages(device, pw_block_state_of(address).stuck));
     pw_block_fix(address, wired);
+    buffer->may_have_home = true;
     set_kind(buffer, PW_ESCAPED, address);
     return PAGEWEAVE_OK;
 }
@@ -148,8 +149,9 @@ pageweave_status pw_escape(pageweave_buffer *buffer, unsigned flags) {
     if (status != PAGEWEAVE_OK || !(flags & PAGEWEAVE_WIRES) || flags & PAGEWEAVE_CAPTURING)
         return status;
     pw_block_state state = pw_block_state_of(address);
-    return state.on_gpu < buffer->entry.size ? pw_promote(buffer->manager, state.home)
-                                             : PAGEWEAVE_OK;
+    return state.home.size && state.on_gpu < buffer->entry.size
+               ? pw_promote(buffer->manager, state.home)
+               : PAGEWEAVE_OK;
 }
 
 /* Work that was given the address may still be running, on streams that the buffer has not noted.
