@@ -152,10 +152,9 @@ void pw_home_admit(pw_device *device, pw_home *home, pw_block *block) {
 
 void pw_home_dismiss(pw_device *device, pw_block *block) {
     pw_home *home = block->home;
-    PW_CHECK(home->blocks);
     pw_home_unlist(device, home);
     pw_block **link = &home->blocks;
-    while (*link != block)
+    while (*link && *link != block)
         link = &(*link)->next_in_home;
     *link = block->next_in_home;
     home->wired -= block->wired;

@@ -406,6 +406,9 @@ PAGEWEAVE_API void pageweave_manager_begin_operator(pageweave_manager *manager, 
 #define PAGEWEAVE_WIRES 64U
 /* Some stream is being captured, so the call may neither evict nor wait for the GPU. */
 #define PAGEWEAVE_CAPTURING 128U
+/* A use outside the program's routine, as when a checkpoint is saved. Nothing is learned from it.
+ */
+#define PAGEWEAVE_IN_PASSING 256U
 
 /* Makes the data ready for `stream`. After a success it stays so until the second is called. On a
  * stream that is not permanent, access it again once the work is queued: nothing later is covered.

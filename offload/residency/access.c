@@ -28,7 +28,10 @@ pageweave_status pw_access(pageweave_buffer *buffer, uint64_t site, CUstream str
     const void *in_home =
         buffer->may_have_home ? manager->owner.locate(buffer->storage, false) : NULL;
     pw_lock(&manager->lock);
-    pw_queues_access(&manager->queues, &buffer->entry, site);
+    if (flags & PAGEWEAVE_IN_PASSING && !is_new)
+        pw_queues_count(&manager->queues, &buffer->entry, 1, 0);
+    else
+        pw_queues_access(&manager->queues, &buffer->entry, site);
     pw_unlock(&manager->lock);
     pw_return(buffer);
 

@@ -87,6 +87,22 @@ TEST(a_pause_between_steps_costs_a_few_misses) {
 }
 END_TEST
 
+TEST(uses_in_passing_leave_the_next_step_as_it_would_have_been) {
+    start_paging("memory:96M", "");
+    make_many(60, 2 * MIB);
+    for (int step = 0; step < 3; step++)
+        cycle(60, READS);
+    for (size_t i = 60; i--;) {
+        OK(pageweave_buffer_access(pageds[i].buffer, 8, NULL, PAGEWEAVE_IN_PASSING));
+        touch_paged(&pageds[i], false, NULL);
+        pageweave_buffer_leave(pageds[i].buffer);
+    }
+    traffic moved = cycle(60, READS);
+    ck_assert_int_le(moved.in, 19 * 2 * MIB);
+    ck_assert_int_le(moved.late, 1);
+}
+END_TEST
+
 TEST(a_job_that_comes_to_fit_stops_copying) {
     start_paging("memory:96M", "");
     make_many(60, 2 * MIB);

@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import os
 import random
 from concurrent.futures import ThreadPoolExecutor
 
@@ -175,6 +176,22 @@ def a_period_is_learned_and_only_the_excess_is_fetched():
     assert 6 * MIB <= bytes_moved[0] <= 13 * MIB
     assert bytes_moved[1] <= 2 * MIB
     assert late[-1] == late[-2]
+
+
+@cases.add
+def a_checkpoint_upsets_no_prediction():
+    weights, steps = [noise(MIB, n).cuda() for n in range(40)], []
+    for step in range(7):
+        late = pageweave.stats()["offload"]["late_fetches"]
+        with traffic() as bytes_moved:
+            for each in weights:
+                each.sum().neg()
+        steps.append((bytes_moved[0], pageweave.stats()["offload"]["late_fetches"] - late))
+        if step == 4:
+            torch.save(weights[::-1], os.devnull)
+            assert all(torch.equal(each.cpu(), noise(MIB, n)) for n, each in enumerate(weights))
+    usual = steps[4][0]
+    assert all(fetched <= usual + 2 * MIB and late <= 1 for fetched, late in steps[5:]), steps
 
 
 @cases.add

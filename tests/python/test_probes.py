@@ -54,7 +54,7 @@ def test_a_wrong_answer_fails_the_run_even_without_assertions():
 @pytest.mark.parametrize(
     ("card", "names"),
     [
-        ("", ["description", "mapping_costs", "host_pages"]),
+        ("host_pages:off", ["description", "mapping_costs", "host_pages"]),
         ("alias:refused", ["odd_mappings", "alias_coherence", "many_mappings"]),
         ("vmm:off", ["a_full_gpu"]),
         ("pinned:1M", ["zero_copy"]),

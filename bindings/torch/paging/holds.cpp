@@ -110,6 +110,7 @@ void Holds::leave() noexcept {
     }
     holds_.clear();
     blocks_.clear();
+    is_in_passing_ = false;
     pending_ = false;
     devices_to_plan_ = 0;
 }
@@ -117,7 +118,8 @@ void Holds::leave() noexcept {
 /* Any tensor on the card counts, so that the clock does not depend on sizes. */
 void Holds::begin_on(c10::DeviceIndex device) {
     uint64_t bit = uint64_t{1} << device;
-    pageweave_manager *manager = devices_begun_ & bit ? nullptr : awake_manager(device);
+    pageweave_manager *manager =
+        devices_begun_ & bit || is_in_passing_ ? nullptr : awake_manager(device);
     if (!manager)
         return;
     if (!devices_begun_) {
@@ -188,7 +190,7 @@ void Holds::use(c10::StorageImpl *storage, Use use) {
 void Holds::created(c10::StorageImpl *storage) {
     if (!is_on_card(storage))
         return;
-    if (site_)
+    if (site_ && storage->nbytes())
         begin_on(storage->device().index());
     tensors_++;
     if (storage->nbytes() < SMALLEST_PAGED)
@@ -219,7 +221,8 @@ void Holds::make_ready() {
         if (!holds_[i].pending || !holds_[i].has_buffer)
             continue;
         holds_[i].paged->announce(holds_[i].site, holds_[i].stream,
-                                  holds_[i].use == Use::WRITE ? PAGEWEAVE_WRITES : 0);
+                                  (holds_[i].use == Use::WRITE ? PAGEWEAVE_WRITES : 0) |
+                                      (is_in_passing_ ? PAGEWEAVE_IN_PASSING : 0));
         holds_[i].announcements++;
         holds_[i].pending = false;
     }

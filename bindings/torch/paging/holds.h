@@ -57,6 +57,10 @@ class Holds {
     }
     void leave() noexcept;
 
+    /* Keeps the outermost frame out of the history, unless it is there already. Saving a checkpoint
+     * reads every tensor once, which would otherwise upset all that has been predicted. */
+    void pass_unnoticed() { is_in_passing_ = !devices_begun_; }
+
     /* For a frame that touches no data: holds nothing, but notes a storage of unknown history. */
     void glance(c10::StorageImpl *storage);
     void use(c10::StorageImpl *storage, Use use);
@@ -122,7 +126,7 @@ class Holds {
     std::vector<void *> blocks_;           /* that trusted code has allocated in these frames */
     const PythonCall *python_call_ = nullptr;
     uint64_t frames_entered_ = 0;
-    bool pending_ = false, is_taking_pointer_ = false;
+    bool pending_ = false, is_in_passing_ = false, is_taking_pointer_ = false;
 
     /* Of the outermost frame. Its site includes the two operators before it. */
     uint64_t site_ = 0, tensors_ = 0;

@@ -67,7 +67,17 @@ bool is_handled_by_python(c10::ArrayRef<const c10::IValue> inputs) {
             std::any_of(inputs.begin(), inputs.end(), has_python_handler));
 }
 
+bool is_part_of_saving(const Behaviour &behaviour, c10::ArrayRef<const c10::IValue> inputs) {
+    if (static_cast<size_t>(behaviour.destination) >= inputs.size())
+        return behaviour.rebinds;
+    const c10::IValue &place = inputs[behaviour.destination];
+    return place.isTensor() ? place.toTensor().is_cpu()
+                            : place.isDevice() && place.toDevice().is_cpu();
+}
+
 void use_inputs(Holds &holds, const Behaviour &behaviour, c10::ArrayRef<const c10::IValue> inputs) {
+    if (is_part_of_saving(behaviour, inputs))
+        holds.pass_unnoticed();
     /* NCCL may register the pages of a captured collective, which must then never be replaced. */
     bool wires = behaviour.shares || (behaviour.exposes && is_any_stream_captured());
     for (size_t i = 0; i < inputs.size(); i++) {

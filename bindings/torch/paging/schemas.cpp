@@ -66,7 +66,12 @@ Behaviour describe(const c10::FunctionSchema &schema) {
                         builtin ? Trust::PYTORCH : Trust::SCHEMA,
                         {},
                         has(library, "c10d") || has(library, "symm_mem"),
-                        builtin && name == "_lazy_clone"};
+                        builtin && name == "_lazy_clone",
+                        !builtin             ? -1
+                        : name == "copy_"    ? 0
+                        : name == "_to_copy" ? schema.argumentIndexWithName("device").value_or(-1)
+                                             : -1,
+                        builtin && name == "set_"};
     for (const c10::Argument &argument : arguments)
         behaviour.uses.push_back(writes_all || (is_written(argument) && name != "set_") ? Use::WRITE
                                  : known ? Use::READ_RAW

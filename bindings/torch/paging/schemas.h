@@ -13,6 +13,9 @@ struct Behaviour {
     std::vector<Use> uses; /* for each argument */
     bool exposes;          /* it goes on using them once it has returned */
     bool shares;           /* it makes its argument copy-on-write */
+    /* The argument that says where it copies to, or -1. Savers copy to the host. */
+    int destination;
+    bool rebinds; /* it gives a tensor another storage, as savers do first */
 };
 
 /* This library's operators write only to the arguments that their schemas mark. */
