@@ -8,15 +8,16 @@
 #include "allocator/vacancy.h"
 
 /* Address space is reserved in large pieces, and never given back. */
-static pageweave_status find_addresses(pw_device *device, size_t size, pw_range **range) {
+static pageweave_status find_addresses(pw_device *device, pw_holes *pool, size_t size,
+                                       pw_range **range) {
     if (!pw_ranges_reserve(&device->ranges, 3))
         return PW_NO_METADATA();
-    pw_range *hole = pw_holes_fit(&device->homes.spare, size);
+    pw_range *hole = pw_holes_fit(pool, size);
     if (!hole) {
         size_t reserved = pw_round_up(pw_max(size, device->limit), device->granularity);
         CUdeviceptr start = 0;
         PW_TRY(PW_CALL(reserve, &start, reserved, device->granularity, 0, 0));
-        hole = pw_span_open(&device->ranges, &device->homes.spare, start, reserved, NULL);
+        hole = pw_span_open(&device->ranges, pool, start, reserved, NULL);
     }
     *range = pw_holes_carve(&device->ranges, hole, hole->start, size);
     return PAGEWEAVE_OK;
@@ -32,21 +33,34 @@ static void enrol(pw_device *device, pw_home *home, pw_stretch addresses, pw_ran
     pw_tree_insert(&device->homes.by_address, &home->by_address);
 }
 
-pageweave_status pw_home_open(pw_device *device, size_t size, pw_home **opened) {
+static pageweave_status open_home(pw_device *device, size_t size, bool fresh, pw_home **opened) {
     if (device->ability == PW_SEGMENTS)
         return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "this GPU cannot map pages");
     pw_home *home = malloc(sizeof *home);
     pw_range *range = NULL;
     pageweave_status status =
-        home ? find_addresses(device, pw_round_up(size, device->granularity), &range)
+        home ? find_addresses(device, fresh ? &device->homes.fresh : &device->homes.spare,
+                              pw_round_up(size, device->granularity), &range)
              : PW_NO_METADATA();
     if (status != PAGEWEAVE_OK) {
         free(home);
         return status;
     }
     enrol(device, home, (pw_stretch){range->start, range->size}, range);
+    home->was_fresh = fresh;
     *opened = home;
     return PAGEWEAVE_OK;
+}
+
+pageweave_status pw_home_open(pw_device *device, size_t size, pw_home **opened) {
+    return open_home(device, size, false, opened);
+}
+
+static void give_addresses_back(pw_device *device, const pw_home *home) {
+    bool is_fresh = home->was_fresh && !home->has_had_memory;
+    device->homes.spoiled_bytes += home->was_fresh && !is_fresh ? home->size : 0;
+    pw_holes_give(&device->ranges, is_fresh ? &device->homes.fresh : &device->homes.spare,
+                  home->range, 0);
 }
 
 void pw_home_unref(pw_device *device, pw_home *home) {
@@ -60,7 +74,7 @@ void pw_home_unref(pw_device *device, pw_home *home) {
             device->homes.shared[use] = NULL;
     pw_tree_remove(&device->homes.by_address, &home->by_address);
     if (home->range)
-        pw_holes_give(&device->ranges, &device->homes.spare, home->range, 0);
+        give_addresses_back(device, home);
     free(home);
 }
 
@@ -82,7 +96,9 @@ pageweave_status pw_homes_reserve(pw_device *device, size_t size, pw_home_use us
     if (can_share(home, size, use)) {
         home->references++;
     } else {
-        PW_TRY(pw_home_open(device, size, &home));
+        /* A program that keeps spoiling fresh addresses must not use up the address space. */
+        bool fresh = use == PW_FOR_LATER && device->homes.spoiled_bytes < device->limit;
+        PW_TRY(open_home(device, size, fresh, &home));
         if (size < device->granularity)
             device->homes.shared[use] = home;
     }
@@ -141,6 +157,7 @@ void pw_home_await(pw_device *device, const pw_home *home) {
 
 void pw_home_admit(pw_device *device, pw_home *home, pw_block *block) {
     pw_home_unlist(device, home);
+    home->has_had_memory = true;
     block->home = home;
     block->on_host = bytes_on_host(home, block);
     block->next_in_home = home->blocks;

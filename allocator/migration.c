@@ -52,10 +52,11 @@ PW_OFF_PATH pageweave_status pw_place_in_home(pw_device *device, pw_block *block
 }
 
 pageweave_status pw_address_reserve(pw_device *device, size_t size, pw_home_use use,
-                                    uintptr_t *address) {
+                                    uintptr_t *address, bool *is_fresh) {
     PW_TRY(pw_context_enter(device->context));
     pw_lock(&device->lock);
     pageweave_status status = pw_homes_reserve(device, size, use, address);
+    *is_fresh = status == PAGEWEAVE_OK && pw_home_at(device, *address)->was_fresh;
     pw_unlock(&device->lock);
     pw_context_leave();
     return status;

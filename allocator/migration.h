@@ -15,7 +15,7 @@
 pageweave_status pw_place_in_home(pw_device *device, pw_block *block, unsigned flags);
 
 pageweave_status pw_address_reserve(pw_device *device, size_t size, pw_home_use use,
-                                    uintptr_t *address);
+                                    uintptr_t *address, bool *is_fresh);
 void pw_address_release(pw_device *device, uintptr_t address);
 
 /* Whether the driver can put host pages behind the GPU's addresses. The first call tries it out, on

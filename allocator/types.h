@@ -138,6 +138,7 @@ typedef struct pw_home {
     size_t references, wired;
     uint64_t migrated; /* when it last did, by the clock of uses */
     bool is_migrating; /* its memory is one thread's business, which may not have the lock */
+    bool was_fresh, has_had_memory;
     bool needs_repair; /* the driver failed, and left it unmapped or read-only */
 } pw_home;
 
@@ -147,7 +148,10 @@ typedef enum { PW_FOR_GPU, PW_FOR_HOST, PW_FOR_LATER, PW_HOME_USES } pw_home_use
 typedef enum { PW_UNPROBED, PW_WORKS, PW_DOES_NOT_WORK } pw_probed;
 
 typedef struct {
-    pw_holes spare;
+    /* Addresses that have never had memory are kept apart. No program can have a pointer to one,
+     * left from a block that has since been freed. */
+    pw_holes fresh, spare;
+    size_t spoiled_bytes; /* that were fresh, and have come back as spare */
     pw_node *by_address;
     pw_node *on_gpu, *on_host; /* those that could migrate, by last use */
     size_t movable_bytes;      /* in the first of the two */

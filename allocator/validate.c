@@ -161,6 +161,7 @@ static pageweave_status count_homes(const pw_device *device, size_t *reserved) {
     }
     PW_VERIFY(on_host == (size_t)device->stats.host_page_bytes.current);
     PW_VERIFY(movable == device->homes.movable_bytes);
+    PW_TRY(pw_holes_validate(&device->homes.fresh));
     return pw_holes_validate(&device->homes.spare);
 }
 

@@ -418,8 +418,10 @@ PAGEWEAVE_API pageweave_status pageweave_buffer_access(pageweave_buffer *buffer,
 PAGEWEAVE_API void pageweave_buffer_leave(pageweave_buffer *buffer);
 
 /* An address with nothing behind it, at which a buffer can be placed later. It is the caller's
- * alone until it is released. It fails where pages cannot be mapped. */
-PAGEWEAVE_API pageweave_status pageweave_address_reserve(void **address, size_t size, int device);
+ * alone until it is released. It fails where pages cannot be mapped. A fresh one has never had
+ * memory, so it equals no pointer that a program has kept. */
+PAGEWEAVE_API pageweave_status pageweave_address_reserve(void **address, size_t size, int device,
+                                                         int *is_fresh);
 PAGEWEAVE_API void pageweave_address_release(void *address, int device);
 
 /* Moves the data to a reserved address, if it is not there. With NULL, call it before the address

@@ -35,14 +35,16 @@ pageweave_status pageweave_buffer_access(pageweave_buffer *buffer, uint64_t site
 
 void pageweave_buffer_leave(pageweave_buffer *buffer) { pw_buffer_count(buffer, -1, 0); }
 
-pageweave_status pageweave_address_reserve(void **address, size_t size, int device) {
+pageweave_status pageweave_address_reserve(void **address, size_t size, int device, int *is_fresh) {
     pw_device *target = NULL;
     uintptr_t reserved = 0;
+    bool fresh = false;
     *address = NULL;
     if (!size)
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "a reservation cannot be empty");
     PW_TRY(pw_device_get(device, &target));
-    PW_TRY(pw_address_reserve(target, size, PW_FOR_LATER, &reserved));
+    PW_TRY(pw_address_reserve(target, size, PW_FOR_LATER, &reserved, &fresh));
+    *is_fresh = fresh;
     *address = (void *)reserved;
     return PAGEWEAVE_OK;
 }

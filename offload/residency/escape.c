@@ -63,7 +63,7 @@ static pageweave_status allocate(const placement *asked, destination where, void
         PW_TRY(pw_make_host_room(pw_round_up(size, asked->device->granularity), may_wait));
     if (!address)
         PW_TRY(pw_address_reserve(asked->device, size, where == ON_HOST ? PW_FOR_HOST : PW_FOR_GPU,
-                                  &address));
+                                  &address, &(bool){false}));
     pageweave_status status =
         pw_block_allocate_at(asked->device, address, size, asked->stream, flags, block);
     if (!asked->address)

@@ -42,7 +42,7 @@ static void make_escaped(paged *made, size_t size, unsigned flags) {
 
 static void make_promised(paged *made, size_t size) {
     OK(make_paged(made, size, NULL));
-    OK(pageweave_address_reserve(&made->promised, size, 0));
+    OK(pageweave_address_reserve(&made->promised, size, 0, &(int){0}));
 }
 
 /* In the heap with ends that neighbours share, and in a stitched mapping. */
@@ -133,6 +133,26 @@ TEST_LOOP(a_buffer_goes_to_its_promised_address, 8) {
     discard_paged(&pageds[1]);
     OK(pageweave_empty_cache());
     ck_assert_int_eq(counter("held"), 2 * MIB);
+}
+END_TEST
+
+TEST(a_fresh_address_has_never_had_memory_and_they_are_not_used_up_without_end) {
+    start_paging("memory:16M", "");
+    void *used[4] = {0};
+    for (size_t round = 0; round < 40; round++) {
+        int is_fresh = 0;
+        OK(make_paged(pageds, 4 * MIB, NULL));
+        OK(pageweave_address_reserve(&pageds->promised, 4 * MIB, 0, &is_fresh));
+        ck_assert_int_eq(is_fresh, round < 8);
+        for (size_t i = 0; is_fresh && i < 4; i++)
+            ck_assert_ptr_ne(pageds->promised, used[i]);
+        if (round % 2) {
+            OK(escape_paged(pageds, PAGEWEAVE_ESCAPES));
+            used[round / 2 % 4] = pageds->words;
+        }
+        discard_paged(pageds);
+    }
+    ck_assert_int_le(counter("addresses"), (7 * 16 + 8 + 2 * 16) * MIB);
 }
 END_TEST
 
@@ -340,10 +360,10 @@ TEST(addresses_are_refused_where_they_could_not_be_used) {
     static tensor saved;
     start_paging("memory:16M", "vmm:off");
     void *address = &address;
-    ck_assert(pageweave_address_reserve(&address, MIB, 0));
+    ck_assert(pageweave_address_reserve(&address, MIB, 0, &(int){0}));
     ck_assert_ptr_null(address);
-    ck_assert(pageweave_address_reserve(&address, 0, 0));
-    ck_assert(pageweave_address_reserve(&address, MIB, 7));
+    ck_assert(pageweave_address_reserve(&address, 0, 0, &(int){0}));
+    ck_assert(pageweave_address_reserve(&address, MIB, 7, &(int){0}));
     OK(make(&saved, new_manager(), MIB, NULL));
     ck_assert_int_eq(pageweave_buffer_place(saved.buffer, NULL, NULL, 0),
                      PAGEWEAVE_INVALID_ARGUMENT);

@@ -177,7 +177,7 @@ static void page_promised(void) {
         return;
     for (size_t i = 0; i < 2; i++)
         if (succeeds(make_paged(&pageds[i], 64 * KIB, NULL)))
-            succeeds(pageweave_address_reserve(&pageds[i].promised, 64 * KIB, 0));
+            succeeds(pageweave_address_reserve(&pageds[i].promised, 64 * KIB, 0, &(int){0}));
     for (size_t i = 0; i < 3; i++) {
         if (pageds[i % 2].size)
             succeeds(escape_paged(&pageds[i % 2], i < 2 ? PAGEWEAVE_ESCAPES : PAGEWEAVE_WIRES));

@@ -10,6 +10,7 @@ import os
 import random
 import signal
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
@@ -225,6 +226,22 @@ def an_address_that_is_compared_is_the_one_that_then_escapes():
     holder = Holder(evicted())
     is_same = holder.tensor.data_ptr() == holder.pointer
     assert is_same
+
+
+@cases.add
+def an_operator_may_wait_for_a_thread_that_takes_its_arguments_address():
+    tensor, taken = evicted(), []
+    key_of(tensor)
+
+    class Mode(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            worker = threading.Thread(target=lambda: taken.append(args[0].data_ptr()))
+            worker.start()
+            worker.join()
+
+    with Mode():
+        torch.ops.aten._assert_async(tensor)
+    assert_stays_valid(tensor, taken[0], noise(SIZE))
 
 
 @cases.add
@@ -452,6 +469,18 @@ def an_address_taken_under_a_graph_outlasts_it():
     del graph
     assert_stays_valid(source, address, noise(SIZE))
     assert key_of(target) == key
+
+
+@cases.add
+def a_pointer_that_is_cached_until_the_address_changes_is_always_valid():
+    for size in (MIB // 2, SIZE):
+        cached = None
+        for seed in range(12):
+            tensor = noise(size, seed).cuda()
+            if tensor.data_ptr() != cached:
+                cached = tensor.data_ptr()
+            assert torch.equal(read_raw(cached, size), noise(size, seed))
+            del tensor
 
 
 @cases.add

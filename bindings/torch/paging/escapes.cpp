@@ -13,13 +13,14 @@ namespace {
 /* One for all storages, since threads hardly ever meet here. */
 auto &storage_changed = *new std::condition_variable_any; /* NOLINT(bugprone-unhandled-*) */
 
-/* Only a thread that is blocked for good inside an operator holds a storage for so long. */
-constexpr std::chrono::seconds LONGEST_WAIT{120};
+/* An operator only queues work, so a thread that holds a storage for longer is waiting for
+ * something. A mover may have to wait for the GPU, and evict. */
+constexpr std::chrono::seconds PATIENCE_WITH_HOLDERS{2}, PATIENCE_WITH_A_MOVER{600};
 
 } // namespace
 
 /* The thread that is waited for may need Python's lock, which is never taken under ours. */
-void Paged::await(Lock &guard, c10::function_ref<bool()> is_over) {
+bool Paged::await(Lock &guard, std::chrono::seconds patience, c10::function_ref<bool()> is_over) {
     while (!is_over()) {
         waiters_++;
         guard.unlock();
@@ -27,13 +28,14 @@ void Paged::await(Lock &guard, c10::function_ref<bool()> is_over) {
         {
             python::WithoutLock unlocked;
             Lock inner(lock_);
-            in_time = storage_changed.wait_for(inner, LONGEST_WAIT, is_over);
+            in_time = storage_changed.wait_for(inner, patience, is_over);
         }
         guard.lock();
         waiters_--;
-        TORCH_CHECK(in_time, "pageweave: a tensor has to be moved to its address, but another "
-                             "thread has been using it in one operator for two minutes");
+        if (!in_time)
+            return is_over();
     }
+    return true;
 }
 
 void Paged::wake_waiters() const {
@@ -50,7 +52,8 @@ void Paged::await_mover(Lock &guard, int own_holds) {
     parked_holds_ += own_holds;
     wake_waiters();
     auto unpark = c10::make_scope_exit([&] { parked_holds_ -= own_holds; });
-    await(guard, is_free);
+    TORCH_CHECK(await(guard, PATIENCE_WITH_A_MOVER, is_free),
+                "pageweave: another thread has been moving this tensor for ten minutes");
 }
 
 void Paged::as_mover(Lock &guard, c10::function_ref<void()> action) {
@@ -73,16 +76,21 @@ void *Paged::identity(Identity wanted) {
     Lock guard(lock_);
     if (exposure_)
         return memory_;
-    if (promised_)
-        return promised_;
     if (wanted == Identity::ANY)
-        return placeholder();
+        return promised_ ? promised_ : placeholder();
+    /* A pointer that is left from a freed tensor could equal a promise that is not fresh. The
+     * program would then go on to use that pointer. */
+    auto is_acceptable = [&] { return wanted == Identity::KEY || is_promise_fresh_; };
+    if (promised_)
+        return is_acceptable() ? promised_ : nullptr;
     /* A graph has it where it lies, or may go on to, and it could not be moved meanwhile. */
     if (graphs_ || (capturing && memory_) || mover_ != std::thread::id())
         return nullptr;
-    if (pageweave_address_reserve(&promised_, size_, device_) == PAGEWEAVE_OK)
-        return promised_;
-    return wanted == Identity::KEY ? placeholder() : nullptr;
+    if (pageweave_address_reserve(&promised_, size_, device_, &is_promise_fresh_) != PAGEWEAVE_OK)
+        return wanted == Identity::KEY ? placeholder() : nullptr;
+    if (!is_acceptable())
+        drop_promise();
+    return promised_;
 }
 
 /* Returns with the lock held, and the data at the promised address if there still is one. */
@@ -96,7 +104,9 @@ void Paged::place(Lock &guard, const Exposure &how) {
     if (!must_move && (promised_ || !is_alone() || (holds_ && memory_)))
         return;
     as_mover(guard, [&] {
-        await(guard, is_alone);
+        /* The holder may be waiting for this very thread, as an operator does for its workers. */
+        if (!await(guard, PATIENCE_WITH_HOLDERS, is_alone))
+            return drop_promise();
         do {
             guard.unlock();
             check(pageweave_buffer_place(buffer_, promised_, how.stream,

@@ -13,6 +13,7 @@
 #include <c10/core/StorageImpl.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <chrono>
 #include <list>
 #include <mutex>
 #include <thread>
@@ -116,7 +117,7 @@ class Paged : public c10::intrusive_ptr_target {
     void access(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags);
 
     /* In escapes.cpp. Those that take the lock's guard may release it meanwhile. */
-    void await(Lock &guard, c10::function_ref<bool()> is_over);
+    bool await(Lock &guard, std::chrono::seconds patience, c10::function_ref<bool()> is_over);
     void await_mover(Lock &guard, int own_holds);
     void wake_waiters() const;
     void as_mover(Lock &guard, c10::function_ref<void()> action);
@@ -139,6 +140,7 @@ class Paged : public c10::intrusive_ptr_target {
     bool dead_ = false, has_known_taker_ = false;
 
     void *promised_ = nullptr;
+    int is_promise_fresh_ = 0;
     int graphs_ = 0;             /* loans of the address to graphs that still exist */
     std::vector<void *> former_; /* memory that it has left, and that its holders may still read */
 
