@@ -1,6 +1,7 @@
 /* A user's C++ extension. A copy by the driver stands for each kernel. */
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/from_blob.h>
 #include <torch/library.h>
 
 extern "C" int cuMemcpyAsync(const void *, const void *, size_t, void *);
@@ -64,6 +65,12 @@ TORCH_LIBRARY(extension, library) {
     /* Its schema is inferred, and so does not show the write. */
     library.def("overwrite", [](const at::Tensor &target, const at::Tensor &source) {
         kernel(target.data_ptr(), source.const_data_ptr(), source.nbytes());
+    });
+    library.def("borrow(Tensor source) -> Tensor", [](const at::Tensor &source) {
+        return at::from_blob(source.data_ptr(), source.sizes(), source.options());
+    });
+    library.def("locate(Tensor source) -> int[]", [](const at::Tensor &source) {
+        return std::vector{reinterpret_cast<int64_t>(source.const_data_ptr())};
     });
     library.def("keep_a_copy(Tensor source) -> ()", [](const at::Tensor &source) {
         static auto &cache = *new at::Tensor;

@@ -12,6 +12,7 @@ import signal
 import subprocess
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -147,6 +148,13 @@ def compared_and_kept(tensor):
     return address
 
 
+def remembered(tensor):
+    buffer = SimpleNamespace(data_ptr=functools.cache(lambda: tensor.data_ptr()))
+    if buffer.data_ptr() % 16:
+        raise AssertionError
+    return buffer.data_ptr()
+
+
 def rounded_down(tensor):
     return tensor.data_ptr() & -256
 
@@ -166,6 +174,7 @@ def every_way_in_python_gives_the_address_for_life():
         under_a_default_device,
         from_safetensors,
         compared_and_kept,
+        remembered,
         rounded_down,
     ]
     for way in ways:
@@ -335,6 +344,16 @@ def what_an_operator_makes_and_keeps_stays_valid():
         others = [noise(SIZE, 99).cuda() for _ in range(LIMIT // SIZE)]
         assert torch.equal(read_raw(extension().kept(), SIZE), noise(SIZE))
         torch.ops.extension.keep_a_copy(others[0][:0])
+
+
+@cases.add
+def an_address_that_an_operator_returns_stays_valid():
+    extension()
+    first, second = evicted(), evicted()
+    with _disable_current_modes():
+        borrowed, [address] = torch.ops.extension.borrow(first), torch.ops.extension.locate(second)
+    assert_stays_valid(first, borrowed.data_ptr(), noise(SIZE))
+    assert_stays_valid(second, address, noise(SIZE))
 
 
 def a_python_operator_is_trusted_for_its_arguments_alone():

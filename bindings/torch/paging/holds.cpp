@@ -209,8 +209,14 @@ void Holds::created(c10::StorageImpl *storage) {
     }
 }
 
+void Holds::returned(uintptr_t address) {
+    for (size_t i = 0; i < holds_.size(); i++)
+        if (holds_[i].is_lent && holds_[i].paged->contains(address))
+            expose(*holds_[i].paged, PAGEWEAVE_ESCAPES, true);
+}
+
 void Holds::expose_what_was_kept() {
-    for (size_t i = 0; frames_.back().trust == Trust::SCHEMA && i < holds_.size(); i++)
+    for (size_t i = 0; i < holds_.size(); i++)
         if (holds_[i].lent_in == frames_.back().number && !holds_[i].paged->is_dead())
             expose(*holds_[i].paged, PAGEWEAVE_ESCAPES, true);
 }

@@ -69,9 +69,15 @@ class Holds {
     void created(c10::StorageImpl *storage);
     void allocated(void *block);
 
-    /* Call it after that, as another library's operator ends. What it has made and not returned is
+    /* An operator returns this number, or a tensor on borrowed memory at this address. If that lies
+     * in a storage whose pointer it was lent, the address escapes. */
+    void returned(uintptr_t address);
+
+    /* Call it after those, as another library's operator ends. What it has made and not returned is
      * beyond its schema, so if it has taken the pointer, it may have kept that too. */
     void expose_what_was_kept();
+
+    bool is_in_foreign_operator() const { return frames_.back().trust == Trust::SCHEMA; }
 
     /* Fetches what has been used since the last call. */
     void make_ready();

@@ -9,6 +9,7 @@
 
 #include "adapter.h"
 #include "compat/import_slots.h"
+#include "compat/versions.h"
 #include "offload/observers.h"
 #include "offload/owner.h"
 #include "paging/embedding.h"
@@ -122,6 +123,21 @@ void before_operator(at::RecordFunction *call) {
     run_start_callbacks(call);
 }
 
+/* `at::from_blob` makes a storage of its own on another one's bytes. */
+void report_addresses(Holds &holds, const c10::IValue &result) {
+    if (result.isInt())
+        return holds.returned(result.toInt());
+    if (result.isList()) {
+        for (const c10::IValue &item : result.toListRef())
+            report_addresses(holds, item);
+        return;
+    }
+    each_storage(result, [&](c10::StorageImpl *storage) {
+        if (storage && !Paged::of(*storage))
+            holds.returned(reinterpret_cast<uintptr_t>(pointer_of(*storage).get()));
+    });
+}
+
 void after_operator(const at::RecordFunction &call, at::ObserverContext * /*context*/) {
     Holds &holds = Holds::of_this_thread();
     if (!holds.is_innermost(&call))
@@ -130,6 +146,10 @@ void after_operator(const at::RecordFunction &call, at::ObserverContext * /*cont
     reason_for_failure([&] {
         for (const c10::IValue &output : call.outputs())
             each_storage(output, [&](c10::StorageImpl *made) { holds.created(made); });
+        if (!holds.is_in_foreign_operator())
+            return;
+        for (const c10::IValue &output : call.outputs())
+            report_addresses(holds, output);
         holds.expose_what_was_kept();
     });
     holds.leave();

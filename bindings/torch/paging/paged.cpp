@@ -309,6 +309,11 @@ bool Paged::is_dead() {
     return dead_;
 }
 
+bool Paged::contains(uintptr_t address) {
+    Guard guard(lock_);
+    return !dead_ && memory_ && address - reinterpret_cast<uintptr_t>(memory_) < size_;
+}
+
 pageweave_buffer *Paged::buffer() {
     Guard guard(lock_);
     return buffer_;

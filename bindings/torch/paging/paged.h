@@ -82,6 +82,7 @@ class Paged : public c10::intrusive_ptr_target {
     void expose(const Exposure &how, c10::function_ref<const char *()> name_taker);
     bool has_known_taker();
     bool is_dead();
+    bool contains(uintptr_t address);
 
     /* Moves the data to its promised address now, if it has one. */
     void keep_promise();

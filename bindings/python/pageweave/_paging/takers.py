@@ -119,8 +119,12 @@ def classify(frame: FrameType) -> int:
     # Triton and inductor generate their launchers so.
     if not isinstance(module, str):
         return Use.PASSES_ON
-    library = LIBRARIES.get(module.partition(".")[0], Library(("", "")))
+    package = module.partition(".")[0]
+    library = LIBRARIES.get(package, Library(("", "")))
     names, use = _names(frame, module), _use_by_bytecode(frame)
+    # Between any other function and its caller there may be C code that keeps the result.
+    if use == Use.PASSES_ON and package not in LIBRARIES:
+        return Use(0)
     if not use and not names.isdisjoint(library.couriers):
         use = Use.PASSES_ON
     elif use in (Use(0), Use.COMPARES) and not names.isdisjoint(library.keys):
