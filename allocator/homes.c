@@ -7,6 +7,9 @@
 #include "allocator/pages.h"
 #include "allocator/vacancy.h"
 
+/* One part in so many. */
+enum { TOLERATED_WASTE = 8 };
+
 /* Address space is reserved in large pieces, and never given back. */
 static pageweave_status find_addresses(pw_device *device, pw_holes *pool, size_t size,
                                        pw_range **range) {
@@ -70,8 +73,9 @@ void pw_home_unref(pw_device *device, pw_home *home) {
     if (home->references || home->backing.page.created)
         return;
     for (pw_home_use use = 0; use < PW_HOME_USES; use++)
-        if (device->homes.shared[use] == home)
-            device->homes.shared[use] = NULL;
+        for (size_t i = 0; i < PW_SHARED_HOMES; i++)
+            if (device->homes.shared[use][i].home == home)
+                device->homes.shared[use][i].home = NULL;
     pw_tree_remove(&device->homes.by_address, &home->by_address);
     if (home->range)
         give_addresses_back(device, home);
@@ -89,18 +93,44 @@ static bool can_share(const pw_home *home, size_t size, pw_home_use use) {
     return home && !has_moved && size <= home->size - home->filled;
 }
 
+/* Finds the entry for a size, and puts it first. A new one displaces that used longest ago. */
+static pw_shared_home *recall(pw_shared_home *entries, size_t size, bool *is_known) {
+    size_t at = 0;
+    while (at + 1 < PW_SHARED_HOMES && entries[at].size != size)
+        at++;
+    *is_known = entries[at].size == size;
+    pw_shared_home found = *is_known ? entries[at] : (pw_shared_home){size, NULL};
+    memmove(entries + 1, entries, at * sizeof *entries);
+    *entries = found;
+    return entries;
+}
+
+/* Room for as few blocks of this size as waste little when it is rounded up to the driver's unit.
+ */
+static size_t thrifty_size(const pw_device *device, size_t size) {
+    size_t total = size;
+    while (pw_round_up(total, device->granularity) - total > total / TOLERATED_WASTE &&
+           total + size <= device->limit / 32)
+        total += size;
+    return total;
+}
+
 pageweave_status pw_homes_reserve(pw_device *device, size_t size, pw_home_use use,
                                   uintptr_t *address) {
+    if (device->ability == PW_SEGMENTS)
+        return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "this GPU cannot map pages");
     size = pw_round_up(pw_min(size, PW_LARGEST_REQUEST), PW_ALIGNMENT);
-    pw_home *home = device->homes.shared[use];
+    bool is_small = size <= device->granularity / TOLERATED_WASTE, is_known = false;
+    pw_shared_home *shared = recall(device->homes.shared[use], is_small ? 0 : size, &is_known);
+    pw_home *home = shared->home;
     if (can_share(home, size, use)) {
         home->references++;
     } else {
         /* A program that keeps spoiling fresh addresses must not use up the address space. */
         bool fresh = use == PW_FOR_LATER && device->homes.spoiled_bytes < device->limit;
-        PW_TRY(open_home(device, size, fresh, &home));
-        if (size < device->granularity)
-            device->homes.shared[use] = home;
+        PW_TRY(open_home(device, is_known && !is_small ? thrifty_size(device, size) : size, fresh,
+                         &home));
+        shared->home = home;
     }
     *address = home->start + home->filled;
     home->filled += size;

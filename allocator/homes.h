@@ -1,8 +1,8 @@
 /* Homes: addresses that stay valid while the memory behind them changes.
  *
- * Most lie outside the heap, in reservations of their own. A large block has one to itself, and
- * small blocks share one. The whole pages of a heap block can also be made a home where they are.
- * These need the device's lock, and the context entered. */
+ * Most lie outside the heap, in reservations of their own. Small blocks share one, and so do blocks
+ * of one size that would otherwise waste much of it. The whole pages of a heap block can also be
+ * made a home where they are. These need the device's lock, and the context entered. */
 #pragma once
 
 #include "allocator/types.h"

@@ -142,8 +142,16 @@ typedef struct pw_home {
     bool needs_repair; /* the driver failed, and left it unmapped or read-only */
 } pw_home;
 
-/* Small blocks share a home with others that are meant for the same place. */
+/* Blocks share a home only with others that are meant for the same place. */
 typedef enum { PW_FOR_GPU, PW_FOR_HOST, PW_FOR_LATER, PW_HOME_USES } pw_home_use;
+
+/* A home that may have room for more blocks of this size. Size 0 stands for all small ones. */
+typedef struct {
+    size_t size;
+    pw_home *home; /* NULL once it is closed */
+} pw_shared_home;
+
+enum { PW_SHARED_HOMES = 16 };
 
 typedef enum { PW_UNPROBED, PW_WORKS, PW_DOES_NOT_WORK } pw_probed;
 
@@ -156,7 +164,7 @@ typedef struct {
     pw_node *on_gpu, *on_host; /* those that could migrate, by last use */
     size_t movable_bytes;      /* in the first of the two */
     uint64_t clock;
-    pw_home *shared[PW_HOME_USES];
+    pw_shared_home shared[PW_HOME_USES][PW_SHARED_HOMES];
     pw_block *leaving; /* freed blocks, whose memory can be unmapped once the GPU is done with it */
     bool has_leftovers;
     _Atomic pw_probed host_pages;
@@ -207,7 +215,7 @@ typedef enum { PW_SEGMENTS, PW_MAPPING, PW_STITCHING } pw_ability;
 
 /* What every request writes is kept together, and off the lines that it only reads, since each line
  * that is written has to move when another thread takes the lock. */
-typedef struct {
+typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding) */
     _Alignas(PW_CACHE_LINE) pw_mutex lock;
 
     _Alignas(PW_CACHE_LINE) pw_free_list ranges;

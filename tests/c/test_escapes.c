@@ -156,6 +156,20 @@ TEST(a_fresh_address_has_never_had_memory_and_they_are_not_used_up_without_end) 
 }
 END_TEST
 
+/* Two sizes in turn, each of which would waste nearly half of a home of its own. */
+TEST(buffers_at_their_promised_addresses_waste_little) {
+    start_paging("memory:1G,data:real", "");
+    size_t total = 0;
+    for (size_t i = 0; i < MOST_PAGED; total += pageds[i++].size)
+        make_promised(&pageds[i], (i % 2 ? 2304 : 1152) * KIB);
+    for (size_t i = 0; i < MOST_PAGED; i++)
+        OK(escape_paged(&pageds[i], PAGEWEAVE_ESCAPES));
+    OK(pageweave_empty_cache());
+    ck_assert_int_le(counter("held"), total + total / 4);
+    check_books();
+}
+END_TEST
+
 TEST(a_buffer_need_not_fit_twice_to_reach_its_address) {
     start_paging("memory:16M,host_pages:off", "");
     make_promised(pageds, 10 * MIB);
