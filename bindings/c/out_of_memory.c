@@ -65,6 +65,7 @@ static void look_at(situation *now) {
     bool paging = facts->options->offload == PAGEWEAVE_OFFLOAD_ALL;
     facts->host_was_full =
         paging ? now->buffers.host_was_full && facts->size <= now->limit : offload.refused_sends;
+    facts->host_pages_were_refused = now->buffers.pinning_was_refused;
     facts->job.can_page |= paging && pw_answers_shortages(now->ordinal);
     facts->is_paging = paging && facts->job.can_page;
     facts->keeps_growing = now->grown_size > now->limit / 10 &&
@@ -183,6 +184,8 @@ static void name_what_cannot_move(int ordinal, pw_whereabouts buffers, pw_writer
     else if (device->homes.host_pages == PW_DOES_NOT_WORK)
         pw_write(out, " Such tensors can lie in host memory only where the driver maps host pages, "
                       "which needs at least version 535.");
+    else if (buffers.pinning_was_refused)
+        pw_write(out, " The driver would not pin more host pages for them.");
     else if (buffers.threads_were_busy)
         pw_write(out, " They could not be moved to host pages, because another thread never "
                       "stopped running.");

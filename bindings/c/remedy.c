@@ -53,7 +53,7 @@ static size_t room_on_host(const pw_shortage *now) {
 }
 
 static bool driver_refused(const pw_shortage *now) {
-    return now->overflow.reason == PW_NOT_ADDRESSABLE ||
+    return now->host_pages_were_refused || now->overflow.reason == PW_NOT_ADDRESSABLE ||
            (now->overflow.reason == PW_NOT_PINNED &&
             (size_t)pw_host_stats().pinned_limit < pw_pinned_limit(now->options));
 }

@@ -16,7 +16,8 @@ typedef struct {
     size_t capacity; /* what pageweave may have of the GPU, headroom aside */
     size_t overflowed;
     pw_overflow_refusal overflow;
-    bool host_was_full; /* host_limit, that is */
+    bool host_was_full;           /* host_limit, that is */
+    bool host_pages_were_refused; /* by the driver, so overflow would be too */
     bool is_paging;
     bool keeps_growing; /* one tensor, to a size that nobody knows */
 } pw_shortage;

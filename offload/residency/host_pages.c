@@ -88,11 +88,15 @@ static pageweave_status migrate(pageweave_manager *manager, pw_stretch home, pw_
 }
 
 static pageweave_status demote_one(pageweave_manager *manager, pw_stretch home) {
-    PW_TRY(pw_make_host_room(home.size, true));
-    pageweave_status status = migrate(manager, home, PW_TO_HOST);
+    pageweave_status status = pw_make_host_room(home.size, true);
+    if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY)
+        pw_note_full_host(manager);
+    PW_TRY(status);
+    status = migrate(manager, home, PW_TO_HOST);
     /* Under the driver's cap on pinning, idle memory may be in the way. */
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY && shed_idle_host_memory() == PAGEWEAVE_OK)
         status = migrate(manager, home, PW_TO_HOST);
+    manager->pinning_was_refused = status == PAGEWEAVE_OUT_OF_HOST_MEMORY;
     PW_TRY(status);
     pw_lock(&manager->lock);
     manager->queues.freed_bytes += home.size;
@@ -120,10 +124,7 @@ pageweave_status pw_demote(pageweave_manager *manager, size_t bytes, bool insist
     }
     if (paused)
         resume_threads(manager);
-    if (status != PAGEWEAVE_OUT_OF_HOST_MEMORY)
-        return status;
-    pw_note_full_host(manager);
-    return PAGEWEAVE_OK;
+    return status == PAGEWEAVE_OUT_OF_HOST_MEMORY ? PAGEWEAVE_OK : status;
 }
 
 pageweave_status pw_promote(pageweave_manager *manager, pw_stretch home) {

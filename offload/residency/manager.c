@@ -281,6 +281,7 @@ void pw_tally_buffers(int device, pw_whereabouts *found) {
             else if (buffer->entry.state != PW_DIRTY)
                 found->spare += buffer->copied;
         }
+        found->pinning_was_refused |= manager->pinning_was_refused;
         found->threads_were_busy |= manager->threads_were_busy;
         found->host_was_full |= manager->awake && queues->host_refusal >= manager->forecast.checked;
         pw_unlock(&manager->lock);

@@ -54,7 +54,7 @@ struct pageweave_manager {
 
     /* After an attempt to migrate escaped data: the round before which none is brought back. */
     _Atomic uint64_t lull_until;
-    atomic_bool threads_were_busy;
+    atomic_bool threads_were_busy, pinning_was_refused;
 };
 
 /* Managers are never closed. Opening the first pins the staging ring. */
@@ -104,11 +104,11 @@ enum { PW_MOST_TAKERS = 64 };
 
 typedef struct {
     size_t evicted[PAGEWEAVE_KINDS];
-    size_t spare;                    /* host copies of what is on the device too */
-    size_t escaped;                  /* what escaped buffers have on the GPU */
-    pw_taker takers[PW_MOST_TAKERS]; /* of their addresses, in no order */
-    bool host_was_full;              /* in the last shortage of a manager that pages */
-    bool threads_were_busy;          /* so that escaped buffers could not migrate */
+    size_t spare;                                /* host copies of what is on the device too */
+    size_t escaped;                              /* what escaped buffers have on the GPU */
+    pw_taker takers[PW_MOST_TAKERS];             /* of their addresses, in no order */
+    bool host_was_full;                          /* in the last shortage of a manager that pages */
+    bool threads_were_busy, pinning_was_refused; /* so that escaped buffers could not migrate */
 } pw_whereabouts;
 
 /* Adds those of all the device's managers. */

@@ -201,7 +201,7 @@ static const struct {
     {"memory:16M", "host_pages:off", "Without host_pages:off"},
     {"memory:16M", "vmm:off", "cannot move"},
     {"memory:16M,pinned:0", "", "cannot move"},
-    {"memory:16M,largest_pin:2M", "", "The host is full too"},
+    {"memory:16M,largest_pin:2M", "", "would not pin more host pages"},
     {"memory:16M", "host_limit:3M", "The host is full too"},
 };
 

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import pageweave
 from harness import MIB, OURS, REAL_GPU, block, call, in_child
 from paging import (
     ALL,
@@ -222,6 +223,18 @@ def test_a_generated_kernels_write_is_kept_whatever_the_argument_is_called():
         assert_nothing_escaped()
     assert bytes_moved == [2 * SIZE, SIZE]
     assert torch.equal(tensors[1].cpu(), noise(SIZE))
+
+
+@pytest.mark.card
+@in_child(conf=f"{OURS},offload:all", card="data:real")
+def test_a_line_that_compares_addresses_before_they_escape_soon_costs_no_copy():
+    source, addresses = block(SIZE), []
+    for _ in range(50):
+        target = block(SIZE)
+        is_other = target.data_ptr() != source.data_ptr()
+        addresses.append(target.data_ptr())
+        assert is_other
+    assert pageweave.stats()["devices"][0]["synchronizations"] < 10
 
 
 @pytest.mark.card

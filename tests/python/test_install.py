@@ -95,7 +95,7 @@ def test_the_cmake_package_builds_the_example_and_exports_only_its_own_names(tmp
     exported = {
         line.split()[-1] for line in run("nm", "-D", "--defined-only", library).stdout.splitlines()
     }
-    header = (tmp_path / "prefix" / "include" / "pageweave.h").read_text()
+    header = "".join(each.read_text() for each in (tmp_path / "prefix" / "include").iterdir())
     assert exported == set(re.findall(r"PAGEWEAVE_API [^(#]*?(pageweave_\w+)\(", header))
 
 

@@ -71,7 +71,7 @@ void Paged::drop_promise() {
     pageweave_address_release(std::exchange(promised_, nullptr), device_);
 }
 
-void *Paged::identity(Identity wanted) {
+void *Paged::identity(Identity wanted, std::atomic<unsigned> *wasted) {
     bool capturing = is_any_stream_captured();
     Lock guard(lock_);
     if (exposure_)
@@ -88,6 +88,7 @@ void *Paged::identity(Identity wanted) {
         return nullptr;
     if (pageweave_address_reserve(&promised_, size_, device_, &is_promise_fresh_) != PAGEWEAVE_OK)
         return wanted == Identity::KEY ? placeholder() : nullptr;
+    wasted_promises_ = wanted == Identity::LIFELONG ? wasted : nullptr;
     if (!is_acceptable())
         drop_promise();
     return promised_;
@@ -103,6 +104,8 @@ void Paged::place(Lock &guard, const Exposure &how) {
     bool must_move = promised_ ? memory_ != promised_ : capturing && !memory_;
     if (!must_move && (promised_ || !is_alone() || (holds_ && memory_)))
         return;
+    if (promised_ && wasted_promises_)
+        ++*wasted_promises_;
     as_mover(guard, [&] {
         /* The holder may be waiting for this very thread, as an operator does for its workers. */
         if (!await(guard, PATIENCE_WITH_HOLDERS, is_alone))

@@ -91,8 +91,8 @@ class Paged : public c10::intrusive_ptr_target {
     void disown();
 
     /* An address that tells this storage from all others, and costs no fetch. NULL if only an
-     * escape can give what is wanted. */
-    void *identity(Identity wanted);
+     * escape can give what is wanted. `wasted` counts the promises that later cost a copy. */
+    void *identity(Identity wanted, std::atomic<unsigned> *wasted);
 
     /* NULL while it is dormant. It lasts as long as the storage has this memory. */
     pageweave_buffer *buffer();
@@ -142,6 +142,7 @@ class Paged : public c10::intrusive_ptr_target {
 
     void *promised_ = nullptr;
     int is_promise_fresh_ = 0;
+    std::atomic<unsigned> *wasted_promises_ = nullptr;
     int graphs_ = 0;             /* loans of the address to graphs that still exist */
     std::vector<void *> former_; /* memory that it has left, and that its holders may still read */
 

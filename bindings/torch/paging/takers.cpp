@@ -35,11 +35,18 @@ template <typename Name> python::Object attribute(PyObject *object, Name name) {
 /* Each use has a type of its own, and so interns its name once. */
 #define ATTRIBUTE(object, name) attribute(object, [] { return #name; })
 
-long flags_of(PyObject *frame) {
+/* A line that compares addresses just before they escape would cost a copy each time. So it counts
+ * how often that has happened, and then lets them escape itself. Lines may share a count. */
+constexpr unsigned MOST_WASTED_PROMISES = 4;
+std::array<std::atomic<unsigned>, 4093> wasted_promises;
+
+long flags_of(PyObject *frame, std::atomic<unsigned> *&wasted) {
     python::Object code(PyFrame_GetCode(frame)), instruction = ATTRIBUTE(frame, f_lasti);
     if (!instruction)
         return FAILED;
     std::pair key(code.get(), PyLong_AsLong(instruction.get()));
+    wasted = &wasted_promises[(reinterpret_cast<uintptr_t>(key.first) + key.second) %
+                              wasted_promises.size()];
     if (auto found = known_callers.find(key); found != known_callers.end())
         return found->second;
     python::Object flags(PyObject_CallFunctionObjArgs(classify_frame, frame, nullptr));
@@ -53,10 +60,10 @@ long flags_of(PyObject *frame) {
     return known_callers[key] = PyLong_AsLong(flags.get());
 }
 
-long flags_of_caller() {
+long flags_of_caller(std::atomic<unsigned> *&wasted) {
     for (python::Object frame = python::share(PyEval_GetFrame()); frame;
          frame.reset(PyFrame_GetBack(frame.get()))) {
-        long flags = flags_of(frame.get());
+        long flags = flags_of(frame.get(), wasted);
         if (flags == FAILED || !(flags & PASSES_ON))
             return flags;
     }
@@ -73,15 +80,18 @@ void *implementation_of(PyObject *self) {
 }
 
 /* NULL if the caller has to take the pointer after all. */
-void *address_to_compare(c10::StorageImpl *storage, Taker taker, Identity wanted) {
+void *address_to_compare(c10::StorageImpl *storage, Taker taker, Identity wanted,
+                         std::atomic<unsigned> *wasted) {
     Paged *paged = storage ? Paged::of(*storage) : nullptr;
-    return paged && !Holds::of_this_thread().lends_to(*paged, taker) ? paged->identity(wanted)
-                                                                     : nullptr;
+    return paged && !Holds::of_this_thread().lends_to(*paged, taker)
+               ? paged->identity(wanted, wasted)
+               : nullptr;
 }
 
-void *address_to_compare(c10::TensorImpl *tensor, Taker taker, Identity wanted) {
+void *address_to_compare(c10::TensorImpl *tensor, Taker taker, Identity wanted,
+                         std::atomic<unsigned> *wasted) {
     c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl();
-    auto *start = static_cast<char *>(address_to_compare(storage, taker, wanted));
+    auto *start = static_cast<char *>(address_to_compare(storage, taker, wanted, wasted));
     return start && !tensor->is_empty() ? start + tensor->storage_offset() * tensor->itemsize()
                                         : nullptr;
 }
@@ -90,18 +100,20 @@ template <typename Implementation, bool is_const> struct PythonMethod {
     static inline PyCFunction original;
 
     static PyObject *watched(PyObject *self, PyObject *nothing) {
-        long flags = flags_of_caller();
+        std::atomic<unsigned> *wasted = nullptr;
+        long flags = flags_of_caller(wasted);
         if (flags == FAILED)
             return nullptr;
         Taker taker = flags & LAUNCHES ? Taker::LAUNCHER : Taker::PYTHON;
-        if (flags & (TESTS | COMPARES | KEEPS_AS_KEY)) {
+        if (flags & (TESTS | KEEPS_AS_KEY) ||
+            (flags & COMPARES && *wasted < MOST_WASTED_PROMISES)) {
             auto *found = static_cast<Implementation *>(implementation_of(self));
             if (!found)
                 return nullptr;
             Identity wanted = flags & TESTS      ? Identity::ANY
                               : flags & COMPARES ? Identity::LIFELONG
                                                  : Identity::KEY;
-            if (void *address = address_to_compare(found, taker, wanted))
+            if (void *address = address_to_compare(found, taker, wanted, wasted))
                 return PyLong_FromVoidPtr(address);
         }
         Holds::PythonCall call(taker);
