@@ -148,6 +148,11 @@ size_t pageweave_manager_portion(pageweave_manager *manager) {
 static pageweave_status yield(pageweave_manager *manager, size_t capacity) {
     int ordinal = manager->context->ordinal;
     PW_TRY(pw_relieve_shortage(ordinal, SIZE_MAX, &(size_t){0}));
+    /* The caller may run a few operators before it takes the room. */
+    enum { QUIET_OPERATORS = 64 };
+    pw_lock(&manager->lock);
+    manager->queues.quiet_until = manager->queues.history.now + QUIET_OPERATORS;
+    pw_unlock(&manager->lock);
     return pw_demote(manager, pw_excess(pw_device_allocated(ordinal), capacity / 4 * 3), false);
 }
 

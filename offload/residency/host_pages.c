@@ -168,12 +168,16 @@ static bool escaped_data_crowds(pageweave_manager *manager) {
     return movable && movable + manager->stuck > pw_capacity(manager) / 4 * 3;
 }
 
-pageweave_status pw_relieve_by_paging(pageweave_manager *manager) {
+static pageweave_status relieve(pageweave_manager *manager) {
     size_t wanted = pw_shortage_left(manager);
     if (wanted != SIZE_MAX && escaped_data_crowds(manager) &&
         !(manager->threads_were_busy && is_in_lull(manager)))
         PW_TRY(pw_demote(manager, wanted, false));
-    PW_TRY(pw_run_actions_in_shortage(manager));
+    PW_TRY(pw_run_actions(manager, NULL, 0));
     bool freed_nothing = pw_shortage_left(manager) == wanted;
     return freed_nothing && wanted != SIZE_MAX ? pw_demote(manager, wanted, true) : PAGEWEAVE_OK;
+}
+
+pageweave_status pw_relieve_by_paging(pageweave_manager *manager) {
+    PW_RETURN_IN_SCOPE(manager->channels, relieve(manager));
 }

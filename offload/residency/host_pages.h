@@ -2,7 +2,8 @@
  *
  * Kernels can use both, so this is a matter of room and speed alone. A migration stops the whole
  * process, so there are few: escaped data comes to the GPU while it has less than half of it, and
- * leaves when it has more than three quarters, or when nothing else can go. All need a scope open.
+ * leaves when it has more than three quarters, or when nothing else can go. All but the last need a
+ * scope open.
  */
 #pragma once
 

@@ -75,6 +75,7 @@ typedef struct {
      * The lateness of one miss is therefore applied to others, for as long as it proves right. */
     uint64_t drift, drift_until;
     uint64_t last_eviction; /* a time */
+    uint64_t quiet_until;   /* a time before which nothing is prefetched */
     uint64_t host_refusal;  /* the last round in which the host had no room */
 } pw_queues;
 

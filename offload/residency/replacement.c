@@ -97,7 +97,7 @@ static pw_action prefetch(const pw_queues *queues, pw_room room) {
     pw_entry *wrong = farthest(queues, PW_PAGED, PW_FETCHING);
     if (distance(queues, wrong) > 2 * (uint64_t)PW_HORIZON)
         return (pw_action){PW_EVICT, wrong};
-    if (queues->prefetch_paused == queues->round)
+    if (queues->prefetch_paused == queues->round || now < queues->quiet_until)
         return nothing;
     pw_entry *entry = now < queues->drift_until ? due_around(queues, now - queues->drift) : NULL;
     if (!entry && !(entry = due_around(queues, now)))

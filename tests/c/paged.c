@@ -134,3 +134,18 @@ void squeeze(void) {
     if (cuMemGetInfo(&available, &total) == CUDA_SUCCESS)
         ck_assert_ptr_null(pageweave_malloc(total, 0, NULL));
 }
+
+void start_paging(const char *card, const char *options) {
+    OK(pageweave_configure("offload:all,headroom:0,poison:on", NULL, 0));
+    start(card, options);
+    said();
+    OK(open_pager());
+    allocate(100, NULL);
+}
+
+void idle(size_t operators) {
+    for (size_t i = 0; i < operators; i++) {
+        pageweave_manager_begin_operator(pager, 99);
+        OK(pageweave_manager_plan(pager, NULL, PAGEWEAVE_PERMANENT_STREAM));
+    }
+}

@@ -36,3 +36,10 @@ void discard_paged(paged *used);
 
 /* A request that cannot be met, even once all that can move has been evicted. */
 void squeeze(void);
+
+/* Starts a GPU and opens the pager. Something small stays, so that no request for the whole GPU can
+ * succeed. */
+void start_paging(const char *card, const char *options);
+
+/* Operators that use no buffer. */
+void idle(size_t operators);

@@ -8,22 +8,6 @@
 
 enum { READS = 0, LULL = 1100 };
 
-/* Something small stays, so that no request for the whole GPU can succeed. */
-static void start_paging(const char *card, const char *options) {
-    OK(pageweave_configure("offload:all,headroom:0,poison:on", NULL, 0));
-    start(card, options);
-    said();
-    OK(open_pager());
-    allocate(100, NULL);
-}
-
-static void idle(size_t operators) {
-    for (size_t i = 0; i < operators; i++) {
-        pageweave_manager_begin_operator(pager, 99);
-        OK(pageweave_manager_plan(pager, NULL, PAGEWEAVE_PERMANENT_STREAM));
-    }
-}
-
 static size_t in_host_pages(void) { return (size_t)device_stats().host_page_bytes.current; }
 
 static void check_books(void) {

@@ -4,25 +4,9 @@
 
 enum { READS = 0, SPACING = 12 };
 
-/* Something small stays, so that no request for the whole card can succeed. */
-static void start_paging(const char *card, const char *options) {
-    OK(pageweave_configure("offload:all,headroom:0,poison:on", NULL, 0));
-    start(card, options);
-    said();
-    OK(open_pager());
-    allocate(100, NULL);
-}
-
 static void make_many(size_t count, size_t size) {
     for (size_t i = 0; i < count; i++)
         OK(make_paged(&pageds[i], size, NULL));
-}
-
-static void idle(size_t operators) {
-    for (size_t i = 0; i < operators; i++) {
-        pageweave_manager_begin_operator(pager, 99);
-        OK(pageweave_manager_plan(pager, NULL, PAGEWEAVE_PERMANENT_STREAM));
-    }
 }
 
 typedef struct {

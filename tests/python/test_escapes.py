@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -235,6 +236,47 @@ def test_a_line_that_compares_addresses_before_they_escape_soon_costs_no_copy():
         addresses.append(target.data_ptr())
         assert is_other
     assert pageweave.stats()["devices"][0]["synchronizations"] < 10
+
+
+@pytest.mark.card
+@in_child(conf=ALL, card="data:real")
+def test_a_new_thread_may_be_the_one_that_moves_escaped_tensors():
+    tensors = [noise(SIZE, seed).cuda() for seed in range(5)]
+    addresses, away = [each.data_ptr() for each in tensors], noise(MIB).cuda()
+    key_of(away)
+    for work in (away.data_ptr, lambda: block(4 * SIZE)):
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(work).result()
+    assert all(torch.equal(read_raw(at, SIZE), noise(SIZE, n)) for n, at in enumerate(addresses))
+
+
+@pytest.mark.card
+@in_child(conf=ALL, card="data:real")
+def test_no_prefetch_comes_between_making_room_and_a_capture():
+    evicted()
+    for _ in range(6):
+        source, target = noise(MIB).cuda(), block(MIB).view(torch.float)
+        key = key_of(source)
+        source.sum()
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            target.copy_(source)
+        assert key_of(source) == key
+        del source, target, graph
+
+
+@in_child(conf=ALL)
+def test_an_argument_that_an_operator_gives_new_memory_can_move():
+    library = torch.library.Library("tests", "FRAGMENT")
+    library.define("grow(Tensor tensor) -> ()")
+    tensor = block(0)
+
+    def grow(argument):
+        torch._C.StorageBase.resize_(argument.untyped_storage(), SIZE)
+
+    library.impl("grow", grow, "CUDA")
+    torch.ops.tests.grow(tensor)
+    tensor.resize_(SIZE).fill_(1)
+    assert_nothing_escaped()
 
 
 @pytest.mark.card

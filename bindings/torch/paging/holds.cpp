@@ -80,8 +80,8 @@ void Holds::enter(const void *key, Trust trust, uint64_t site) {
         site_ = tensors_ = devices_begun_ = 0;
     if (!site_)
         site_ = site;
-    frames_.push_back(
-        {key, trust, site != 0, PyGILState_Check() != 0, ++frames_entered_, arguments_.size()});
+    frames_.push_back({key, trust, site != 0, PyGILState_Check() != 0, ++frames_entered_,
+                       static_cast<ptrdiff_t>(arguments_.size())});
     renew_watches();
 }
 
@@ -98,7 +98,7 @@ void Holds::cover(Hold &hold) noexcept {
 }
 
 void Holds::leave() noexcept {
-    arguments_.resize(frames_.back().first_argument);
+    arguments_.erase(arguments_.begin() + frames_.back().first_argument, arguments_.end());
     frames_.pop_back();
     renew_watches();
     if (!frames_.empty())
@@ -179,12 +179,10 @@ void Holds::use(c10::StorageImpl *storage, Use use) {
         return;
     begin_on(storage->device().index());
     tensors_++;
-    Paged *paged = paged_for(*storage);
-    if (!paged)
-        return;
-    hold(*paged, use);
+    if (Paged *paged = paged_for(*storage))
+        hold(*paged, use);
     if (frames_.back().trust == Trust::SCHEMA)
-        arguments_.push_back(paged);
+        arguments_.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
 }
 
 void Holds::created(c10::StorageImpl *storage) {
@@ -213,6 +211,12 @@ void Holds::returned(uintptr_t address) {
     for (size_t i = 0; i < holds_.size(); i++)
         if (holds_[i].is_lent && holds_[i].paged->contains(address))
             expose(*holds_[i].paged, PAGEWEAVE_ESCAPES, true);
+}
+
+void Holds::adopt_resized_arguments() {
+    for (size_t i = frames_.back().first_argument; i < arguments_.size(); i++)
+        if (auto storage = arguments_[i].lock(); storage && is_on_card(storage.get()))
+            paged_for(*storage);
 }
 
 void Holds::expose_what_was_kept() {
@@ -269,8 +273,8 @@ bool Holds::is_trusted_kernel(Taker taker) const {
 }
 
 bool Holds::is_argument(const Paged &paged) const {
-    auto first = arguments_.begin() + static_cast<ptrdiff_t>(frames_.back().first_argument);
-    return std::find(first, arguments_.end(), &paged) != arguments_.end();
+    return std::any_of(arguments_.begin() + frames_.back().first_argument, arguments_.end(),
+                       [&](const auto &storage) { return paged.belongs_to(storage); });
 }
 
 bool Holds::lends_to(Paged &paged, Taker taker) {

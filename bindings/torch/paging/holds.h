@@ -73,6 +73,9 @@ class Holds {
      * in a storage whose pointer it was lent, the address escapes. */
     void returned(uintptr_t address);
 
+    /* New memory that an operator has given to an argument counts as its result. */
+    void adopt_resized_arguments();
+
     /* Call it after those, as another library's operator ends. What it has made and not returned is
      * beyond its schema, so if it has taken the pointer, it may have kept that too. */
     void expose_what_was_kept();
@@ -100,7 +103,7 @@ class Holds {
         bool touches_data;
         bool had_python_lock; /* if it is held later and was not then, Python runs inside */
         uint64_t number;
-        size_t first_argument;
+        ptrdiff_t first_argument;
     };
 
     struct Hold {
@@ -128,8 +131,9 @@ class Holds {
     std::vector<Frame> frames_;
     std::vector<Hold> holds_;
     std::vector<c10::intrusive_ptr<Paged>> unwatched_;
-    std::vector<const Paged *> arguments_; /* of the frames that are trusted by their schemas */
-    std::vector<void *> blocks_;           /* that trusted code has allocated in these frames */
+    std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>
+        arguments_;              /* of the frames that are trusted by their schemas */
+    std::vector<void *> blocks_; /* that trusted code has allocated in these frames */
     const PythonCall *python_call_ = nullptr;
     uint64_t frames_entered_ = 0;
     bool pending_ = false, is_in_passing_ = false, is_taking_pointer_ = false;

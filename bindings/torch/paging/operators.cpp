@@ -150,6 +150,7 @@ void after_operator(const at::RecordFunction &call, at::ObserverContext * /*cont
             return;
         for (const c10::IValue &output : call.outputs())
             report_addresses(holds, output);
+        holds.adopt_resized_arguments();
         holds.expose_what_was_kept();
     });
     holds.leave();

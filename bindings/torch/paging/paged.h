@@ -69,6 +69,9 @@ class Paged : public c10::intrusive_ptr_target {
 
     explicit Paged(c10::StorageImpl &storage);
 
+    bool belongs_to(const c10::weak_intrusive_ptr<c10::StorageImpl> &storage) const {
+        return storage == storage_;
+    }
     c10::DeviceIndex device() const { return device_; }
 
     /* A held storage is not evicted. Returns whether it has a buffer, to which the use must then be

@@ -78,6 +78,7 @@ LIBRARIES = {
             *_in("torch._dynamo.utils", "clone_input skip_frame_if_in_functorch_mode"),
             "torch.autograd.graph",
             "torch.distributed.checkpoint._state_dict_stager:_offload_tensor",
+            "torch.export.pt2_archive._package_weights",
             "torch.nn.modules.rnn",
             "torch.serialization",
         ),
