@@ -2,11 +2,16 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/from_blob.h>
+#include <c10/util/python_stub.h>
 #include <torch/library.h>
 
 extern "C" int cuMemcpyAsync(const void *, const void *, size_t, void *);
 extern "C" int cuLaunchKernel(void *, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
                               unsigned, void *, void **, void **);
+
+namespace torch {
+c10::Storage createStorage(PyObject *);
+} // namespace torch
 
 namespace {
 
@@ -31,6 +36,9 @@ const void *take(const at::Tensor &tensor, int way) {
     default: return tensor.data_ptr<float>();
     }
 }
+
+/* What pybind11 does for a parameter of type `at::Storage`. */
+const void *take_from_storage(PyObject *storage) { return torch::createStorage(storage).data(); }
 
 /* Takes the input's pointer, allocates, and only then reads. */
 void copy_through_workspace(const at::Tensor &in, const at::Tensor &out) {

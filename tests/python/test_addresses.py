@@ -47,7 +47,7 @@ def extension_file(tmp_path_factory):
 
     built, target = tmp_path_factory.mktemp("extension") / "extension.so", _adapter.this_torch()
     command = ["c++", "-O1", "-shared", "-fPIC", *_adapter.compile_flags(target), "-o", built]
-    libraries = [f"-L{target.folder / 'lib'}", "-ltorch_cpu", "-lc10"]
+    libraries = [f"-L{target.folder / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
     subprocess.run([*command, HERE / "extension.cpp", *libraries], check=True)
     return built
 
@@ -56,7 +56,7 @@ def extension_file(tmp_path_factory):
 def extension():
     ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     loaded = ctypes.PyDLL(os.environ["EXTENSION"])
-    loaded.take.restype = loaded.kept.restype = ctypes.c_size_t
+    loaded.take.restype = loaded.take_from_storage.restype = loaded.kept.restype = ctypes.c_size_t
     return loaded
 
 
@@ -104,6 +104,14 @@ def every_way_in_cpp_gives_the_address_for_life():
         for tensor in (evicted(), noise(SIZE).cuda()):
             assert_stays_valid(tensor, extension().take(by_reference(tensor), way), noise(SIZE))
         del tensor
+
+
+@cases.add
+def a_storage_that_python_passes_to_cpp_keeps_its_address():
+    for make in (noise(SIZE).cuda, evicted):
+        tensor = make()
+        address = extension().take_from_storage(ctypes.py_object(tensor.untyped_storage()))
+        assert_stays_valid(tensor, address, noise(SIZE))
 
 
 @cases.add

@@ -3,6 +3,7 @@
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/empty.h>
 #include <c10/util/Type.h>
+#include <c10/util/python_stub.h>
 #include <dlfcn.h>
 #include <execinfo.h>
 
@@ -13,8 +14,14 @@
 
 #include "compat/import_slots.h"
 
+namespace torch {
+__attribute__((visibility("default"))) c10::Storage createStorage(PyObject *object);
+} // namespace torch
+
 namespace pageweave {
 namespace {
+
+constexpr const char *CREATE_STORAGE = "_ZN5torch13createStorageEP7_object";
 
 /* Each is an address, shifted to make room for its kind. A collision only costs another look. */
 constexpr size_t KNOWN_SITES = 1 << 12, SITE_PROBES = 8;
@@ -50,7 +57,9 @@ CallSite look_up_call_site(const void *address) {
                                                            : CallSite::BOOKKEEPING;
 }
 
-void (*storage_observer)(c10::StorageImpl &, const void *);
+void ignore_access(c10::StorageImpl & /*storage*/, const void * /*return_address*/) {}
+
+void (*storage_observer)(c10::StorageImpl &, const void *) = ignore_access;
 
 template <typename Result> struct StorageAccessor {
     static inline Result (*original)(const c10::TensorImpl *);
@@ -132,8 +141,21 @@ bool observe_storage_access(void (*observer)(c10::StorageImpl &, const void *)) 
                  replace_storage_accessors("_ZTVN2at11QTensorImplE") &&
                  replace_storage_accessors("_ZTVN2at6native16NestedTensorImplE") &&
                  sees_accessors();
-    storage_observer = works ? observer : [](c10::StorageImpl &, const void *) {};
+    storage_observer = works ? observer : ignore_access;
+    /* Extensions that are loaded later find the definition below by themselves. */
+    if (works)
+        redirect_imports("", CREATE_STORAGE, dlsym(RTLD_DEFAULT, CREATE_STORAGE));
     return works;
 }
 
 } // namespace pageweave
+
+/* An extension calls this to unwrap a storage that Python has passed to it. */
+c10::Storage torch::createStorage(PyObject *object) {
+    static const auto original = reinterpret_cast<decltype(&createStorage)>(
+        dlsym(dlopen("libtorch_python.so", RTLD_NOW | RTLD_NOLOAD), pageweave::CREATE_STORAGE));
+    c10::Storage storage = original(object);
+    if (storage)
+        pageweave::storage_observer(*storage.unsafeGetStorageImpl(), __builtin_return_address(0));
+    return storage;
+}

@@ -2,7 +2,8 @@
  *
  * `const_data_ptr()` is an inline read, for which PyTorch has no hook. But every way from a tensor
  * to its data first calls one of two virtual functions, `has_storage` and `storage`, so their
- * places in the virtual table are replaced. Who is calling is told by the return address. */
+ * places in the virtual table are replaced. A storage that comes from Python with no tensor is seen
+ * as it is unwrapped. Who is calling is told by the return address. */
 #pragma once
 
 #include <c10/core/StorageImpl.h>
