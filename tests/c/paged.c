@@ -3,6 +3,7 @@
 paged pageds[MOST_PAGED];
 pageweave_manager *pager;
 bool refuses_to_pause;
+int open_pauses;
 static bool awake;
 
 static void *locate(void *storage, int only_if_idle) {
@@ -59,13 +60,19 @@ static void wake(int device) {
 
 static void *adopt(void *block) { return block; }
 
-static int pause_threads(void) { return !refuses_to_pause; }
+static int pause_threads(void) {
+    open_pauses += !refuses_to_pause;
+    return !refuses_to_pause;
+}
+
+static void resume_threads(void) { REQUIRE(open_pauses--, "threads were resumed, but not paused"); }
+
+pageweave_owner pager_owner = {locate,        attach,        detach, record_stream, allocate_memory,
+                               reclaim,       free_memory,   true,   wake,          adopt,
+                               pause_threads, resume_threads};
 
 pageweave_status open_pager(void) {
-    const pageweave_owner owner = {
-        locate,      attach, detach, record_stream, allocate_memory, reclaim,
-        free_memory, true,   wake,   adopt,         pause_threads,   NULL};
-    return pageweave_manager_open(&pager, 0, &owner, sizeof owner);
+    return pageweave_manager_open(&pager, 0, &pager_owner, sizeof pager_owner);
 }
 
 static void run_kernel(paged *used, bool checks, bool writes, CUstream stream) {

@@ -16,7 +16,9 @@ typedef struct {
 
 extern paged pageds[MOST_PAGED];
 extern pageweave_manager *pager;
+extern pageweave_owner pager_owner; /* a test may change it before the pager is opened */
 extern bool refuses_to_pause;
+extern int open_pauses;
 
 pageweave_status open_pager(void);
 

@@ -1,6 +1,7 @@
 /* Addresses that have escaped: they stay valid, with the GPU's pages behind them or the host's. */
 #include <pthread.h>
 #include <stdatomic.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include "tests/c/paged.h"
@@ -12,6 +13,7 @@ static size_t in_host_pages(void) { return (size_t)device_stats().host_page_byte
 
 static void check_books(void) {
     OK(pageweave_validate());
+    ck_assert_int_eq(open_pauses, 0);
     pageweave_extent extents[128];
     int64_t listed = 0;
     for (size_t i = pageweave_list_extents(0, extents, 128); i--;)
@@ -333,6 +335,134 @@ TEST(pages_are_not_replaced_while_another_thread_runs_or_the_owner_objects) {
     stops = true;
     allocate(8 * MIB, NULL);
     touch_paged(pageds, false, NULL);
+}
+END_TEST
+
+TEST(pages_stay_on_the_host_while_the_owner_objects) {
+    start_paging("memory:16M", "");
+    make_escaped(pageds, 8 * MIB, PAGEWEAVE_ESCAPES);
+    squeeze();
+    size_t on_host = in_host_pages();
+    ck_assert_uint_gt(on_host, 0);
+    for (int willing = 0; willing < 2; willing++) {
+        refuses_to_pause = !willing;
+        idle(3 * LULL);
+        ck_assert_uint_eq(in_host_pages(), willing ? 0 : on_host);
+        touch_paged(pageds, true, NULL);
+        check_books();
+    }
+}
+END_TEST
+
+TEST(an_owner_need_not_be_able_to_pause_its_threads) {
+    pager_owner.pause_threads = NULL;
+    pager_owner.resume_threads = NULL;
+    start_paging("memory:16M", "");
+    make_escaped(pageds, 14 * MIB, PAGEWEAVE_ESCAPES);
+    allocate(8 * MIB, NULL);
+    touch_paged(pageds, false, NULL);
+}
+END_TEST
+
+TEST(pages_are_not_replaced_if_the_other_threads_cannot_be_seen) {
+    start_paging("memory:64M", "");
+    make_escaped(&pageds[0], 8 * MIB, PAGEWEAVE_ESCAPES);
+    squeeze();
+    make_escaped(&pageds[1], 52 * MIB, PAGEWEAVE_ESCAPES);
+    size_t on_host = in_host_pages();
+    struct rlimit files;
+    ck_assert(!getrlimit(RLIMIT_NOFILE, &files));
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){0, files.rlim_max});
+    pageweave_status status = pageweave_manager_yield(pager);
+    ck_assert(!setrlimit(RLIMIT_NOFILE, &files));
+    OK(status);
+    ck_assert_uint_eq(in_host_pages(), on_host);
+    OK(pageweave_manager_yield(pager));
+    ck_assert_uint_gt(in_host_pages(), on_host);
+    check_books();
+}
+END_TEST
+
+TEST(paged_buffers_go_instead_of_crowding_ones_while_another_thread_runs) {
+    start_paging("memory:64M", "");
+    for (size_t i = 0; i < 7; i++)
+        make_escaped(&pageds[i], 8 * MIB, PAGEWEAVE_ESCAPES);
+    pthread_t thread;
+    ck_assert(!pthread_create(&thread, NULL, spin_then_sleep, NULL));
+    for (size_t i = 7; i < 20; i++)
+        OK(make_paged(&pageds[i], 2 * MIB, NULL));
+    ck_assert_uint_eq(in_host_pages(), 0);
+    stops = true;
+    idle(LULL);
+    for (size_t i = 20; i < 24; i++)
+        OK(make_paged(&pageds[i], 2 * MIB, NULL));
+    ck_assert_uint_eq(in_host_pages(), 8 * MIB);
+    check_books();
+}
+END_TEST
+
+/* The simulator would report pages that were unmapped under the kernel. */
+TEST(host_pages_outlast_their_block_until_its_stream_has_finished) {
+    start_paging("memory:32M", "");
+    for (size_t i = 0; i < 2; i++)
+        make_escaped(&pageds[i], 8 * MIB, PAGEWEAVE_ESCAPES);
+    squeeze();
+    CUstream side = new_stream();
+    DRIVER(cuCtxSynchronize());
+    touch_paged(&pageds[0], true, side);
+    OK(pageweave_record_stream(pageds[0].words, 0, side));
+    for (size_t i = 0; i < 2; i++) {
+        discard_paged(&pageds[i]);
+        check_books();
+    }
+    OK(pageweave_empty_cache());
+    ck_assert_uint_eq(in_host_pages(), 0);
+}
+END_TEST
+
+TEST(small_buffers_do_not_join_a_home_that_has_left_the_gpu) {
+    enum { SMALL = 96 * KIB };
+    start_paging("memory:16M", "");
+    for (size_t i = 0; i < 8; i++) {
+        OK(make_paged(&pageds[i], SMALL, NULL));
+        squeeze();
+        size_t on_host = in_host_pages();
+        OK(escape_paged(&pageds[i], PAGEWEAVE_ESCAPES));
+        ck_assert_uint_eq(in_host_pages(), on_host);
+        ck_assert_int_ge(device_stats().allocated_bytes[PAGEWEAVE_ALL].current, SMALL);
+    }
+    for (size_t i = 0; i < 8; i++)
+        touch_paged(&pageds[i], false, NULL);
+    check_books();
+}
+END_TEST
+
+/* The slabs that held their host copies are idle by then, and take most of the limit. */
+TEST(idle_host_memory_makes_way_for_host_pages) {
+    start_paging("memory:32M", "host_limit:64M");
+    for (size_t i = 0; i < 12; i++)
+        OK(make_paged(&pageds[i], 4 * MIB, NULL));
+    squeeze();
+    for (size_t i = 0; i < 12; i++)
+        OK(escape_paged(&pageds[i], PAGEWEAVE_ESCAPES));
+    squeeze();
+    ck_assert_uint_ge(in_host_pages(), 40 * MIB);
+    pageweave_offload_stats store = offload_stats();
+    ck_assert_uint_le(in_host_pages() + (size_t)store.pinned_bytes.current +
+                          (size_t)store.pageable_bytes.current,
+                      64 * MIB);
+    for (size_t i = 0; i < 12; i++)
+        touch_paged(&pageds[i], false, NULL);
+}
+END_TEST
+
+TEST(an_owner_that_cannot_adopt_a_block_cannot_have_buffers_placed) {
+    pager_owner.adopt = NULL;
+    start_paging("memory:16M", "");
+    OK(make_paged(pageds, MIB, NULL));
+    ck_assert_int_eq(escape_paged(pageds, PAGEWEAVE_ESCAPES), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "cannot adopt");
+    OK(use_paged(pageds, 1, NULL, PAGEWEAVE_ESCAPES));
 }
 END_TEST
 

@@ -190,6 +190,15 @@ TEST_LOOP(rows_are_gathered_from_every_kind_of_host_copy, COUNT(pinning)) {
 }
 END_TEST
 
+TEST(a_larger_gpu_has_larger_portions_and_gathers_only_from_larger_tables) {
+    start_paging("memory:1G", "");
+    make_many(1, 2 * MIB);
+    squeeze();
+    ck_assert_uint_eq(pageweave_manager_portion(pager), 8 * MIB);
+    ck_assert(!pageweave_buffer_prefers_gather(pageds->buffer, KIB));
+}
+END_TEST
+
 TEST(saving_and_paging_do_not_mix) {
     static tensor saved;
     start_paging("memory:16M", "");
