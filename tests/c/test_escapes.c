@@ -401,6 +401,34 @@ TEST(paged_buffers_go_instead_of_crowding_ones_while_another_thread_runs) {
 }
 END_TEST
 
+TEST(an_escaped_buffer_that_never_moved_gives_its_pages_back_to_the_heap) {
+    start_paging("memory:32M", "");
+    make_escaped(pageds, 8 * MIB, PAGEWEAVE_ESCAPES);
+    const void *address = pageds->words;
+    int64_t held = counter("held");
+    discard_paged(pageds);
+    ck_assert_int_eq(counter("held"), held);
+    ck_assert_ptr_eq(allocate(8 * MIB, NULL), address);
+    check_books();
+}
+END_TEST
+
+/* A graph that has been deleted gives its buffer back to paging, wherever that then lies. */
+TEST(a_buffer_whose_pages_have_been_replaced_is_evicted_once_its_escape_ends) {
+    start_paging("memory:32M", "");
+    make_escaped(pageds, 8 * MIB, PAGEWEAVE_ESCAPES);
+    squeeze();
+    idle(3 * LULL);
+    OK(pageweave_buffer_end_escape(pageds->buffer));
+    OK(use_paged(pageds, 1, NULL, PAGEWEAVE_WRITES));
+    squeeze();
+    ck_assert_ptr_null(pageds->words);
+    ck_assert_uint_eq(in_host_pages(), 0);
+    OK(use_paged(pageds, 1, NULL, READS));
+    check_books();
+}
+END_TEST
+
 /* The simulator would report pages that were unmapped under the kernel. */
 TEST(host_pages_outlast_their_block_until_its_stream_has_finished) {
     start_paging("memory:32M", "");

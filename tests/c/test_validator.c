@@ -1,7 +1,7 @@
 /* Every other test ends with the validator, so it must be able to fail. */
 #include "allocator/device.h"
 #include "allocator/live.h"
-#include "tests/c/support.h"
+#include "tests/c/paged.h"
 
 static pw_block *record_of(const pw_device *device, const void *block) {
     return pw_live_find(&device->live, (uintptr_t)block);
@@ -153,6 +153,25 @@ TEST_LOOP(the_validator_sees_a_gap_that_starts_or_ends_inside_a_page, 2) {
     coarser.page_size *= 2;
     coarser.page_count /= 2;
     EXPECT_CLAIM(*device, coarser, "in count_pages: !gap ||");
+}
+END_TEST
+
+TEST(the_validator_names_what_is_wrong_with_the_homes) {
+    start_paging("memory:48M", "");
+    for (size_t i = 0; i < 2; i++) {
+        OK(make_paged(&pageds[i], 4 * MIB, NULL));
+        OK(pageweave_address_reserve(&pageds[i].promised, 4 * MIB, 0, &(int){0}));
+        OK(escape_paged(&pageds[i], PAGEWEAVE_ESCAPES));
+        if (!i)
+            squeeze();
+    }
+    pw_device *device = pw_device_peek(0);
+    pw_home *on_gpu = record_of(device, pageds[1].words)->home;
+    EXPECT_CLAIM(device->stats.host_page_bytes.current, 0, "on_host ==");
+    EXPECT_CLAIM(device->homes.movable_bytes, 0, "movable ==");
+    EXPECT_CLAIM(on_gpu->is_migrating, true, "movable ==");
+    EXPECT_CLAIM(device->homes.fresh.bytes, 1, "broken invariant");
+    EXPECT_CLAIM(device->homes.spare.bytes, 1, "broken invariant");
 }
 END_TEST
 

@@ -1,11 +1,24 @@
 import os
+import subprocess
 
+import pytest
 import torch
 
-from harness import REAL_GPU, TORCH
+from harness import HERE, REAL_GPU, TORCH
 
 # Tests run side by side, and on small tensors threads only wait for each other.
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def extension_file(tmp_path_factory):
+    from pageweave import _adapter
+
+    built, target = tmp_path_factory.mktemp("extension") / "extension.so", _adapter.this_torch()
+    command = ["c++", "-O1", "-shared", "-fPIC", *_adapter.compile_flags(target), "-o", built]
+    libraries = [f"-L{target.folder / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
+    subprocess.run([*command, HERE / "extension.cpp", *libraries], check=True)
+    return built
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,7 +9,6 @@ import functools
 import os
 import random
 import signal
-import subprocess
 import threading
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 import pageweave
 import simgpu
-from harness import HERE, MIB, REAL_GPU, Cases, call
+from harness import MIB, REAL_GPU, Cases, call
 from paging import (
     ALL,
     LIMIT,
@@ -39,17 +38,6 @@ from paging import (
 cases = Cases()
 SIZE = 4 * MIB
 WAYS_IN_CPP = range(6)
-
-
-@pytest.fixture(scope="module")
-def extension_file(tmp_path_factory):
-    from pageweave import _adapter
-
-    built, target = tmp_path_factory.mktemp("extension") / "extension.so", _adapter.this_torch()
-    command = ["c++", "-O1", "-shared", "-fPIC", *_adapter.compile_flags(target), "-o", built]
-    libraries = [f"-L{target.folder / 'lib'}", "-ltorch_python", "-ltorch_cpu", "-lc10"]
-    subprocess.run([*command, HERE / "extension.cpp", *libraries], check=True)
-    return built
 
 
 @functools.cache

@@ -57,11 +57,18 @@ FAULTS = {
     ),
     "a pointer that is taken outside any frame does not escape": (
         "paging/holds.cpp",
-        "trust == Trust::NONE",
+        "is_mutable || !paged->has_known_taker()",
         "false",
-        "an_address_taken_before_the_first_shortage_stays_the_tensors",
+        "addresses_from_before_the_first_shortage_stay_valid",
+    ),
+    "a const pointer goes unseen": (
+        "paging/holds.cpp",
+        "site != CallSite::BOOKKEEPING",
+        "false",
+        "every_way_in_cpp_gives_the_address_for_life",
     ),
 }
+MODULES = ["test_owner", "test_paging", "test_addresses"]
 
 
 @pytest.fixture(scope="module")
@@ -86,13 +93,14 @@ def run_with(owner, names):
     obtain = _adapter.obtain
     _adapter.obtain = lambda target, unit: owner if unit == "offload" else obtain(target, unit)
     import simgpu
-    import test_owner
-    import test_paging
+    from paging import LIMIT
 
-    pages = names[0] in test_paging.cases.functions
-    paging = {"offload": "all", "device_limit": test_paging.LIMIT, "pinned_limit": "32M"}
-    pageweave.install(**(paging if pages else test_owner.AUTO))
-    functions = (test_paging if pages else test_owner).cases.functions
+    module = next(
+        each for each in map(importlib.import_module, MODULES) if names[0] in each.cases.functions
+    )
+    paging = {"offload": "all", "device_limit": LIMIT, "pinned_limit": "32M"}
+    pageweave.install(**(module.AUTO if module.__name__ == "test_owner" else paging))
+    functions = module.cases.functions
     assert str(owner) in Path("/proc/self/maps").read_text()
     with simgpu.numerics_if(True):
         outcomes = run_cases([functions[name] for name in names])
@@ -100,7 +108,7 @@ def run_with(owner, names):
     assert not any(outcomes.values()), outcomes
 
 
-def run_sanitized(owner, fault, names):
+def run_sanitized(owner, extension_file, fault, names):
     runtimes = [
         subprocess.check_output(["c++", f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
@@ -110,19 +118,20 @@ def run_sanitized(owner, fault, names):
         owner,
         names,
         conf=NATIVE,
-        card="data:real",
+        card="card:t4,data:real",
+        EXTENSION=extension_file,
         FAULT=fault,
         LD_PRELOAD=os.pathsep.join(runtimes),
         ASAN_OPTIONS="detect_leaks=0:verify_asan_link_order=0:alloc_dealloc_mismatch=0",
     )
 
 
-@pytest.mark.parametrize("module", ["test_owner", "test_paging"])
-def test_the_sanitizers_find_nothing(built, module):
-    run_sanitized(built, 0, importlib.import_module(module).cases.names())
+@pytest.mark.parametrize("module", MODULES)
+def test_the_sanitizers_find_nothing(built, extension_file, module):
+    run_sanitized(built, extension_file, 0, importlib.import_module(module).cases.names())
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(built, fault):
+def test_a_planted_fault_is_caught(built, extension_file, fault):
     with pytest.raises(AssertionError, match=r"simgpu: hazard|outcomes"):
-        run_sanitized(built, list(FAULTS).index(fault) + 1, [FAULTS[fault][-1]])
+        run_sanitized(built, extension_file, list(FAULTS).index(fault) + 1, [FAULTS[fault][-1]])
