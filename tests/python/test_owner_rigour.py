@@ -65,7 +65,7 @@ FAULTS = {
         "paging/holds.cpp",
         "site != CallSite::BOOKKEEPING",
         "false",
-        "every_way_in_cpp_gives_the_address_for_life",
+        "addresses_from_before_the_first_shortage_stay_valid",
     ),
 }
 MODULES = ["test_owner", "test_paging", "test_addresses"]
