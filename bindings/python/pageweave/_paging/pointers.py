@@ -56,6 +56,18 @@ def _watch_graphs() -> None:
     torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]
 
 
+def _dispatch_custom_operators() -> None:
+    """Newer releases call a Python operator without the dispatcher, where it would not be seen, and
+    its arguments would escape."""
+    overload: Any = torch._ops.OpOverload
+    if not hasattr(overload, "_can_enable_pyobj_dispatch"):
+        return
+    overload._can_enable_pyobj_dispatch = lambda _: False
+    defined: Any = sys.modules["torch._library.custom_ops"]
+    for operator in list(defined.OPDEFS.values()):
+        operator._opoverload._enable_pyobj_dispatch(False)
+
+
 def _skip_warm_up() -> None:
     """It allocates the size of the whole model, for the sake of PyTorch's own cache."""
     module: Any = sys.modules["transformers.modeling_utils"]
@@ -71,4 +83,5 @@ def watch() -> None:
     guards._empty_strided_cuda = _creating(guards._empty_strided_cuda)
     _watch_storages()
     _watch_graphs()
+    _dispatch_custom_operators()
     after_import("transformers.modeling_utils", _skip_warm_up)
