@@ -287,3 +287,22 @@ def test_a_tensor_that_has_overflowed_may_escape():
     for seed, each in enumerate(tensors):
         assert torch.equal(each.cpu(), noise(SIZE, seed))
         assert torch.equal(read_raw(addresses[seed], SIZE), noise(SIZE, seed))
+
+
+@pytest.mark.card
+@pytest.mark.since(2, 11)
+@in_child(conf=ALL, card="data:real")
+def test_a_python_override_that_falls_back_on_pytorchs_kernel_lets_nothing_escape():
+    original, calls = torch.library.get_kernel("aten::neg", "CUDA"), []
+
+    def override(keys, tensor):
+        calls.append(tensor.shape)
+        return original.call_boxed(keys, tensor)
+
+    library = torch.library.Library("aten", "IMPL")
+    library.impl("neg", override, "CUDA", with_keyset=True)
+    source = evicted()
+    result = source.neg()
+    assert calls == [result.shape]
+    assert_nothing_escaped()
+    assert torch.equal(source.cpu(), noise(SIZE))

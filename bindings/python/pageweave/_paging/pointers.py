@@ -68,6 +68,22 @@ def _dispatch_custom_operators() -> None:
         operator._opoverload._enable_pyobj_dispatch(False)
 
 
+def _trust_overridden_kernels() -> None:
+    """Python that overrides one of PyTorch's operators may fall back on the original kernel, which
+    keeps no pointer. Newer releases override `bmm` and others in this way themselves."""
+    kernel: Any = getattr(torch._C, "_SafeKernelFunction", None)
+    if kernel is None:
+        return
+    call = kernel.call_boxed
+    launch = launching(call)
+
+    def call_boxed(self: Any, *args: Any, **kwargs: Any) -> Any:
+        is_builtin = self.op_handle.schema().name.startswith("aten::")
+        return (launch if is_builtin else call)(self, *args, **kwargs)
+
+    kernel.call_boxed = call_boxed
+
+
 def _skip_warm_up() -> None:
     """It allocates the size of the whole model, for the sake of PyTorch's own cache."""
     module: Any = sys.modules["transformers.modeling_utils"]
@@ -84,4 +100,5 @@ def watch() -> None:
     _watch_storages()
     _watch_graphs()
     _dispatch_custom_operators()
+    _trust_overridden_kernels()
     after_import("transformers.modeling_utils", _skip_warm_up)
