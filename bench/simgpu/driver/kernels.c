@@ -191,6 +191,7 @@ CUresult sim_launch_kernel(CUfunction function, CUstream stream, sim_arguments g
         return CUDA_SUCCESS;
     sim_launch_pointers found;
     sim_start_pointers(&found, function ? function->name : "an unknown kernel");
-    found.is_unread = !collect(function, &given, &found);
+    if (!collect(function, &given, &found))
+        found.is_unread = true;
     return sim_check_launch(&found, sim_current_device(), stream);
 }

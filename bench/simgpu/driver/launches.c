@@ -38,7 +38,11 @@ void sim_start_pointers(sim_launch_pointers *launch, const char *name) {
 }
 
 void sim_add_pointer(sim_launch_pointers *launch, uintptr_t address, sim_role role) {
-    if (address >= (role < SIM_READ ? LOWEST_ADDRESS : 1) && launch->count < SIM_MAX_POINTERS)
+    if (address < (role < SIM_READ ? LOWEST_ADDRESS : 1))
+        return;
+    if (launch->count == SIM_MAX_POINTERS)
+        launch->is_unread = true;
+    else
         launch->pointers[launch->count++] = (sim_pointer){address, role};
 }
 
