@@ -1,6 +1,7 @@
 """The simulator's check of the pointers that real launches are given."""
 
 import ctypes
+import re
 import subprocess
 
 import pytest
@@ -152,6 +153,7 @@ def inductor():
     return torch.compile(lambda operand: operand.sin() + 1)
 
 
+# A pattern for the name in each route's hazard. Releases of PyTorch call different cuBLAS routines.
 ROUTES = {
     elementwise: "neg_kernel_cuda",
     strided: "CUDAFunctor_add",
@@ -161,8 +163,8 @@ ROUTES = {
     foreach: "multi_tensor_apply_kernel",
     foreach_with_scalars: "TensorListScalarListMetadata",
     fused_optimizer: "FusedOptimizerTensorListMetadata",
-    cublas: "cublasSgemm_v2",
-    cublas_batched: "cublasSgemmStridedBatched",
+    cublas: "cublas(Sgemm_v2|GemmEx)",
+    cublas_batched: "cublas(SgemmStridedBatched|GemmStridedBatchedEx)",
     cublaslt_bias: "cublasLtMatmul",
     cudnn: "cudnnBackendExecute",
     cudnn_batch_norm: "cudnnBatchNormalizationForwardTrainingEx",
@@ -194,7 +196,7 @@ def name_of(function):
 def test_a_planted_fault_is_caught_with_the_kernels_name(route, fault):
     hazard = hazard_of(route, fault, card=CARD)
     assert FAULTS[fault] in hazard
-    assert ROUTES[route] in hazard
+    assert re.search(ROUTES[route], hazard)
 
 
 def run_all_correctly():
@@ -210,7 +212,7 @@ def test_correct_programs_pass(conf):
 @pytest.mark.parametrize("card", ["m40", "v100", "t4", "4090", "h100", "5090"])
 @pytest.mark.parametrize("route", [strided, reduction], ids=name_of)
 def test_the_code_for_each_architecture_is_read(route, card):
-    assert ROUTES[route] in hazard_of(route, launches.freed, card=f"card:{card}")
+    assert re.search(ROUTES[route], hazard_of(route, launches.freed, card=f"card:{card}"))
 
 
 @pytest.mark.parametrize("fault", [launches.unmapped, *launches.RACES[:2]], ids=name_of)
@@ -288,7 +290,7 @@ def read_before_the_product_ends(launch):
 
 def test_a_librarys_result_is_known_to_be_written():
     hazard = hazard_of(cublas, read_before_the_product_ends)
-    assert "without waiting for cublasSgemm_v2, which writes" in hazard
+    assert re.search(f"without waiting for {ROUTES[cublas]}, which writes", hazard)
 
 
 def captured(launch, operand):
@@ -345,7 +347,7 @@ def freed_before_a_replay(launch):
 def test_a_graphs_kernels_are_checked_at_each_replay(route, fault, words):
     hazard = hazard_of(route, fault, card=CARD)
     assert words in hazard
-    assert ROUTES[route] in hazard
+    assert re.search(ROUTES[route], hazard)
 
 
 @pytest.mark.parametrize("conf", [OURS, NATIVE])
