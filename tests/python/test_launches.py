@@ -1,7 +1,6 @@
 """The simulator's check of the pointers that real launches are given."""
 
 import ctypes
-import re
 import subprocess
 
 import pytest
@@ -11,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import launches
 import simgpu
-from harness import MIB, NATIVE, OURS, call, in_child
+from harness import MIB, NATIVE, OURS, TORCH, call, in_child
 from launches import BYTES, FAULTS, SIDE, hazard_of, matrix, matrix_at, run_correctly
 
 CARD = "card:a100"
@@ -153,7 +152,6 @@ def inductor():
     return torch.compile(lambda operand: operand.sin() + 1)
 
 
-# A pattern for the name in each route's hazard. Releases of PyTorch call different cuBLAS routines.
 ROUTES = {
     elementwise: "neg_kernel_cuda",
     strided: "CUDAFunctor_add",
@@ -163,8 +161,10 @@ ROUTES = {
     foreach: "multi_tensor_apply_kernel",
     foreach_with_scalars: "TensorListScalarListMetadata",
     fused_optimizer: "FusedOptimizerTensorListMetadata",
-    cublas: "cublas(Sgemm_v2|GemmEx)",
-    cublas_batched: "cublas(SgemmStridedBatched|GemmStridedBatchedEx)",
+    cublas: "cublasGemmEx" if TORCH >= (2, 16) else "cublasSgemm_v2",
+    cublas_batched: "cublasGemmStridedBatchedEx"
+    if TORCH >= (2, 16)
+    else "cublasSgemmStridedBatched",
     cublaslt_bias: "cublasLtMatmul",
     cudnn: "cudnnBackendExecute",
     cudnn_batch_norm: "cudnnBatchNormalizationForwardTrainingEx",
@@ -196,7 +196,7 @@ def name_of(function):
 def test_a_planted_fault_is_caught_with_the_kernels_name(route, fault):
     hazard = hazard_of(route, fault, card=CARD)
     assert FAULTS[fault] in hazard
-    assert re.search(ROUTES[route], hazard)
+    assert ROUTES[route] in hazard
 
 
 def run_all_correctly():
@@ -212,7 +212,7 @@ def test_correct_programs_pass(conf):
 @pytest.mark.parametrize("card", ["m40", "v100", "t4", "4090", "h100", "5090"])
 @pytest.mark.parametrize("route", [strided, reduction], ids=name_of)
 def test_the_code_for_each_architecture_is_read(route, card):
-    assert re.search(ROUTES[route], hazard_of(route, launches.freed, card=f"card:{card}"))
+    assert ROUTES[route] in hazard_of(route, launches.freed, card=f"card:{card}")
 
 
 @pytest.mark.parametrize("fault", [launches.unmapped, *launches.RACES[:2]], ids=name_of)
@@ -290,7 +290,7 @@ def read_before_the_product_ends(launch):
 
 def test_a_librarys_result_is_known_to_be_written():
     hazard = hazard_of(cublas, read_before_the_product_ends)
-    assert re.search(f"without waiting for {ROUTES[cublas]}, which writes", hazard)
+    assert f"without waiting for {ROUTES[cublas]}, which writes" in hazard
 
 
 def captured(launch, operand):
@@ -347,7 +347,7 @@ def freed_before_a_replay(launch):
 def test_a_graphs_kernels_are_checked_at_each_replay(route, fault, words):
     hazard = hazard_of(route, fault, card=CARD)
     assert words in hazard
-    assert re.search(ROUTES[route], hazard)
+    assert ROUTES[route] in hazard
 
 
 @pytest.mark.parametrize("conf", [OURS, NATIVE])
