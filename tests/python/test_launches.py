@@ -420,6 +420,16 @@ def test_a_launch_that_cannot_be_read_is_counted():
     assert not simgpu.counter("launches_checked")
 
 
+@pytest.mark.since(2, 16)
+@in_child(card=CARD)
+def test_a_list_of_more_pointers_than_are_checked_counts_as_unread():
+    tensors = [torch.empty(SIDE, device="cuda") for _ in range(513)]
+    torch._foreach_neg_(tensors[:512])
+    assert (simgpu.counter("launches_checked"), simgpu.counter("launches_unread")) == (1, 0)
+    torch._foreach_neg_(tensors)
+    assert (simgpu.counter("launches_checked"), simgpu.counter("launches_unread")) == (1, 1)
+
+
 def count_one_launch():
     matrix().neg()
     return simgpu.counter("launches_checked"), simgpu.counter("launches_unread")
