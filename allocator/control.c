@@ -102,10 +102,10 @@ pageweave_status pageweave_divide_limit(int device, size_t reserved_elsewhere, d
     pw_lock(&target->lock);
     target->reserved_elsewhere = pw_min(reserved_elsewhere, target->total);
     /* Half a byte more, so that multiplying it out again loses none. */
-    *fraction =
-        target->limit == target->total
-            ? 1
-            : ((double)pw_excess(target->limit, pw_reserved(target)) + 0.5) / (double)target->total;
+    *fraction = target->limit == target->total
+                    ? 1
+                    : ((double)pw_saturating_sub(target->limit, pw_reserved(target)) + 0.5) /
+                          (double)target->total;
     pw_unlock(&target->lock);
     return PAGEWEAVE_OK;
 }
@@ -116,9 +116,9 @@ pageweave_status pageweave_largest_block(int device, size_t *size) {
     PW_TRY(pw_device_get(device, &target));
     PW_TRY(enter(target));
     pageweave_status status = PW_CALL(memory_info, &driver_free, &total);
-    size_t growth =
-        pw_round_down(pw_min(pw_excess(driver_free, target->headroom), pw_room_under_limit(target)),
-                      target->page_size);
+    size_t growth = pw_round_down(
+        pw_min(pw_saturating_sub(driver_free, target->headroom), pw_room_under_limit(target)),
+        target->page_size);
     *size = growth;
     for (const pw_stream *stream = target->streams; stream; stream = stream->next) {
         if (target->ability != PW_SEGMENTS)

@@ -187,8 +187,8 @@ pageweave_status pw_device_budget(int ordinal, size_t *budget) {
     PW_TRY(pw_context_enter(device->context));
     pw_lock(&device->lock);
     pageweave_status status = PW_CALL(memory_info, &driver_free, &total);
-    *budget = pw_min(pw_excess(pw_reserved(device) + driver_free, device->headroom),
-                     pw_excess(device->limit, device->reserved_elsewhere));
+    *budget = pw_min(pw_saturating_sub(pw_reserved(device) + driver_free, device->headroom),
+                     pw_saturating_sub(device->limit, device->reserved_elsewhere));
     pw_unlock(&device->lock);
     pw_context_leave();
     return status;

@@ -33,7 +33,7 @@ static void add_homes(listing *out, pw_node *homes) {
         const pw_home *home = (const pw_home *)node;
         size_t spare = home->backing.page.created && !home->backing.on_host ? home->size : 0;
         for (const pw_block *block = home->blocks; block; block = block->next_in_home)
-            spare = pw_excess(spare, block->size);
+            spare = pw_saturating_sub(spare, block->size);
         if (spare)
             add(out, (pageweave_extent){home->start + home->size - spare, spare, 0, NULL,
                                         PAGEWEAVE_FREE, false});

@@ -12,8 +12,9 @@
 static pageweave_status make_room(pw_device *device, size_t bytes) {
     if (pw_room_for(device, bytes, device->headroom) != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return PAGEWEAVE_OK;
-    size_t most = pw_min(device->ceiling, pw_excess(device->limit, device->reserved_elsewhere));
-    return pw_trim(device, pw_excess(pw_min(most, pw_reserved(device)), bytes));
+    size_t most =
+        pw_min(device->ceiling, pw_saturating_sub(device->limit, device->reserved_elsewhere));
+    return pw_trim(device, pw_saturating_sub(pw_min(most, pw_reserved(device)), bytes));
 }
 
 static pageweave_status move_in(pw_device *device, pw_home *home, pw_block *block, unsigned flags) {
@@ -141,7 +142,7 @@ pw_block_state pw_block_state_of(const void *pointer) {
     const pw_home *home = block->home;
     size_t movable = home ? home->size : pw_whole_pages_of(device, block).size;
     pw_block_state state = {.on_gpu = pw_backed_size(block),
-                            .stuck = pw_excess(block->size, movable),
+                            .stuck = pw_saturating_sub(block->size, movable),
                             .home = stretch_of(home),
                             .age = device->stats.last_serial - block->serial};
     pw_unlock(&device->lock);

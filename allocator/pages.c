@@ -35,7 +35,7 @@ pageweave_status pw_room_for(pw_device *device, size_t bytes, size_t keep_free) 
         return PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
     size_t driver_free = 0, total = 0;
     PW_TRY(PW_CALL(memory_info, &driver_free, &total));
-    device->ceiling = pw_excess(pw_reserved(device) + driver_free, device->headroom);
+    device->ceiling = pw_saturating_sub(pw_reserved(device) + driver_free, device->headroom);
     return bytes + keep_free <= driver_free ? PAGEWEAVE_OK : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
 }
 

@@ -31,7 +31,7 @@ bool pw_occupy_mapping(pw_device *device, pw_mapping *mapping, size_t offset, pw
     for (const pw_mapped_run *run = mapping->runs; run < mapping->runs + mapping->run_count;
          run++) {
         size_t begins = run->position * device->page_size, from = pw_max(begins, offset);
-        size_t size = pw_excess(pw_min(end, begins + run->count * device->page_size), from);
+        size_t size = pw_saturating_sub(pw_min(end, begins + run->count * device->page_size), from);
         uintptr_t start = pw_page_address(device, run->first) + from - begins;
         if (!size)
             continue;

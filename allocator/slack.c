@@ -23,7 +23,9 @@ enum {
 
 enum { STITCHED_PER_GROWN = 2, REPLACEMENTS_IN_A_SERIES = 3 };
 
-static size_t saved(const pw_slack *slack) { return pw_excess(slack->in_place, slack->needed); }
+static size_t saved(const pw_slack *slack) {
+    return pw_saturating_sub(slack->in_place, slack->needed);
+}
 
 bool pw_relies_on_stitching(const pw_device *device) {
     return device->ability == PW_STITCHING &&
@@ -34,15 +36,15 @@ size_t pw_slack_for_lasting(const pw_device *device) {
     const pw_slack *slack = &device->slack;
     size_t allowed = slack->has_margin ? 0 : slack->needed + slack->needed / LASTING;
     /* By what is known already, so that on a full card a new slab costs no driver call. */
-    size_t room =
-        pw_min(pw_excess(device->ceiling, pw_reserved(device)), pw_room_under_limit(device));
-    return pw_min(pw_excess(allowed, pw_reserved_pages(device)), room / device->page_size);
+    size_t room = pw_min(pw_saturating_sub(device->ceiling, pw_reserved(device)),
+                         pw_room_under_limit(device));
+    return pw_min(pw_saturating_sub(allowed, pw_reserved_pages(device)), room / device->page_size);
 }
 
 /* Large blocks of random sizes miss every mapping, so churn earns pages until they fit holes. */
 static size_t allowed_pages(const pw_slack *slack) {
     return slack->needed + slack->needed / BASE +
-           pw_excess(slack->stitched, slack->needed / BEFORE_CHURN) / STITCHED_PER_GROWN;
+           pw_saturating_sub(slack->stitched, slack->needed / BEFORE_CHURN) / STITCHED_PER_GROWN;
 }
 
 /* A block that no longer fits the mapping that it had last time shows a job that repeats, over
@@ -100,7 +102,7 @@ static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_
             return PAGEWEAVE_OK;
         free_pages = pw_heap_survey(device, block->stream);
     }
-    size_t shortfall = pw_excess(pages, free_pages);
+    size_t shortfall = pw_saturating_sub(pages, free_pages);
     note_need(slack, reserved - free_pages + pages);
     slack->has_margin &= !shortfall;
 
@@ -114,7 +116,7 @@ static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_
     size_t in_place = window.first ? window.missing_pages : pages;
     slack->in_place = pw_max(slack->in_place, reserved + in_place);
     size_t margin = margin_for(device, block, in_place - shortfall);
-    size_t room = pw_excess(pw_max(allowed_pages(slack), slack->needed + margin), reserved);
+    size_t room = pw_saturating_sub(pw_max(allowed_pages(slack), slack->needed + margin), reserved);
     if (in_place <= room &&
         pw_gaps_fill_window(device, block, window, device->headroom) == PAGEWEAVE_OK)
         return PAGEWEAVE_OK;

@@ -56,7 +56,7 @@ static void drop_stranded(pw_device *device) {
 static pageweave_status trim_heap(pw_device *device, size_t target) {
     if (device->stranded_pages)
         drop_stranded(device);
-    choose_leaving(device, pw_pages_for(device, pw_excess(pw_reserved(device), target)));
+    choose_leaving(device, pw_pages_for(device, pw_saturating_sub(pw_reserved(device), target)));
     pageweave_status status = pw_ranges_reserve(&device->ranges, 2 * device->free_run_count)
                                   ? pw_mappings_drop_marked(device)
                                   : PW_NO_METADATA();
@@ -103,7 +103,7 @@ pageweave_status pw_trim(pw_device *device, size_t target) {
 PW_OFF_PATH void pw_trim_for_headroom(pw_device *device, bool may_wait) {
     /* A job whose peak needs the headroom takes it again each step. Wait until it is well past
      * that peak, and less and less often, or it would pay a synchronisation at every layer. */
-    size_t comfortable = pw_excess(device->ceiling, device->headroom);
+    size_t comfortable = pw_saturating_sub(device->ceiling, device->headroom);
     if (pw_active(device) > comfortable || device->clock < device->next_trim ||
         pw_context_enter(device->context) != PAGEWEAVE_OK)
         return;

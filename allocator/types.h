@@ -276,7 +276,7 @@ static inline void pw_set_fraction(pw_device *device, double fraction) {
 }
 
 static inline size_t pw_room_under_limit(const pw_device *device) {
-    return pw_excess(device->limit, pw_reserved(device) + device->reserved_elsewhere);
+    return pw_saturating_sub(device->limit, pw_reserved(device) + device->reserved_elsewhere);
 }
 
 static inline size_t pw_active(const pw_device *device) {
@@ -307,7 +307,8 @@ static inline uintptr_t pw_page_address(const pw_device *device, size_t page) {
 /* The pages that lie wholly between two heap addresses. */
 static inline pw_run pw_whole_pages(const pw_device *device, uintptr_t start, uintptr_t end) {
     size_t first = pw_pages_for(device, start - device->heap->start);
-    return (pw_run){first, pw_excess((end - device->heap->start) / device->page_size, first)};
+    return (pw_run){first,
+                    pw_saturating_sub((end - device->heap->start) / device->page_size, first)};
 }
 
 /* The kinds that a block can have. */

@@ -12,7 +12,7 @@ pw_stretch pw_whole_pages_of(const pw_device *device, const pw_block *block) {
         return (pw_stretch){0};
     uintptr_t base = block->mapping ? block->mapping->address : device->heap->start;
     uintptr_t start = base + pw_round_up(block->address - base, device->page_size);
-    size_t size = pw_excess(block->address + block->size, start);
+    size_t size = pw_saturating_sub(block->address + block->size, start);
     return (pw_stretch){start, pw_round_down(size, device->page_size)};
 }
 

@@ -48,7 +48,7 @@ static bool contains(pw_text text, const char *part) {
 
 bool pw_text_is_path(pw_text text) {
     return contains(text, "/") || contains(text, ".so.") ||
-           pw_text_is(from(text, pw_excess(text.length, 3)), ".so");
+           pw_text_is(from(text, pw_saturating_sub(text.length, 3)), ".so");
 }
 
 bool pw_text_is_number(pw_text text) {

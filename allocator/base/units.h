@@ -17,7 +17,7 @@ static inline size_t pw_min(size_t a, size_t b) { return a < b ? a : b; }
 static inline size_t pw_max(size_t a, size_t b) { return a > b ? a : b; }
 
 /* a - b, stopping at zero. */
-static inline size_t pw_excess(size_t a, size_t b) { return a > b ? a - b : 0; }
+static inline size_t pw_saturating_sub(size_t a, size_t b) { return a > b ? a - b : 0; }
 
 static inline size_t pw_round_down(size_t value, size_t unit) { return value / unit * unit; }
 

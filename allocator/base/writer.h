@@ -13,7 +13,7 @@ typedef struct {
 } pw_writer;
 
 PW_PRINTF(2) static inline void pw_write(pw_writer *out, const char *format, ...) {
-    size_t room = pw_excess(out->capacity, out->length);
+    size_t room = pw_saturating_sub(out->capacity, out->length);
     va_list arguments;
     va_start(arguments, format);
     out->length +=

@@ -34,7 +34,7 @@ bool replay_start(size_t capacity) {
     find("simgpu_own_nanoseconds", &sim_own_time);
     if (cuInit(0) || cuDevicePrimaryCtxRetain(&context, 0) || cuCtxSetCurrent(context))
         return false;
-    size_t spare = capacity ? pw_excess(driver_free(), capacity) : 0;
+    size_t spare = capacity ? pw_saturating_sub(driver_free(), capacity) : 0;
     if (spare && cuMemAlloc(&ballast, spare))
         return false;
     free_at_start = driver_free();
@@ -122,7 +122,7 @@ bool replay_memory(const replay_plan *plan, int64_t *samples, size_t sample_coun
         if (sim_counter && sim_own_time() != began)
             held = sim_counter("held", 0);
         else if (!sim_counter && now() - began > SLOW_NANOSECONDS)
-            held = (int64_t)pw_excess(free_at_start, driver_free());
+            held = (int64_t)pw_saturating_sub(free_at_start, driver_free());
         live += next->kind == REPLAY_FREE ? -next->size : next->size;
         raise_to(&samples[2 * (i * sample_count / plan->count)], live);
         raise_to(&samples[2 * (i * sample_count / plan->count) + 1], held);

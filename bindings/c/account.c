@@ -69,14 +69,14 @@ pw_account pw_device_account(int ordinal) {
     if (!device)
         return account;
     size_t *bytes = account.bytes, reserved = tally_blocks(device, &account), driver_free = 0;
-    bytes[PAGEWEAVE_CACHE] = pw_excess(reserved, pw_tensor_bytes(&account));
+    bytes[PAGEWEAVE_CACHE] = pw_saturating_sub(reserved, pw_tensor_bytes(&account));
     if (pw_context_enter(device->context) == PAGEWEAVE_OK) {
         pw_driver.memory_info(&driver_free, &(size_t){0});
         pw_context_leave();
     }
     account.total = device->total;
-    bytes[PAGEWEAVE_UNUSED] = pw_min(driver_free, pw_excess(account.total, reserved));
-    size_t outside = pw_excess(account.total, reserved + bytes[PAGEWEAVE_UNUSED]);
+    bytes[PAGEWEAVE_UNUSED] = pw_min(driver_free, pw_saturating_sub(account.total, reserved));
+    size_t outside = pw_saturating_sub(account.total, reserved + bytes[PAGEWEAVE_UNUSED]);
     bytes[PAGEWEAVE_OTHER_PROCESSES] =
         pw_min(outside, pw_name_other_processes(ordinal, &(pw_writer){0}));
     bytes[PAGEWEAVE_RUNTIME] = outside - bytes[PAGEWEAVE_OTHER_PROCESSES];
@@ -97,10 +97,11 @@ static size_t tally_pool(const pageweave_host_stats *pool, size_t *bytes) {
         others += declared[kind].pooled;
     }
     /* Copies that belong to no buffer, and blocks that nobody has claimed. */
-    size_t plain = pw_excess((size_t)store.stored_bytes.current, evicted + buffers.spare);
-    size_t unclaimed = pw_excess((size_t)(pool->live_bytes.current - store.pinned_bytes.current -
-                                          store.pageable_bytes.current),
-                                 others);
+    size_t plain = pw_saturating_sub((size_t)store.stored_bytes.current, evicted + buffers.spare);
+    size_t unclaimed =
+        pw_saturating_sub((size_t)(pool->live_bytes.current - store.pinned_bytes.current -
+                                   store.pageable_bytes.current),
+                          others);
     bytes[PAGEWEAVE_ACTIVATIONS] += plain;
     bytes[PAGEWEAVE_TEMPORARIES] += unclaimed;
     return evicted + plain + others + unclaimed;
@@ -114,7 +115,7 @@ static void tally_host_pages(size_t *bytes) {
         pw_lock(&device->lock);
         for (const pw_block *block = NULL; (block = pw_live_next(&device->live, block));) {
             bytes[block->kind] += block->on_host;
-            spare = pw_excess(spare, block->on_host);
+            spare = pw_saturating_sub(spare, block->on_host);
         }
         pw_unlock(&device->lock);
     }
@@ -129,18 +130,18 @@ pw_account pw_host_account(void) {
     pageweave_get_host_stats(&pool, sizeof pool);
     size_t *bytes = account.bytes, pageable = (size_t)pool.pageable_bytes.current, unpooled = 0;
     size_t reserved = (size_t)pool.pinned_bytes.current + pageable;
-    bytes[PAGEWEAVE_CACHE] = pw_excess(reserved, tally_pool(&pool, bytes));
+    bytes[PAGEWEAVE_CACHE] = pw_saturating_sub(reserved, tally_pool(&pool, bytes));
     tally_host_pages(bytes);
     reserved += pw_host_page_bytes();
     for (int kind = 0; kind < PW_TENSOR_KINDS; kind++) {
         size_t own = declared[kind].bytes;
         bytes[kind] += own;
         account.declared += own;
-        unpooled += pw_excess(own, declared[kind].pooled);
+        unpooled += pw_saturating_sub(own, declared[kind].pooled);
     }
     pw_ram ram = pw_survey_ram();
-    bytes[PAGEWEAVE_RUNTIME] = pw_excess(ram.anonymous, pageable + unpooled);
-    size_t left = pw_excess(ram.total, reserved + unpooled + bytes[PAGEWEAVE_RUNTIME]);
+    bytes[PAGEWEAVE_RUNTIME] = pw_saturating_sub(ram.anonymous, pageable + unpooled);
+    size_t left = pw_saturating_sub(ram.total, reserved + unpooled + bytes[PAGEWEAVE_RUNTIME]);
     bytes[PAGEWEAVE_UNUSED] = pw_min(left, ram.available);
     bytes[PAGEWEAVE_OTHER_PROCESSES] = left - bytes[PAGEWEAVE_UNUSED];
     account.total = ram.total;

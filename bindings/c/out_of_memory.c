@@ -36,8 +36,8 @@ static void add_cure(pageweave_cause cause, pw_writer *out) {
 static void look_inside(const pw_device *device, situation *now) {
     size_t reachable = pw_reserved(device) + now->facts.gpu.bytes[PAGEWEAVE_UNUSED];
     now->facts.options = device->options;
-    now->facts.capacity = pw_min(pw_excess(reachable, device->headroom),
-                                 pw_excess(device->limit, device->reserved_elsewhere));
+    now->facts.capacity = pw_min(pw_saturating_sub(reachable, device->headroom),
+                                 pw_saturating_sub(device->limit, device->reserved_elsewhere));
     now->facts.overflowed = (size_t)device->stats.overflow_bytes.current;
     now->limit = device->limit;
     now->reserved = pw_reserved(device);
@@ -74,10 +74,12 @@ static void look_at(situation *now) {
 
 static size_t available(const situation *now) {
     return pw_min(now->facts.gpu.bytes[PAGEWEAVE_UNUSED],
-                  pw_excess(now->limit, now->reserved + now->pooled));
+                  pw_saturating_sub(now->limit, now->reserved + now->pooled));
 }
 
-static size_t shortfall(const situation *now) { return pw_excess(now->facts.size, available(now)); }
+static size_t shortfall(const situation *now) {
+    return pw_saturating_sub(now->facts.size, available(now));
+}
 
 /* The name that CUDA_VISIBLE_DEVICES has for a card, which it may already have renumbered. */
 static void write_card_name(pw_writer *out, int ordinal) {
@@ -206,7 +208,7 @@ pageweave_status pw_graph_does_not_fit(int ordinal, size_t size) {
 }
 
 static void say_why_no_more_moved(const situation *now, pw_writer *out) {
-    size_t escaped = now->buffers.escaped, in_use = pw_excess(now->allocated, escaped);
+    size_t escaped = now->buffers.escaped, in_use = pw_saturating_sub(now->allocated, escaped);
     /* The operator would have fitted, or they take much of the GPU. */
     bool are_to_blame = escaped && (in_use + now->facts.size <= now->facts.capacity ||
                                     escaped > now->facts.capacity / 4);

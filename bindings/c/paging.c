@@ -14,7 +14,7 @@ pageweave_status pageweave_working_room(int device, size_t *room) {
     PW_TRY(pw_device_get(device, &target));
     PW_TRY(pw_device_budget(device, &budget));
     bool pages = pw_options_if_fixed()->offload == PAGEWEAVE_OFFLOAD_ALL;
-    *room = pw_max(pw_excess(budget, pw_device_allocated(device)), pages ? budget / 2 : 0);
+    *room = pw_max(pw_saturating_sub(budget, pw_device_allocated(device)), pages ? budget / 2 : 0);
     return PAGEWEAVE_OK;
 }
 
@@ -153,7 +153,8 @@ static pageweave_status yield(pageweave_manager *manager, size_t capacity) {
     pw_lock(&manager->lock);
     manager->queues.quiet_until = manager->queues.history.now + QUIET_OPERATORS;
     pw_unlock(&manager->lock);
-    return pw_demote(manager, pw_excess(pw_device_allocated(ordinal), capacity / 4 * 3), false);
+    return pw_demote(manager, pw_saturating_sub(pw_device_allocated(ordinal), capacity / 4 * 3),
+                     false);
 }
 
 static pageweave_status yield_in_scope(pageweave_manager *manager, size_t capacity) {

@@ -23,7 +23,7 @@ static demand foresee(const pw_shortage *now) {
     size_t state =
         bytes[PAGEWEAVE_WEIGHTS] + bytes[PAGEWEAVE_GRADIENTS] + bytes[PAGEWEAVE_OPTIMIZER_STATE];
     size_t saved = bytes[PAGEWEAVE_ACTIVATIONS], passing = bytes[PAGEWEAVE_TEMPORARIES] + now->size;
-    demand found = {.state = pw_excess(state, now->host.declared) + job->state_to_come,
+    demand found = {.state = pw_saturating_sub(state, now->host.declared) + job->state_to_come,
                     .cache = pw_max(bytes[PAGEWEAVE_KV_CACHE], job->least_cache),
                     .activations = saved + passing};
 
@@ -43,7 +43,7 @@ static size_t room_on_host(const pw_shortage *now) {
     size_t share = host->total / pw_survey_ram().ranks;
     size_t usable = pw_min(share, host->total - host->bytes[PAGEWEAVE_OTHER_PROCESSES]);
     size_t taken = host->bytes[PAGEWEAVE_RUNTIME] + (now->job.is_loading ? 0 : host->declared);
-    size_t room = pw_excess(usable, taken + share / 8);
+    size_t room = pw_saturating_sub(usable, taken + share / 8);
     room = pw_round_down(room, room >= 12 * PW_GIB ? PW_GIB
                                : room >= PW_GIB    ? 128 * PW_MIB
                                                    : PW_MIB);
@@ -127,7 +127,7 @@ pw_remedy pw_choose_remedy(const pw_shortage *now) {
     bool lean_may_help = job->can_be_lean && wanted.likely - kept > wanted.likely / 8;
     remedy.lean |= lean_may_help && (hopeless || is_short_of_pins || wanted.likely > both);
 
-    size_t need = pw_excess(wanted.most + operands + now->overflowed, now->capacity);
+    size_t need = pw_saturating_sub(wanted.most + operands + now->overflowed, now->capacity);
     bool is_foreseen = job->can_page && job->is_foreseeable && !now->keeps_growing && now->capacity;
     if (kept > both || (hopeless && !remedy.lean))
         remedy.outlook = PW_NOTHING_FINISHES;

@@ -48,9 +48,10 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
 
 static size_t left_by_offload(void) {
     pageweave_offload_stats store = pw_store_stats();
-    return pw_excess((size_t)store.host_limit,
-                     pw_host_page_bytes() + (size_t)(store.ring_bytes + store.pinned_bytes.current +
-                                                     store.pageable_bytes.current));
+    return pw_saturating_sub(
+        (size_t)store.host_limit,
+        pw_host_page_bytes() +
+            (size_t)(store.ring_bytes + store.pinned_bytes.current + store.pageable_bytes.current));
 }
 
 /* overflow:auto has what offload leaves of host_limit. */

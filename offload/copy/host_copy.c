@@ -127,10 +127,10 @@ static void read_stretch(const pw_placement *placement, size_t offset, size_t si
     for (pw_tier tier = PW_PINNED; tier < PW_TIERS; tier++) {
         for (const pw_range *piece = placement->pieces[tier]; piece && size;
              piece = piece->next_piece) {
-            size_t part = pw_min(size, pw_excess(piece->size, offset));
+            size_t part = pw_min(size, pw_saturating_sub(piece->size, offset));
             if (part)
                 memcpy(target, (const char *)piece->start + offset, part);
-            offset = pw_excess(offset, piece->size);
+            offset = pw_saturating_sub(offset, piece->size);
             target += part;
             size -= part;
         }

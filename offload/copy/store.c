@@ -41,7 +41,7 @@ static void lock_store(const pw_options *fixed) {
 /* Overflow's peak comes again at each step, and the pool keeps its chunks meanwhile. */
 static size_t room(void) {
     size_t shared = options->overflow == PW_AUTO ? pw_overflow_peak() : 0;
-    return pw_excess((size_t)stats.host_limit, committed + shared + pw_host_page_bytes());
+    return pw_saturating_sub((size_t)stats.host_limit, committed + shared + pw_host_page_bytes());
 }
 
 /* Releases the lock meanwhile. */
@@ -133,7 +133,7 @@ static slab *delist_empty(bool only_pageable, size_t bytes) {
         }
         *link = each->next;
         pw_holes_carve(&records, each->first, each->first->start, each->size);
-        bytes = pw_excess(bytes, each->size);
+        bytes = pw_saturating_sub(bytes, each->size);
         each->next = empty;
         empty = each;
     }
@@ -168,10 +168,10 @@ static pageweave_status give_back_all(slab *empty) {
  * allowed less, so each new slab replaces as much of those as is empty. */
 static void grow_pinned(const pw_channel *channels, size_t size) {
     size_t largest = LARGEST_SLAB, shortfall = 0;
-    while ((shortfall =
-                pw_excess(pageable.bytes >= size ? 2 * size : size, holes_of(channels)->bytes))) {
+    while ((shortfall = pw_saturating_sub(pageable.bytes >= size ? 2 * size : size,
+                                          holes_of(channels)->bytes))) {
         size_t allowed = pw_host_pinned_room(left_to_others + SMALLEST_SLAB);
-        size_t most = pw_min(largest, pw_excess(allowed, left_to_others));
+        size_t most = pw_min(largest, pw_saturating_sub(allowed, left_to_others));
         if (most < SMALLEST_SLAB)
             return;
         size_t wanted = slab_size(shortfall, most);
@@ -192,7 +192,7 @@ static void grow_pinned(const pw_channel *channels, size_t size) {
 
 static pageweave_status make_room(const pw_channel *channels, size_t size) {
     for (bool pinned_first = true;; pinned_first = false) {
-        size_t shortfall = pw_excess(size, holes_of(channels)->bytes + pageable.bytes);
+        size_t shortfall = pw_saturating_sub(size, holes_of(channels)->bytes + pageable.bytes);
         if (pw_round_up(shortfall, PW_ALIGNMENT) > room())
             return PW_FAIL(PAGEWEAVE_OUT_OF_HOST_MEMORY, "host_limit (%s) has been reached",
                            PW_SIZE(stats.host_limit));
@@ -232,7 +232,7 @@ pageweave_status pw_store_take(const pw_channel *channels, size_t size, pw_place
         placement->pieces[PW_PINNED] = take_pieces(holes_of(channels), in_pinned);
         placement->pieces[PW_PAGEABLE] = take_pieces(&pageable, rounded - in_pinned);
         placement->bytes[PW_PINNED] = pw_min(in_pinned, size);
-        placement->bytes[PW_PAGEABLE] = pw_excess(size, in_pinned);
+        placement->bytes[PW_PAGEABLE] = pw_saturating_sub(size, in_pinned);
         pw_count_up(&stats.stored_bytes, rounded);
     }
     pw_unlock(&lock);

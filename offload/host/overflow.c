@@ -22,7 +22,7 @@ static void count(const pageweave_block_info *info, const void *pointer, bool ma
 static pageweave_status charge(size_t size, size_t budget, pw_overflow_refusal *refusal) {
     pw_lock(&lock);
     *refusal = (pw_overflow_refusal){PW_OVER_BUDGET, in_use};
-    bool fits = size <= pw_excess(budget, in_use);
+    bool fits = size <= pw_saturating_sub(budget, in_use);
     in_use += fits ? size : 0;
     pw_unlock(&lock);
     return fits ? PAGEWEAVE_OK : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;

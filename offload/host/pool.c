@@ -131,7 +131,7 @@ static pageweave_status wait_for_room(host_block *block, size_t ceiling) {
 }
 
 static size_t room_in(pw_tier tier, size_t limit) {
-    return pw_excess(limit, pw_chunks.committed[tier] - pw_chunks.idle_bytes[tier]);
+    return pw_saturating_sub(limit, pw_chunks.committed[tier] - pw_chunks.idle_bytes[tier]);
 }
 
 static pageweave_status grow_and_take(host_block *block) {
@@ -147,7 +147,7 @@ static pageweave_status grow_and_take(host_block *block) {
         return PAGEWEAVE_OK;
 
     size_t chunk_size = block->chunk_size <= room ? block->chunk_size : least;
-    pw_chunks_shed(tier, pw_excess(ceiling, chunk_size));
+    pw_chunks_shed(tier, pw_saturating_sub(ceiling, chunk_size));
     if (pw_chunks.committed[tier] + chunk_size <= limit &&
         pw_chunks_add(tier, chunk_size, block->footprint) == PAGEWEAVE_OK)
         take(block);
@@ -348,7 +348,7 @@ pageweave_status pw_host_record_stream(void *pointer, int device, CUstream strea
 bool pw_driver_would_pin(size_t bytes) {
     static atomic_size_t proven;
     size_t wanted = pw_min(bytes, PW_HIGHEST_KNOWN_CAP);
-    size_t lacking = pw_excess(wanted, (size_t)pw_host_stats().pinned_bytes.current);
+    size_t lacking = pw_saturating_sub(wanted, (size_t)pw_host_stats().pinned_bytes.current);
     if (wanted > proven && (!lacking || pw_chunks_try_pinning(lacking) == PAGEWEAVE_OK))
         proven = wanted;
     return wanted <= proven;

@@ -15,8 +15,10 @@ static void follow_budget(pw_forecast *forecast, uint64_t round) {
     forecast->checked = round;
     if (pw_device_budget(forecast->device, &budget) != PAGEWEAVE_OK)
         return;
-    forecast->capacity = pw_max(1, pw_excess(forecast->capacity + budget, forecast->budget));
-    forecast->quota = pw_excess(forecast->quota, pw_excess(budget, forecast->budget));
+    forecast->capacity =
+        pw_max(1, pw_saturating_sub(forecast->capacity + budget, forecast->budget));
+    forecast->quota =
+        pw_saturating_sub(forecast->quota, pw_saturating_sub(budget, forecast->budget));
     forecast->budget = budget;
 }
 
@@ -32,7 +34,7 @@ void pw_forecast_forward(pw_forecast *forecast, size_t evicted, uint64_t round) 
     if (forecast->capacity) {
         follow_budget(forecast, round);
         /* The lesser of two steps, so that one long batch does not make the next one copy. */
-        size_t excess = pw_excess(forecast->demand, forecast->capacity);
+        size_t excess = pw_saturating_sub(forecast->demand, forecast->capacity);
         forecast->quota = pw_min(excess, forecast->last_excess);
         forecast->last_excess = excess;
     }

@@ -120,7 +120,7 @@ pageweave_status pw_demote(pageweave_manager *manager, size_t bytes, bool insist
     while (paused && status == PAGEWEAVE_OK && bytes &&
            (home = pw_survey_homes(device_of(manager)).coldest).size) {
         status = demote_one(manager, home);
-        bytes = pw_excess(bytes, home.size);
+        bytes = pw_saturating_sub(bytes, home.size);
     }
     if (paused)
         resume_threads(manager);

@@ -210,7 +210,7 @@ size_t pw_shortage_left(pageweave_manager *manager) {
     pw_lock(&manager->lock);
     size_t freed = manager->queues.freed_bytes - shortage.freed_before;
     pw_unlock(&manager->lock);
-    return pw_excess(shortage.goal, freed);
+    return pw_saturating_sub(shortage.goal, freed);
 }
 
 static pageweave_status relieve(pageweave_manager *manager, size_t bytes, size_t *freed) {
@@ -252,8 +252,8 @@ pageweave_status pw_relieve_for_block(int device, size_t size, size_t *freed) {
     size_t largest = 0;
     PW_TRY(pageweave_largest_block(device, &largest));
     /* Only whole pages count, so freeing the exact shortfall would often fall short. */
-    return pw_relieve_shortage(device, pw_excess(size, largest) + pw_device_peek(device)->page_size,
-                               freed);
+    return pw_relieve_shortage(
+        device, pw_saturating_sub(size, largest) + pw_device_peek(device)->page_size, freed);
 }
 
 /* Takers beyond the room for them share the last place. */

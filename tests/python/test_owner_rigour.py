@@ -20,7 +20,7 @@ pytestmark = pytest.mark.once
 # The fault, its file, the right expression, the wrong one, and the case that must catch it.
 FAULTS = {
     "a storage in use counts as idle": (
-        "offload/owner.cpp",
+        "residency/owner.cpp",
         "references == 1 + references_from_idle_python_object(*storage)",
         "true",
         "two_streams_save_one_tensor",
@@ -32,7 +32,7 @@ FAULTS = {
         "a_stream_still_writes_what_was_saved",
     ),
     "an external stream is not waited for": (
-        "offload/streams.cpp",
+        "residency/streams.cpp",
         "permanent ? stream.stream() : PAGEWEAVE_UNKNOWN_STREAM",
         "permanent ? stream.stream() : nullptr",
         "an_external_stream_reads_what_it_knows_autograd_keeps",
@@ -44,25 +44,25 @@ FAULTS = {
         "a_stream_is_destroyed_before_the_graph",
     ),
     "an operator on an external stream is not waited for": (
-        "paging/holds.cpp",
+        "residency/holds.cpp",
         "!hold.announcements",
         "true",
         "external_streams_are_waited_for_and_wait",
     ),
     "a pointer that is taken in a launch counts as a read": (
-        "paging/holds.cpp",
+        "residency/holds.cpp",
         "held && held->use == Use::READ_RAW",
         "true",
         "a_launch_holds_its_tensors_and_writes_back_only_what_it_may_change",
     ),
     "a pointer that is taken outside any frame does not escape": (
-        "paging/holds.cpp",
+        "residency/holds.cpp",
         "is_mutable || !paged->has_known_taker()",
         "false",
         "addresses_from_before_the_first_shortage_stay_valid",
     ),
     "a const pointer goes unseen": (
-        "paging/holds.cpp",
+        "residency/holds.cpp",
         "site != CallSite::BOOKKEEPING",
         "false",
         "addresses_from_before_the_first_shortage_stay_valid",

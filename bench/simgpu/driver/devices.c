@@ -20,9 +20,9 @@ int sim_current_device(void) { return depth ? (int)(stack[depth - 1] - contexts)
 bool sim_peer_enabled(int device, int owner) { return contexts[device].peers >> owner & 1; }
 
 size_t sim_free_memory(int device) {
-    return pw_excess(sim.card.memory, (size_t)sim_count.held[device].now +
-                                          sim_count.overhead[device] +
-                                          sim.others[sim_card_at(device)]);
+    return pw_saturating_sub(sim.card.memory, (size_t)sim_count.held[device].now +
+                                                  sim_count.overhead[device] +
+                                                  sim.others[sim_card_at(device)]);
 }
 
 CUresult sim_charge_overhead(int device, size_t bytes) {

@@ -99,7 +99,7 @@ static void *map_or_die(uintptr_t address, size_t size, int protection, int flag
 }
 
 static CUresult reserve(size_t size, size_t alignment, bool plain, CUdeviceptr *address) {
-    if (size > pw_excess(sim.card.addresses, (size_t)sim_count.addresses.now))
+    if (size > pw_saturating_sub(sim.card.addresses, (size_t)sim_count.addresses.now))
         return CUDA_ERROR_OUT_OF_MEMORY;
     uintptr_t raw =
         (uintptr_t)map_or_die(0, size + alignment, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

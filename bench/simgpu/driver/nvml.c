@@ -51,7 +51,7 @@ int nvmlDeviceGetMemoryInfo(uintptr_t card, unsigned long long total_free_used[3
     SIM_LOCK();
     total_free_used[0] = sim.card.memory;
     total_free_used[2] = sim.others[card - 1] + held_by_this_process(card);
-    total_free_used[1] = pw_excess(sim.card.memory, total_free_used[2]);
+    total_free_used[1] = pw_saturating_sub(sim.card.memory, total_free_used[2]);
     return 0;
 }
 

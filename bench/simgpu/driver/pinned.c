@@ -35,7 +35,8 @@ sim_pinning sim_pinning_of(uintptr_t address, size_t size) {
 
 bool sim_can_pin(size_t size) {
     return size <= pw_min(sim.largest_pin, PW_LARGEST_REQUEST) &&
-           pw_round_up(size, HOST_PAGE) <= pw_excess(sim.pinned, (size_t)sim_count.pinned.now);
+           pw_round_up(size, HOST_PAGE) <=
+               pw_saturating_sub(sim.pinned, (size_t)sim_count.pinned.now);
 }
 
 static void add(const void *memory, size_t size, bool allocated, bool mapped) {

@@ -38,7 +38,7 @@ LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 # Offload needs autograd's private headers, so a release that breaks it costs nothing else.
 UNITS = {
     "adapter": ("allocator/*.cpp", "compat/import_slots.cpp"),
-    "offload": ("offload/*.cpp", "paging/*.cpp", "compat/*.cpp"),
+    "offload": ("residency/*.cpp", "compat/*.cpp"),
     "bench": ("bench/*.cpp",),
 }
 

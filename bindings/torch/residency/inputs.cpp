@@ -1,4 +1,4 @@
-#include "offload/inputs.h"
+#include "residency/inputs.h"
 
 #include <torch/library.h>
 

@@ -1,4 +1,4 @@
-#include "offload/observers.h"
+#include "residency/observers.h"
 
 #include <ATen/record_function.h>
 #include <dlfcn.h>

@@ -6,11 +6,11 @@
 #include "adapter.h"
 #include "compat/engine_hooks.h"
 #include "compat/versions.h"
-#include "offload/inputs.h"
-#include "offload/observers.h"
-#include "offload/owner.h"
-#include "offload/progress.h"
-#include "offload/streams.h"
+#include "residency/inputs.h"
+#include "residency/observers.h"
+#include "residency/owner.h"
+#include "residency/progress.h"
+#include "residency/streams.h"
 #include "translate.h"
 
 namespace pageweave {

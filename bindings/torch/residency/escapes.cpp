@@ -4,7 +4,7 @@
 #include <condition_variable>
 
 #include "compat/python.h"
-#include "paging/paged.h"
+#include "residency/paged.h"
 #include "translate.h"
 
 namespace pageweave::paging {

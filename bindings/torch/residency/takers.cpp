@@ -1,4 +1,4 @@
-#include "paging/takers.h"
+#include "residency/takers.h"
 
 #include <ATen/PythonTorchFunctionTLS.h>
 
@@ -7,7 +7,7 @@
 #include <unordered_set>
 
 #include "compat/storage_access.h"
-#include "paging/holds.h"
+#include "residency/holds.h"
 
 namespace pageweave::paging {
 namespace {

@@ -1,12 +1,12 @@
-#include "offload/progress.h"
+#include "residency/progress.h"
 
 #include <ATen/record_function.h>
 #include <torch/csrc/autograd/graph_task.h>
 
 #include <atomic>
 
-#include "offload/owner.h"
-#include "offload/streams.h"
+#include "residency/owner.h"
+#include "residency/streams.h"
 
 namespace pageweave {
 namespace {

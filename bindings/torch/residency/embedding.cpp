@@ -1,10 +1,10 @@
-#include "paging/embedding.h"
+#include "residency/embedding.h"
 
 #include <ATen/ops/embedding_native.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
 
-#include "paging/paged.h"
+#include "residency/paged.h"
 #include "translate.h"
 
 namespace pageweave::paging {

@@ -1,4 +1,4 @@
-#include "paging/holds.h"
+#include "residency/holds.h"
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
@@ -8,7 +8,7 @@
 #include "compat/python.h"
 #include "compat/storage_access.h"
 #include "compat/versions.h"
-#include "paging/takers.h"
+#include "residency/takers.h"
 #include "translate.h"
 
 namespace pageweave::paging {

@@ -1,4 +1,4 @@
-#include "paging/schemas.h"
+#include "residency/schemas.h"
 
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/core/function_schema.h>

@@ -1,4 +1,4 @@
-#include "paging/paged.h"
+#include "residency/paged.h"
 
 #include <pthread.h>
 
@@ -8,7 +8,7 @@
 #include "compat/pointer_watch.h"
 #include "compat/python.h"
 #include "compat/storage_access.h"
-#include "paging/placeholders.h"
+#include "residency/placeholders.h"
 #include "translate.h"
 
 namespace pageweave::paging {

@@ -1,4 +1,4 @@
-#include "offload/owner.h"
+#include "residency/owner.h"
 
 #include <ATen/SequenceNumber.h>
 #include <c10/core/DeviceGuard.h>
@@ -11,7 +11,7 @@
 
 #include "adapter.h"
 #include "compat/versions.h"
-#include "offload/streams.h"
+#include "residency/streams.h"
 #include "translate.h"
 
 namespace pageweave {

@@ -1,4 +1,4 @@
-#include "offload/streams.h"
+#include "residency/streams.h"
 
 #include <algorithm>
 #include <array>

@@ -10,11 +10,11 @@
 #include "adapter.h"
 #include "compat/import_slots.h"
 #include "compat/versions.h"
-#include "offload/observers.h"
-#include "offload/owner.h"
-#include "paging/embedding.h"
-#include "paging/schemas.h"
-#include "paging/takers.h"
+#include "residency/embedding.h"
+#include "residency/observers.h"
+#include "residency/owner.h"
+#include "residency/schemas.h"
+#include "residency/takers.h"
 #include "translate.h"
 
 namespace pageweave::paging {

@@ -3,7 +3,7 @@
 
 #include <ATen/record_function.h>
 
-#include "paging/holds.h"
+#include "residency/holds.h"
 
 namespace pageweave::paging {
 

@@ -4,7 +4,7 @@
 
 #include <vector>
 
-#include "paging/paged.h"
+#include "residency/paged.h"
 
 namespace pageweave::paging {
 
