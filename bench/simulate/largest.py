@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from pageweave import _account, _activation, _library
+from pageweave import _account, _adapter, _library
 from simgpu.small_values import calling_line
 
 _LABELLED, _LISTED = 1 << 20, 8
@@ -45,7 +45,7 @@ def _block_at(address: int | None) -> _Block:
 
 def _address(tensor: torch.Tensor) -> int | None:
     """`data_ptr()` would change how it is paged."""
-    adapter = _activation.adapter()
+    adapter = _adapter.installed
     return adapter.pageweave_adapter_address(tensor._cdata) if adapter else None
 
 

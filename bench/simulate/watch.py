@@ -16,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import simgpu
-from pageweave import _account, _activation, _library
+from pageweave import _account, _adapter, _library
 from pageweave._account import failure
 from pageweave.doctor import traps
 from simgpu import costs
@@ -163,7 +163,7 @@ class Watch(SmallValues):
         if torch.cuda.is_initialized() and "ended_by" not in self.report:
             self._look_for_a_peak(torch.cuda.current_device(), may_wait=False)
         counters = _library.counters()
-        host, is_ours = counters["host"], _activation.adapter() is not None
+        host, is_ours = counters["host"], _adapter.installed is not None
         self.report |= {
             "devices": {
                 ordinal: {

@@ -83,9 +83,9 @@ def functions(allocator: Allocator) -> tuple[Any, Any, Any]:
     if source == "torch":
         import torch
 
-        from pageweave import _activation, _adapter
+        from pageweave import _adapter
 
-        if allocator.conf == OURS and not _activation.adapter():
+        if allocator.conf == OURS and not _adapter.installed:
             raise ChildError(f"pageweave has no adapter for PyTorch {torch.__version__}")
         shim = _adapter.load("bench")
         return shim.torch_malloc, shim.torch_free, shim.torch_stream

@@ -20,14 +20,8 @@ _SIGNATURES: _library.Signatures = {
     "pageweave_adapter_address": (ctypes.c_void_p, ctypes.c_void_p),
 }
 
-_installed: ctypes.CDLL | None = None
 _gave_up = False
 _rewriting = False
-
-
-def adapter() -> ctypes.CDLL | None:
-    """The adapter, if pageweave is PyTorch's allocator."""
-    return _installed
 
 
 @functools.cache
@@ -79,7 +73,6 @@ def _turn_off_nccl_registration() -> None:
 
 
 def _install_adapter() -> None:
-    global _installed
     import torch
 
     from ._account import failure
@@ -96,7 +89,7 @@ def _install_adapter() -> None:
     refusal = loaded.pageweave_adapter_install()
     if refusal:
         raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
-    _installed = loaded
+    _adapter.installed = loaded
     _turn_off_nccl_registration()
     failure.answer(loaded)
     if _adapter.this_torch().minor > _adapter.NEWEST_MINOR:
@@ -145,7 +138,7 @@ def _start_integrations() -> None:
     watch_for_unsloth()
     if _library.is_tracing():
         _mark_optimizer_steps()
-    if _installed and (_library.report_path() or _library.log_interval()):
+    if _adapter.installed and (_library.report_path() or _library.log_interval()):
         from ._account import monitor
 
         monitor.start_with_cuda()
@@ -155,11 +148,11 @@ def _start_integrations() -> None:
         from . import _checkpoints
 
         _checkpoints.patch_pytorch()
-    elif _library.offload_mode() == "auto" and _installed:
+    elif _library.offload_mode() == "auto" and _adapter.installed:
         from . import _saving
 
         _saving.offload_when_needed()
-    elif _library.offload_mode() == "all" and _installed:
+    elif _library.offload_mode() == "all" and _adapter.installed:
         from . import _paging
 
         _paging.start()
@@ -168,7 +161,7 @@ def _start_integrations() -> None:
 def attach() -> None:
     """Becomes PyTorch's allocator, or says once why not and lets the job run."""
     global _gave_up
-    if not _installed and not _gave_up:
+    if not _adapter.installed and not _gave_up:
         try:
             _install_adapter()
         except RuntimeError as error:
@@ -181,21 +174,21 @@ def _pass_on(theirs: str) -> None:
     """PyTorch would read the variable when CUDA starts, had the adapter not made it do so early."""
     import torch
 
-    if _installed and theirs != _NO_CHANGE and not torch.cuda.is_initialized():
+    if _adapter.installed and theirs != _NO_CHANGE and not torch.cuda.is_initialized():
         newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
         (newer or torch.cuda.memory._set_allocator_settings)(theirs)
 
 
 def variable_changes(assigned: str) -> str:
     """The script assigns to a public variable after importing torch. Returns what PyTorch sees."""
-    if _rewriting or (_installed and _setting.is_as_left(assigned)):
+    if _rewriting or (_adapter.installed and _setting.is_as_left(assigned)):
         return assigned
     setting = _setting.restored(assigned)
     if _setting.is_ours(setting):
         theirs = _apply(setting)
         attach()
     elif _setting.backend_in(setting):
-        if _installed:
+        if _adapter.installed:
             _library.say("still on: PyTorch's allocator cannot change once torch is imported")
         return setting
     else:
@@ -220,11 +213,11 @@ def install(**options: object) -> None:
     entries = [f"{key}:{_spell(value)}" for key, value in options.items()]
     earlier = _setting.current() or "backend:pageweave"
     torch = sys.modules.get("torch")
-    if _installed or not (torch and torch.cuda.is_initialized()):
+    if _adapter.installed or not (torch and torch.cuda.is_initialized()):
         configure(",".join([earlier, *entries]))
     import torch
 
-    if not _installed:
+    if not _adapter.installed:
         try:
             _install_adapter()
         except RuntimeError as error:

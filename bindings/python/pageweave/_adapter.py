@@ -43,6 +43,10 @@ UNITS = {
 }
 
 
+# The allocator's unit, once pageweave is PyTorch's allocator.
+installed: ctypes.CDLL | None = None
+
+
 class AdapterError(RuntimeError):
     """There can be no adapter for this PyTorch on this machine."""
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from .. import _activation
+from .. import _adapter
 from . import KINDS, holders
 
 # Where gpt-fast, torchtune, Meta's Llama and Unsloth keep theirs.
@@ -67,7 +67,7 @@ def _kv_caches(found: holders.Holders) -> Iterator[torch.Tensor]:
 
 def take(with_gradients: bool = True) -> holders.Holders:
     """Gradients may be read only while no backward pass runs beside this thread."""
-    found, adapter = holders.find(), _activation.adapter()
+    found, adapter = holders.find(), _adapter.installed
     if not adapter:
         return found
     label = _HOLDING_THE_LOCK(("pageweave_adapter_label", adapter))

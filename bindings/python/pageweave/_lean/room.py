@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from .. import _activation, _library
+from .. import _adapter, _library
 from . import scope
 
 # Anything smaller is taken to fit, so that short sequences ask the driver nothing.
@@ -84,7 +84,7 @@ def hold_until_backward(output: Any) -> None:
 def _measure(device: torch.device) -> int:
     if device.type != "cuda":
         return _ON_THE_HOST
-    if _activation.adapter():
+    if _adapter.installed:
         return _library.working_room(device.index)
     free, total = torch.cuda.mem_get_info(device)
     fraction = getattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 1)(device.index)
