@@ -44,7 +44,6 @@ include_directories(SYSTEM ${CUDA_HEADER_DIR})
 link_libraries(Threads::Threads ${CMAKE_DL_LIBS})
 
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS allocator/*.c offload/*.c bindings/c/*.c)
-list(FILTER core_sources EXCLUDE REGEX "/setting\\.c$")
 add_library(core OBJECT ${core_sources})
 target_compile_definitions(core PRIVATE PW_DEBUG=$<IF:$<CONFIG:Debug>,1,0>)
 set_source_files_properties(bindings/c/pluggable.c PROPERTIES COMPILE_OPTIONS -fexceptions)
@@ -60,7 +59,9 @@ endif()
 # Never unloaded: blocks, fork handlers and exit handlers outlive any dlclose.
 target_link_options(pageweave PRIVATE LINKER:--no-undefined,-Bsymbolic,-z,nodelete)
 
-add_library(setting MODULE bindings/c/setting.c allocator/base/parse.c)
+# The parser alone, for Python to call before it knows which copy of the library to load.
+add_library(setting MODULE allocator/base/parse.c)
+set_target_properties(setting PROPERTIES C_VISIBILITY_PRESET default)
 
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)

@@ -30,10 +30,8 @@ aten = torch.ops.aten
 _LARGEST_INTEGERS, _LARGEST_FLOATS = 4 << 20, 4 << 10
 _LARGEST_COPIED = 256 << 10
 _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
-_BENCH = Path(__file__).parents[1]
-_PLUMBING = tuple(
-    f"{folder}/" for folder in (Path(torch.__file__).parent, _BENCH / "simgpu", _BENCH / "simulate")
-)
+_PLUMBING = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<frozen")
+_WATCHERS = ("/pageweave/_account/", "/pageweave/simulate/")
 _STANDARD = sysconfig.get_path("stdlib")
 
 
@@ -44,7 +42,7 @@ def is_small(tensor: torch.Tensor) -> bool:
 
 def is_plumbing(file: str) -> bool:
     standard = file.startswith(_STANDARD) and "site-packages" not in file
-    return standard or file.startswith((*_PLUMBING, "<frozen")) or "/pageweave/_account/" in file
+    return standard or file.startswith(_PLUMBING) or any(part in file for part in _WATCHERS)
 
 
 def calling_line() -> str:

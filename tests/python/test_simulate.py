@@ -76,6 +76,14 @@ def test_the_request_that_failed_is_listed_when_nothing_else_is(tmp_path):
 
 
 @once
+@pytest.mark.parametrize(
+    ("size", "words"), [("much", "is not a size"), ("0.9", "is not a size"), ("24", "give a unit")]
+)
+def test_sizes_are_read_as_the_options_are(size, words, tmp_path):
+    assert words in command("simulate", "--ram", size, "train.py", cwd=tmp_path, status=2).stderr
+
+
+@once
 def test_ram_counts_what_came_and_went_and_not_what_stands_in_for_the_gpu(tmp_path, monkeypatch):
     # Or glibc's heap would keep the memory of freed tensors.
     monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")

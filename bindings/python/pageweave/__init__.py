@@ -6,7 +6,7 @@ This runs at the start of every interpreter, so it imports its parts only when t
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from . import unsloth
-    from ._account import stats
+    from ._account.snapshot import stats
     from ._activation import install
     from ._checkpoints import checkpoint
     from ._lean import lean
@@ -30,7 +30,7 @@ _HOMES = {
     "install": "_activation",
     "lean": "_lean",
     "offload_activations": "_saving",
-    "stats": "_account",
+    "stats": "_account.snapshot",
     # Not in __all__, since it needs transformers.
     "TrainerCallback": "_trainer",
 }

@@ -9,10 +9,11 @@ import pageweave
 
 from . import _library, doctor
 
-# These have command lines of their own, and live with the simulator.
+# These have command lines of their own.
 _TOOLS = {
-    "bench": ("suite.command", "compare allocators and ways to offload"),
-    "simulate": ("simulate.command", "find out, with no GPU, whether a script fits a card"),
+    "selftest": ("pageweave.selftest", "check that pageweave works on this machine's GPU"),
+    "bench": ("suite", "compare allocators and ways to offload"),
+    "simulate": ("pageweave.simulate", "find out, with no GPU, whether a script fits one"),
 }
 
 
@@ -24,29 +25,26 @@ def _parser() -> argparse.ArgumentParser:
     path = commands.add_parser("path", help="print the library's path")
     path.set_defaults(run=lambda _: print(_library.PACKAGED))
 
-    check = commands.add_parser("doctor", help="check the card, the driver and the packages")
+    check = commands.add_parser("doctor", help="check the GPU, the driver and the packages")
     check.add_argument("--json", action="store_true")
     check.add_argument(
         "--card",
         type=str.lower,
         choices=doctor.traps.CARDS,
-        help="check the packages for this card",
+        help="check the packages for this GPU",
     )
     check.set_defaults(run=lambda options: doctor.run(options.json, options.card))
-    commands.add_parser("selftest", help="check that pageweave works on this machine's GPU")
     for name, (_, purpose) in _TOOLS.items():
         commands.add_parser(name, help=purpose)
     return parser
 
 
 def main() -> int:
-    if sys.argv[1:2] == ["selftest"]:
-        from .selftest import command
-
-        return command.main(sys.argv[2:])
-    if sys.argv[1:2] and sys.argv[1] in _TOOLS:
+    if sys.argv[1:2] == ["bench"]:
+        # The suite imports its neighbours by their own names, as it does in a checkout.
         sys.path.insert(0, str(Path(__file__).with_name("bench")))
-        return int(importlib.import_module(_TOOLS[sys.argv[1]][0]).main(sys.argv[2:]))
+    if sys.argv[1:2] and sys.argv[1] in _TOOLS:
+        return int(importlib.import_module(f"{_TOOLS[sys.argv[1]][0]}.command").main(sys.argv[2:]))
     options = _parser().parse_args()
     return int(options.run(options) or 0)
 

@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 from transformers.trainer_callback import CallbackHandler, PrinterCallback, ProgressCallback
 
-from ._account import KINDS, stats
+from ._account import KINDS
+from ._account.snapshot import stats
 
 _PREFIX, _GIB = "pageweave/", 2**30
 

@@ -1,7 +1,6 @@
 """The account of memory: bytes by kind, on each GPU and on the host."""
 
 import ctypes
-import sys
 from collections.abc import Iterable
 from typing import Any
 
@@ -53,14 +52,3 @@ def as_labelled() -> dict[str, Any]:
     found = _library.counters()
     devices = {ordinal: _account_of(ordinal) for ordinal in found["devices"]}
     return found | {"account": {"devices": devices, "host": _account_of(_HOST)}}
-
-
-def stats() -> dict[str, Any]:
-    """Where the memory is, and counters for each GPU, the host and offload.
-
-    docs/memory.md explains the account, and docs/interfaces.md lists the counters.
-    """
-    # It is loaded along with the adapter.
-    if census := sys.modules.get(f"{__name__}.census"):
-        census.take()
-    return as_labelled()

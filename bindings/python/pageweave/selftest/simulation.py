@@ -7,12 +7,9 @@ simulator gives the cost model's figures, to stand beside the measured ones.
 import argparse
 import contextlib
 import ctypes
-import importlib
-import sys
 from collections.abc import Iterator, Mapping
-from pathlib import Path
-from typing import Any
 
+from ..bench import simgpu
 from .probes import driver, measurements, words
 
 # The kernels of the probes run in Python there, and the simulator has no rare faults to wait for.
@@ -26,28 +23,16 @@ def is_active() -> bool:
         return False
 
 
-def _simgpu(part: str = "") -> Any:
-    packaged = str(Path(__file__).parents[1] / "bench")
-    if packaged not in sys.path:
-        sys.path.append(packaged)
-    return importlib.import_module(f"simgpu{part}")
-
-
 def model_for(name: str, capability: list[int]) -> str:
     """The simulator's profile of this GPU, or else of one of its generation."""
     with contextlib.suppress(argparse.ArgumentTypeError):
-        return str(_simgpu().card_named(name.removeprefix("Simulated "))[0])
+        return simgpu.card_named(name.removeprefix("Simulated "))[0]
     return "t4" if capability[0] < 8 else "a100" if capability[0] == 8 else "h100"
 
 
 def environment_of_model(profile: str, variables: Mapping[str, str]) -> dict[str, str]:
     visible = {name: value for name, value in variables.items() if name != "CUDA_VISIBLE_DEVICES"}
-    return dict(_simgpu().environment(f"card:{profile}", visible))
-
-
-def _use_modelled_clock() -> None:
-    simgpu = _simgpu()
-    driver.clock = lambda: float(simgpu.counter("nanoseconds") / 1e9)
+    return simgpu.environment(f"card:{profile}", visible)
 
 
 @contextlib.contextmanager
@@ -63,9 +48,10 @@ def supply(need: str | None) -> Iterator[None]:
     if need is None:
         yield
         return
-    simgpu, stand_ins = _simgpu(), _simgpu(".stand_ins")
+    from ..bench.simgpu import stand_ins
+
     simgpu.configure("data:real" if need in ("data", "values", "addresses") else "data:sparse")
-    _use_modelled_clock()
+    driver.clock = lambda: simgpu.counter("nanoseconds") / 1e9
     vars(words).update(launch=stand_ins.launch_probe_kernel)
     with contextlib.ExitStack() as modes:
         if need == "data":
@@ -82,6 +68,8 @@ def supply(need: str | None) -> Iterator[None]:
             mixers.compiler = stand_ins.compile_to_operators
             modes.enter_context(simgpu.numerics_if(True))
         elif need == "times":
+            from ..bench.simgpu.costs import Costs
+
             simgpu.configure("schedule:clock")
-            modes.enter_context(_simgpu(".costs").Costs())
+            modes.enter_context(Costs())
         yield

@@ -2,12 +2,11 @@
 
 import argparse
 import json
-import re
 import signal
 import sys
 
-import simgpu
-
+from .. import _backends
+from ..bench import simgpu
 from . import answer, runs, sandbox
 
 _REFUSAL = """\
@@ -19,10 +18,9 @@ on a copy of your files and add --allow-unprotected."""
 
 
 def _size(text: str) -> int:
-    found = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([kmgt])i?b?|b)?\s*", text.lower())
-    if not found:
+    if (size := _backends.parse_size(text)) is None:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size, such as 24G or 200M")
-    return int(float(found[1]) * 1024 ** " kmgt".index(found[2] or " "))
+    return size
 
 
 def _memory_size(text: str) -> int:
@@ -46,7 +44,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         help=", ".join(simgpu.CARDS),
     )
     add("--cards", type=int, choices=range(1, 9), default=1, metavar="N")
-    add("--memory", type=_memory_size, metavar="SIZE", help="instead of the card's own")
+    add("--memory", type=_memory_size, metavar="SIZE", help="instead of the GPU's own")
     add("--ram", type=_memory_size, metavar="SIZE", help="the host's, instead of this machine's")
     add("--pinned", type=_size, metavar="SIZE", help="a cap on pinned memory")
     add("--wsl", action="store_true", help=f"caps it at {runs.WSL_CAP}, as WSL may")

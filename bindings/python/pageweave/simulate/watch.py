@@ -15,18 +15,18 @@ from typing import Any
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-import simgpu
-from pageweave import _account, _adapter, _library
-from pageweave._account import failure
-from pageweave.doctor import traps
-from simgpu import costs
-from simgpu.numerics import has_wrappers, is_pretending, tensors_in
-from simgpu.small_values import SmallValues, calling_line, is_plumbing
-
+from .. import _adapter, _library
+from .._account import failure
+from .._account.snapshot import stats
+from ..bench import simgpu
+from ..bench.simgpu import costs
+from ..bench.simgpu.numerics import has_wrappers, is_pretending, tensors_in
+from ..bench.simgpu.small_values import SmallValues, calling_line, is_plumbing
+from ..doctor import traps
 from . import largest
 from .pace import Pace
 
-_CURES = {
+_LEAN_ADVICE = {
     "attention": "attention matrices, which grow with the square of the length. "
     "pageweave.lean(model), or lean:on in PYTORCH_CUDA_ALLOC_CONF, never builds them.",
     "logits": "logits over the whole vocabulary. pageweave.lean(model), or lean:on in "
@@ -108,7 +108,7 @@ class Watch(SmallValues):
             self.report |= self._survey(device)
 
     def _survey(self, device: int) -> dict[str, Any]:
-        account = _account.stats()["account"]
+        account = stats()["account"]
         # Offload's memory is sparse here, so taking it from the resident set leaves too little.
         host = account["host"]
         self._runtime = max(self._runtime, host["runtime"])
@@ -186,7 +186,7 @@ class Watch(SmallValues):
             "unknown_reads": [[*key, count] for key, count in self.unknown_reads.items()],
             # The answer's format has this list of files to delete, and a run leaves none.
             "junk_files": [],
-            "cures": _CURES,
+            "cures": _LEAN_ADVICE,
         }
         _file(".json").write_text(json.dumps(self.report))
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-import simgpu
-from pageweave._imports import after_import
+from .._imports import after_import
+from ..bench import simgpu
 
 _COUNTERS = {
     "seconds": ("nanoseconds", 1e9),

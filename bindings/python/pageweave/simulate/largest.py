@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from pageweave import _account, _adapter, _library
-from simgpu.small_values import calling_line
+from .. import _account, _adapter, _library
+from ..bench.simgpu.small_values import calling_line
 
 _LABELLED, _LISTED = 1 << 20, 8
 _LIVE = 1

@@ -5,8 +5,7 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from pageweave._account import KINDS, amount, name_of
-
+from .._account import KINDS, amount, name_of
 from .runs import Run
 
 _READS = {"branch": "branched on", "size": "sized a tensor by", "number": "read"}
@@ -45,10 +44,10 @@ def _largest(process: dict[str, Any], moment: str) -> Iterator[str]:
         origin = f", from {each['operator']} at {_short(each['line'])}" if each["operator"] else ""
         yield f"  {size:>10}  {what}{origin}"
     # Where it fails, the error has the advice.
-    for kind, cure in process["cures"].items() if moment == "peak" else ():
+    for kind, advice in process["cures"].items() if moment == "peak" else ():
         total = sum(each["bytes"] for each in process["largest"] if each["kind"] == kind)
         if total > process["card_bytes"] / 10:
-            yield f"{amount(total)} of these look like {cure}"
+            yield f"{amount(total)} of these look like {advice}"
 
 
 def _pace(pace: dict[str, Any]) -> Iterator[str]:

@@ -6,7 +6,7 @@ import sys
 
 from pageweave._imports import after_import
 
-after_import("torch", lambda: importlib.import_module("simulate.watch").start())
+after_import("torch", lambda: importlib.import_module("pageweave.simulate.watch").start())
 
 # The environment's own module of this name still gets its turn.
 sys.path[:] = [folder for folder in sys.path if folder != os.path.dirname(__file__)]

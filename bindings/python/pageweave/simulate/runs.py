@@ -13,9 +13,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import simgpu
-from pageweave import _setting
-
+from .. import _backends, _setting
+from ..bench import simgpu
 from . import caches, sandbox
 
 WSL_CAP = "1G"
@@ -145,8 +144,7 @@ def _advice(failed: Run) -> str | None:
 
 def search(options: argparse.Namespace) -> list[Run]:
     """The runs that it took. The user's own offload and lean are what is being chosen."""
-    chosen = r"(?i)(^|,)\s*(offload|lean)\s*([:=]\s*\w+\s*)?(?=,|$)"
-    base = re.sub(chosen, "", users_setting()).lstrip(",")
+    base = _backends.without(users_setting(), ("offload", "lean"))
     tried = list(_climb(options, base, _EXACT))
     last = tried[-1]
     is_slowed = (

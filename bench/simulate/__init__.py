@@ -1,1 +1,0 @@
-"""`pageweave simulate`. docs/simulator.md describes it."""

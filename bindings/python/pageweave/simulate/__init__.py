@@ -1,0 +1,1 @@
+"""`pageweave simulate`. docs/simulate.md describes it."""
