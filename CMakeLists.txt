@@ -69,7 +69,7 @@ set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/pageweave)
 target_include_directories(pageweave INTERFACE $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(pageweave PROPERTIES INTERFACE_LINK_LIBRARIES "")
 install(TARGETS pageweave EXPORT pageweave)
-install(FILES include/pageweave.h include/pageweave_ledger.h TYPE INCLUDE)
+install(FILES include/pageweave.h TYPE INCLUDE)
 install(EXPORT pageweave NAMESPACE pageweave:: FILE pageweave-config.cmake
   DESTINATION ${package_folder})
 write_basic_package_version_file(pageweave-config-version.cmake COMPATIBILITY AnyNewerVersion)
@@ -78,7 +78,7 @@ install(FILES ${PROJECT_BINARY_DIR}/pageweave-config-version.cmake DESTINATION $
 # The layout of the wheel: everything relative to site-packages.
 set(in_wheel COMPONENT python EXCLUDE_FROM_ALL)
 install(TARGETS pageweave setting LIBRARY DESTINATION pageweave ${in_wheel})
-install(FILES include/pageweave.h include/pageweave_ledger.h DESTINATION pageweave/include ${in_wheel})
+install(FILES include/pageweave.h DESTINATION pageweave/include ${in_wheel})
 install(DIRECTORY bindings/torch/ DESTINATION pageweave/adapter ${in_wheel})
 install(DIRECTORY bindings/python/ DESTINATION . ${in_wheel} PATTERN __pycache__ EXCLUDE)
 if(PAGEWEAVE_PREBUILT)

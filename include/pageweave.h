@@ -27,9 +27,9 @@ typedef enum {
 
 PAGEWEAVE_API const char *pageweave_version(void);
 
-/* Rises whenever something is added, and nothing is ever taken away. So a library serves a program
- * if its number is at least that of the program's header. The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 8
+/* Rises whenever this header changes. CHANGELOG.md says which changes need a program to be rebuilt.
+ * The first release lacks the function. */
+#define PAGEWEAVE_ABI_VERSION 9
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -270,13 +270,20 @@ PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);
 
 /* Offload
  *
- * A buffer is device data that may wait on the host. It lies in a storage of its owner's, in memory
- * from any allocator. A residency manager holds one owner's buffers on one device, decides what
- * moves when, and has the owner swap the memory. Calls on one buffer may overlap, but for its
- * close.
+ * A buffer is GPU data that may wait on the host. It lies in a storage of its owner's, in memory
+ * from any allocator. A residency manager holds one owner's buffers on one GPU, decides what moves
+ * when, and has the owner swap the memory. Data moves only while it is idle, which means that
+ * nothing but the owner refers to it. Calls on one buffer may overlap, except for its close.
+ *
+ * The manager learns when a buffer is needed next in one of two ways: the owner saves it for a
+ * backward pass, or announces each access. A buffer of which it has heard neither stays on the GPU.
  *
  * `flags` may have PAGEWEAVE_PERMANENT_STREAM. Without it, the stream is touched only by that call.
  */
+
+/* A smaller tensor is not worth a buffer: in the cost model, the calls that move it cost more than
+ * its copy does. */
+#define PAGEWEAVE_SMALLEST_MOVED ((size_t)64 << 10)
 
 typedef struct pageweave_manager pageweave_manager;
 typedef struct pageweave_buffer pageweave_buffer;
@@ -286,33 +293,28 @@ typedef struct pageweave_buffer pageweave_buffer;
 typedef struct {
     /* These four have the buffer to themselves. They may neither block nor call a manager. */
 
-    /* Where the data lies, or NULL if it cannot move. Idle means that nothing else refers to it. */
+    /* Where the data lies, or NULL if it cannot move. */
     void *(*locate)(void *storage, int only_if_idle);
     /* Gives the storage this memory. Returns a memory to free, or NULL. */
     void *(*attach)(void *storage, void *memory);
-    /* Takes the memory of an idle storage. From another it takes nothing and returns NULL, or with
-     * `let_go` takes the owner's reference alone: its users keep the data for as long as they like,
-     * and until then `locate` and `reclaim` find it. */
-    void *(*detach)(void *storage, int let_go);
+    /* Takes the memory of an idle storage, and returns NULL for any other. The library sets
+     * `even_if_in_use` only to take back memory that it has not filled. */
+    void *(*detach)(void *storage, int even_if_in_use);
     /* As pageweave_record_stream, on the storage's memory. Returns 0 if that fails. */
     int (*record_stream)(void *storage, pageweave_stream stream, unsigned flags);
 
-    /* These may run any code. The first two return NULL for none. */
+    /* These may run any code. The first returns NULL if there is no room. */
     void *(*allocate)(size_t size, int device, pageweave_stream stream, unsigned flags);
-    /* This one may be NULL. The owner then never lets go, and only idle data is written back or
-     * evicted, so that no change by another user can be missed. */
-    void *(*reclaim)(void *storage);
     void (*free)(void *memory);
 
-    /* The memory is pageweave's, so a request that the card cannot serve may evict buffers. */
+    /* The memory is pageweave's, so a request that the GPU cannot serve may evict buffers. */
     int answers_shortages;
 
-    /* For an owner that pages, and NULL for any other. Called at the first shortage, perhaps by
-     * several threads, to open buffers for the storages that it has. Until then it needs none. */
+    /* The rest may run any code, and may be NULL. */
+
+    /* Called at the first shortage, perhaps by several threads, so that an owner can put off
+     * opening its buffers until then. The library then waits for the GPU once. */
     void (*wake)(int device);
-
-    /* The rest are for an owner that pages, may run any code, and may be NULL. */
-
     /* A memory for a block that the library has allocated. pageweave_buffer_place needs it. */
     void *(*adopt)(void *block);
     /* No other thread may use an escaped address while the pages behind it are replaced, so the
@@ -322,12 +324,13 @@ typedef struct {
     void (*resume_threads)(void);
 } pageweave_owner;
 
-/* A manager lasts as long as the process. The first pins the staging ring. Pass sizeof the struct.
- */
+/* A manager lasts as long as the process. The first pins the staging ring. Pass sizeof the struct:
+ * an owner that was built against another header is refused. */
 PAGEWEAVE_API pageweave_status pageweave_manager_open(pageweave_manager **manager, int device,
                                                       const pageweave_owner *owner, size_t size);
 
-/* Has every write-back finish, in stream order, and evicts those buffers. */
+/* Has the write-backs of all but PAGEWEAVE_MOVE_WHEN_NEEDED buffers finish, in stream order, and
+ * evicts those buffers. */
 PAGEWEAVE_API pageweave_status pageweave_manager_flush(pageweave_manager *manager,
                                                        pageweave_stream stream);
 
@@ -357,8 +360,8 @@ PAGEWEAVE_API pageweave_status pageweave_buffer_open(pageweave_buffer **buffer,
 PAGEWEAVE_API pageweave_status pageweave_buffer_close(pageweave_buffer *buffer);
 
 typedef enum {
-    /* Written back at once, and evicted at the next flush. If the owner never lets go, it is
-     * written back when it is first idle after that flush, and evicted at the one that follows. */
+    /* Written back when it is first idle after the next flush, and evicted at the one that follows.
+     */
     PAGEWEAVE_MOVE_NOW,
     PAGEWEAVE_MOVE_WHEN_IDLE,  /* as soon as nothing else refers to it */
     PAGEWEAVE_MOVE_WHEN_NEEDED /* when idle, and only if the card is short of memory */
@@ -369,10 +372,9 @@ typedef struct {
     /* Buffers are expected back in the reverse order of their last saves. Consecutive saves of
      * equal rank are wanted together. */
     uint64_t rank;
-    unsigned flags; /* of the two below */
+    unsigned flags; /* 0, or the one below */
 } pageweave_save;
 
-#define PAGEWEAVE_UNCHANGED 1U  /* saved before with the same contents, so a host copy holds */
 #define PAGEWEAVE_RECOMPUTED 2U /* saved during backward, which starts no new step */
 
 /* Notes that the data, which `stream` uses now, will be acquired later. Past host_limit it stays on
@@ -381,8 +383,8 @@ PAGEWEAVE_API pageweave_status pageweave_buffer_save(pageweave_buffer *buffer, p
                                                      pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API void pageweave_buffer_forget(pageweave_buffer *buffer);
 
-/* Makes the data ready for `stream`, and keeps it in the storage until the release. It may be
- * written to only if the owner never lets go, or each save was PAGEWEAVE_MOVE_WHEN_NEEDED. */
+/* Makes the data ready for `stream`, which may write to it, and keeps it in the storage until the
+ * release. */
 PAGEWEAVE_API pageweave_status pageweave_buffer_acquire(pageweave_buffer *buffer,
                                                         pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API pageweave_status pageweave_buffer_release(pageweave_buffer *buffer,
@@ -390,9 +392,9 @@ PAGEWEAVE_API pageweave_status pageweave_buffer_release(pageweave_buffer *buffer
 
 /* Paging
  *
- * An owner with a `wake` function saves nothing. It announces every use of its buffers instead, and
- * the manager learns their order. Its memory must be pageweave's. A `site` is any number that is
- * the same whenever the program is at the same place. */
+ * The owner announces every use of a buffer, in place of saving it, and the manager learns their
+ * order. The owner must answer shortages. A `site` is any number that is the same whenever the
+ * program is at the same place. */
 
 /* The manager's clock counts these. */
 PAGEWEAVE_API void pageweave_manager_begin_operator(pageweave_manager *manager, uint64_t site);
@@ -560,8 +562,6 @@ PAGEWEAVE_API void pageweave_set_profiler(void *(*begin)(const char *name),
 
 /* Recounts every heap, manager and pool; the last error names the first mismatch. */
 PAGEWEAVE_API pageweave_status pageweave_validate(void);
-
-#include "pageweave_ledger.h"
 
 #ifdef __cplusplus
 }

@@ -2,33 +2,30 @@
 #include "allocator/device.h"
 #include "offload/residency/actions.h"
 #include "offload/residency/host_pages.h"
+#include "offload/residency/saves.h"
 
 pageweave_status pageweave_manager_open(pageweave_manager **manager, int device,
-                                        const pageweave_owner *given, size_t size) {
-    pageweave_owner owner;
-    pw_copy_stats(&owner, sizeof owner, given, size);
+                                        const pageweave_owner *owner, size_t size) {
     *manager = NULL;
-    int functions = !!owner.locate + !!owner.attach + !!owner.detach + !!owner.record_stream +
-                    !!owner.allocate + !!owner.free;
+    if (size != sizeof *owner)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                       "this owner was built against another pageweave.h; see CHANGELOG.md");
+    int functions = !!owner->locate + !!owner->attach + !!owner->detach + !!owner->record_stream +
+                    !!owner->allocate + !!owner->free;
     if (functions != 6)
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "an owner needs all of its functions");
-    PW_TRY(owner.wake ? pw_device_get(device, &(pw_device *){NULL}) : PAGEWEAVE_OK);
-    PW_TRY(pw_manager_open(manager, device, &owner));
-    if (owner.answers_shortages || owner.wake)
-        (*manager)->relieve = owner.wake ? pw_relieve_by_paging : pw_run_actions_in_shortage;
+    PW_TRY(owner->answers_shortages ? pw_device_get(device, &(pw_device *){NULL}) : PAGEWEAVE_OK);
+    PW_TRY(pw_manager_open(manager, device, owner));
+    (*manager)->relieve = owner->answers_shortages ? pw_relieve : NULL;
     return PAGEWEAVE_OK;
 }
 
 pageweave_status pageweave_manager_flush(pageweave_manager *manager, pageweave_stream stream) {
-    PW_REFUSE_IN_CHILD();
-    pw_manager_flush(manager);
-    PW_RETURN_IN_SCOPE(manager->channels, pw_run_actions(manager, stream, 0));
+    PW_RETURN_IN_SCOPE(manager->channels, pw_flush(manager, stream));
 }
 
 pageweave_status pageweave_manager_advance(pageweave_manager *manager, pageweave_stream stream) {
-    PW_REFUSE_IN_CHILD();
-    pw_manager_advance(manager);
-    PW_RETURN_IN_SCOPE(manager->channels, pw_run_actions(manager, stream, 0));
+    PW_RETURN_IN_SCOPE(manager->channels, pw_advance(manager, stream));
 }
 
 pageweave_status pageweave_switch_stream(int device, pageweave_stream from, pageweave_stream to) {
@@ -46,22 +43,20 @@ pageweave_status pageweave_buffer_close(pageweave_buffer *buffer) {
 
 pageweave_status pageweave_buffer_save(pageweave_buffer *buffer, pageweave_save save,
                                        pageweave_stream stream, unsigned flags) {
-    pw_buffer_count(buffer, 0, 1);
-    if (buffer->manager->owner.wake)
-        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "an owner that pages saves nothing");
+    pw_count_saves(buffer, 1);
     PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_save(buffer, save, stream, flags));
 }
 
-void pageweave_buffer_forget(pageweave_buffer *buffer) { pw_buffer_count(buffer, 0, -1); }
+void pageweave_buffer_forget(pageweave_buffer *buffer) { pw_count_saves(buffer, -1); }
 
 pageweave_status pageweave_buffer_acquire(pageweave_buffer *buffer, pageweave_stream stream,
                                           unsigned flags) {
-    PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_acquire(buffer, stream, flags));
+    PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_acquire_saved(buffer, stream, flags));
 }
 
 pageweave_status pageweave_buffer_release(pageweave_buffer *buffer, pageweave_stream stream,
                                           unsigned flags) {
-    pw_buffer_count(buffer, -1, 0);
+    pw_buffer_end_use(buffer);
     PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_run_actions(buffer->manager, stream, flags));
 }
 

@@ -6,7 +6,7 @@
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
 #include "offload/residency/host_pages.h"
-#include "offload/residency/replacement.h"
+#include "offload/residency/tuning.h"
 
 pageweave_status pageweave_working_room(int device, size_t *room) {
     pw_device *target = NULL;
@@ -19,21 +19,18 @@ pageweave_status pageweave_working_room(int device, size_t *room) {
 }
 
 void pageweave_manager_begin_operator(pageweave_manager *manager, uint64_t site) {
-    if (pw_forked || !manager->owner.wake)
-        return;
-    pw_lock(&manager->lock);
-    pw_queues_begin_operator(&manager->queues, site);
-    pw_unlock(&manager->lock);
+    if (!pw_forked && manager->owner.answers_shortages)
+        pw_begin_operator(manager, site);
 }
 
 pageweave_status pageweave_buffer_access(pageweave_buffer *buffer, uint64_t site,
                                          pageweave_stream stream, unsigned flags) {
-    if (!buffer->manager->owner.wake)
-        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "this buffer's owner does not page");
+    if (!buffer->manager->owner.answers_shortages)
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "only an owner that answers shortages can page");
     PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_access(buffer, site, stream, flags));
 }
 
-void pageweave_buffer_leave(pageweave_buffer *buffer) { pw_buffer_count(buffer, -1, 0); }
+void pageweave_buffer_leave(pageweave_buffer *buffer) { pw_buffer_end_use(buffer); }
 
 pageweave_status pageweave_address_reserve(void **address, size_t size, int device, int *is_fresh) {
     pw_device *target = NULL;
@@ -68,7 +65,7 @@ static pageweave_status place(pageweave_buffer *buffer, void *address, CUstream 
 
 pageweave_status pageweave_buffer_place(pageweave_buffer *buffer, void *address,
                                         pageweave_stream stream, unsigned flags) {
-    if (!buffer->manager->owner.wake || !buffer->manager->owner.adopt)
+    if (!buffer->manager->owner.answers_shortages || !buffer->manager->owner.adopt)
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "this buffer's owner cannot adopt a block");
     PW_RETURN_IN_SCOPE(buffer->manager->channels, place(buffer, address, stream, flags));
 }
@@ -82,7 +79,7 @@ pageweave_status pageweave_buffer_end_escape(pageweave_buffer *buffer) {
 }
 
 static bool is_on_host(const pw_entry *entry) {
-    return entry->kind == PW_PAGED && entry->state != PW_DIRTY && entry->state != PW_WRITING;
+    return entry->announced && entry->state != PW_DIRTY && entry->state != PW_WRITING;
 }
 
 /* The caller has to wait for the GPU to learn which rows it wants, so the saving must be large. */
@@ -92,8 +89,8 @@ int pageweave_buffer_prefers_gather(pageweave_buffer *buffer, size_t bytes) {
     if (pw_forked)
         return false;
     pw_lock(&manager->lock);
-    bool prefers = is_on_host(entry) && bytes <= entry->size / 16 &&
-                   4 * entry->size > pw_paging_window(manager->forecast.capacity);
+    bool prefers = is_on_host(entry) && bytes <= entry->size / PW_GATHERED_ROWS_PART &&
+                   PW_GATHERED_TABLE_PART * entry->size > pw_window(manager->forecast.capacity);
     pw_unlock(&manager->lock);
     return prefers;
 }
@@ -138,23 +135,20 @@ static size_t capacity_of(pageweave_manager *manager) {
  * portion that changed with the capacity would change the order of the operators. */
 size_t pageweave_manager_portion(pageweave_manager *manager) {
     size_t capacity = capacity_of(manager), portion = PW_MIB;
-    while (4 * portion <= pw_paging_window(capacity))
+    while (4 * portion <= pw_window(capacity))
         portion *= 2;
     return capacity ? portion : SIZE_MAX;
 }
 
-/* Escaped data is slow to move, so it goes only as far as is needed to free a quarter of the GPU.
- */
+/* Escaped data is slow to move, so it goes only as far as is needed to leave the GPU uncrowded. */
 static pageweave_status yield(pageweave_manager *manager, size_t capacity) {
     int ordinal = manager->context->ordinal;
     PW_TRY(pw_relieve_shortage(ordinal, SIZE_MAX, &(size_t){0}));
-    /* The caller may run a few operators before it takes the room. */
-    enum { QUIET_OPERATORS = 64 };
     pw_lock(&manager->lock);
-    manager->queues.quiet_until = manager->queues.history.now + QUIET_OPERATORS;
+    manager->queues.clock.quiet_until = manager->queues.clock.now + PW_QUIET_OPERATORS;
     pw_unlock(&manager->lock);
-    return pw_demote(manager, pw_saturating_sub(pw_device_allocated(ordinal), capacity / 4 * 3),
-                     false);
+    size_t allowed = pw_less_a_part(capacity, PW_UNCROWDED_PART);
+    return pw_demote(manager, pw_saturating_sub(pw_device_allocated(ordinal), allowed), false);
 }
 
 static pageweave_status yield_in_scope(pageweave_manager *manager, size_t capacity) {

@@ -3,6 +3,45 @@
 #include "allocator/migration.h"
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
+#include "offload/residency/tuning.h"
+
+static void follow_history(pageweave_manager *manager) {
+    pw_clock *clock = &manager->queues.clock;
+    if (manager->queues.phase != PW_OPERATING)
+        *clock = (pw_clock){0};
+    manager->queues.phase = PW_OPERATING;
+    clock->now = manager->history.now;
+    clock->horizon = PW_HORIZON;
+    clock->period = manager->history.period;
+}
+
+void pw_begin_operator(pageweave_manager *manager, uint64_t site) {
+    pw_lock(&manager->lock);
+    manager->queues.round++;
+    pw_history_begin_operator(&manager->history, site);
+    follow_history(manager);
+    pw_unlock(&manager->lock);
+}
+
+static void note_use(pageweave_buffer *buffer, uint64_t site) {
+    pageweave_manager *manager = buffer->manager;
+    pw_clock *clock = &manager->queues.clock;
+    pw_entry *entry = &buffer->entry;
+    pw_prediction next = pw_history_use(&manager->history, manager->queues.known, entry->known.key,
+                                        &buffer->last_use, site);
+    follow_history(manager);
+    bool missed = entry->state == PW_EVICTED && entry->awaited;
+    if (missed)
+        clock->drift = clock->now - entry->next_use;
+    if (missed || entry->shifted)
+        clock->drift_until = clock->now + PW_HORIZON;
+    entry->next_use = next.time;
+    entry->lead = pw_min(PW_HORIZON, PW_LEAST_LEAD + (next.time - clock->now) / PW_LEAD_PART);
+    entry->awaited = next.is_use;
+    entry->announced = true;
+    entry->shifted = false;
+    entry->entered = manager->queues.round;
+}
 
 static pageweave_status make_ready(pageweave_buffer *buffer, const void *in_home, CUstream stream,
                                    unsigned flags) {
@@ -24,14 +63,17 @@ pageweave_status pw_access(pageweave_buffer *buffer, uint64_t site, CUstream str
     }
     /* From the first lease on, no eviction is under way and none begins. */
     pw_lease(buffer);
-    bool is_new = !buffer->entry.last_use;
+    bool is_new = !buffer->entry.announced;
+    if (is_new && buffer->entry.next_use) {
+        pw_return(buffer);
+        return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "a buffer that has been saved cannot be paged");
+    }
     const void *in_home =
         buffer->may_have_home ? manager->owner.locate(buffer->storage, false) : NULL;
     pw_lock(&manager->lock);
-    if (flags & PAGEWEAVE_IN_PASSING && !is_new)
-        pw_queues_count(&manager->queues, &buffer->entry, 1, 0);
-    else
-        pw_queues_access(&manager->queues, &buffer->entry, site);
+    buffer->entry.users++;
+    if (is_new || !(flags & PAGEWEAVE_IN_PASSING))
+        note_use(buffer, site);
     pw_unlock(&manager->lock);
     pw_return(buffer);
 
@@ -40,6 +82,6 @@ pageweave_status pw_access(pageweave_buffer *buffer, uint64_t site, CUstream str
     if (status != PAGEWEAVE_OK && is_new)
         pw_wire(buffer);
     if (status != PAGEWEAVE_OK)
-        pw_buffer_count(buffer, -1, 0);
+        pw_buffer_end_use(buffer);
     return status;
 }

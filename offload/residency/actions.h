@@ -7,12 +7,7 @@
 /* Until there are none. Prefetches allocate on `stream`. Needs a scope open. */
 pageweave_status pw_run_actions(pageweave_manager *manager, CUstream stream, unsigned flags);
 
-/* Runs them for a request that is short of memory. */
-pageweave_status pw_run_actions_in_shortage(pageweave_manager *manager);
-
-/* As pageweave_buffer_save and pageweave_buffer_acquire, with a scope open. */
-pageweave_status pw_save(pageweave_buffer *buffer, pageweave_save save, CUstream stream,
-                         unsigned flags);
+/* Makes the data ready for `stream`, for a caller who counts among the buffer's users. */
 pageweave_status pw_acquire(pageweave_buffer *buffer, CUstream stream, unsigned flags);
 
 /* Gives a paged buffer this block, and waits until its data is there. A failure frees the block. */

@@ -14,10 +14,8 @@ pageweave_status pw_buffer_open(pageweave_buffer **opened, pageweave_manager *ma
     pageweave_buffer *buffer = malloc(sizeof *buffer);
     if (!buffer)
         return PW_NO_METADATA();
-    *buffer = (pageweave_buffer){.manager = manager,
-                                 .storage = storage,
-                                 .use = manager->owner.wake ? PAGEWEAVE_TEMPORARIES
-                                                            : PAGEWEAVE_ACTIVATIONS};
+    *buffer =
+        (pageweave_buffer){.manager = manager, .storage = storage, .use = PAGEWEAVE_TEMPORARIES};
     pw_lock(&manager->lock);
     pw_queues_add(&manager->queues, &buffer->entry, size);
     pw_unlock(&manager->lock);
@@ -34,7 +32,7 @@ static pageweave_status record_stream(const pageweave_buffer *buffer, CUstream s
                                       unsigned flags) {
     const pageweave_owner *owner = &buffer->manager->owner;
     PW_ASSERT_UNLOCKED();
-    if (!owner->record_stream || pw_stream_is_capturing(stream) ||
+    if (pw_stream_is_capturing(stream) ||
         owner->record_stream(buffer->storage, stream, flags & PAGEWEAVE_PERMANENT_STREAM))
         return PAGEWEAVE_OK;
     return PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "a stream could not be recorded on a buffer's memory");
@@ -60,10 +58,6 @@ static void make_dirty(pageweave_buffer *buffer, CUstream stream, unsigned flags
     pw_host_copy_free(buffer->copy);
     buffer->copy = NULL;
     pw_move(buffer, PW_DIRTY);
-}
-
-void pw_buffer_make_dirty(pageweave_buffer *buffer) {
-    make_dirty(buffer, buffer->users.anchor, PAGEWEAVE_PERMANENT_STREAM);
 }
 
 /* Leaves the buffer clean. If the transfer failed, the data is where it was before that. */
@@ -106,6 +100,7 @@ pageweave_status pw_buffer_close(pageweave_buffer *buffer) {
     if (buffer->entry.state == PW_EVICTED)
         pw_forecast_observe(&manager->forecast, pw_lazily_evicted(&manager->queues));
     pw_queues_remove(&manager->queues, &buffer->entry);
+    pw_history_death(&manager->history, buffer->last_use);
     pthread_cond_broadcast(&manager->returned);
     pw_unlock(&manager->lock);
     manager->stuck -= buffer->stuck;
@@ -113,7 +108,8 @@ pageweave_status pw_buffer_close(pageweave_buffer *buffer) {
     return pw_channels_settle(manager->channels);
 }
 
-pageweave_status pw_buffer_use(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+/* `stream` uses the data from now on. If it is being captured, the buffer is wired. */
+static pageweave_status add_user(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
     if (pw_stream_is_capturing(stream)) {
         pw_wire(buffer);
         return PAGEWEAVE_OK;
@@ -124,33 +120,15 @@ pageweave_status pw_buffer_use(pageweave_buffer *buffer, CUstream stream, unsign
     return transient && stream ? record_stream(buffer, stream, flags) : PAGEWEAVE_OK;
 }
 
-pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save) {
-    pageweave_manager *manager = buffer->manager;
-    CUstream anchor = buffer->users.anchor;
-    if (buffer->entry.state == PW_EVICTED)
-        pw_move(buffer, PW_FETCHING);
-    if (buffer->entry.state == PW_FETCHING)
-        PW_TRY(join_transfer(buffer, anchor, PAGEWEAVE_PERMANENT_STREAM));
-    if (!(save.flags & PAGEWEAVE_UNCHANGED))
-        pw_buffer_make_dirty(buffer);
-
-    pw_lock(&manager->lock);
-    pw_queues *queues = &manager->queues;
-    if (!(save.flags & PAGEWEAVE_RECOMPUTED))
-        pw_forecast_forward(&manager->forecast, pw_lazily_evicted(queues), queues->round);
-    pw_queues_save(queues, &buffer->entry, save.urgency, save.rank);
-    pw_unlock(&manager->lock);
-    return PAGEWEAVE_OK;
-}
-
 /* What is saved is an activation, whoever's memory it lies in. */
 void pw_buffer_keep_kind(pageweave_buffer *buffer, const void *block) {
     pageweave_block_info info;
-    if (buffer->manager->owner.wake && pw_block_describe(block, &info) == PAGEWEAVE_OK)
+    if (buffer->entry.announced && pw_block_describe(block, &info) == PAGEWEAVE_OK)
         buffer->use = info.kind;
 }
 
-pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source, size_t size) {
+pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source) {
+    size_t size = buffer->entry.size;
     pageweave_status status = pw_host_copy_make(&buffer->copy, buffer->manager->channels, source,
                                                 size, buffer->users.anchor);
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY)
@@ -175,12 +153,11 @@ pageweave_status pw_buffer_quiesce(pageweave_buffer *buffer) {
 
 pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUstream stream,
                                     unsigned flags) {
-    PW_TRY(pw_buffer_use(buffer, stream, flags));
-    if (target && buffer->manager->owner.answers_shortages)
+    PW_TRY(add_user(buffer, stream, flags));
+    if (buffer->manager->owner.answers_shortages)
         pw_block_label(target, buffer->use);
-    if (target)
-        PW_TRY(pw_host_copy_restore(buffer->copy, target, stream));
-    buffer->restored |= target && !pw_is_paged(&buffer->entry);
+    PW_TRY(pw_host_copy_restore(buffer->copy, target, stream));
+    buffer->restored |= !buffer->entry.announced;
     pw_move(buffer, PW_FETCHING);
     return PAGEWEAVE_OK;
 }
@@ -208,46 +185,38 @@ static pageweave_status fetch_now(pageweave_buffer *buffer, void *target, CUstre
 
 pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
                                    unsigned flags) {
-    pageweave_manager *manager = buffer->manager;
-    bool joins = has_transfer(buffer), paged = pw_is_paged(&buffer->entry);
+    bool joins = has_transfer(buffer);
     bool was_last_user = buffer->anchor_used_last && buffer->users.anchor == stream;
     /* A prefetch that failed is simply made again. */
     if (buffer->entry.state == PW_FETCHING)
         join_transfer(buffer, stream, flags);
-    bool missed = buffer->entry.state == PW_EVICTED && target;
-    if (buffer->entry.state == PW_EVICTED) {
-        late_fetches += missed;
-        void *span = missed ? pw_profile_begin("pageweave::late_fetch") : NULL;
+    bool missed = buffer->entry.state == PW_EVICTED;
+    if (missed) {
+        late_fetches++;
+        void *span = pw_profile_begin("pageweave::late_fetch");
         pageweave_status status = fetch_now(buffer, target, stream, flags);
         pw_profile_end(span);
         PW_TRY(status);
     }
-    /* Whoever acquires a buffer may write to it, unless it is one that would be let go of. */
-    bool writable = buffer->entry.kind == PW_LAZY || (!paged && manager->queues.only_idle);
-    if (writable || (paged && flags & PAGEWEAVE_WRITES))
+    if (flags & PAGEWEAVE_WRITES)
         make_dirty(buffer, stream, flags);
     else if (buffer->copy)
         join_transfer(buffer, stream, flags);
     buffer->anchor_used_last = false;
     if (joins || missed || !was_last_user)
         PW_TRY(settle(buffer, joins || missed, stream, flags));
-    PW_TRY(pw_buffer_use(buffer, stream, flags));
-    buffer->anchor_used_last = paged && buffer->users.anchor == stream;
-    if (paged)
-        return PAGEWEAVE_OK;
-
-    pw_lock(&manager->lock);
-    pw_forecast_backward(&manager->forecast);
-    pw_queues_acquire(&manager->queues, &buffer->entry, missed);
-    pw_unlock(&manager->lock);
+    PW_TRY(add_user(buffer, stream, flags));
+    buffer->anchor_used_last = buffer->users.anchor == stream;
     return PAGEWEAVE_OK;
 }
 
-void pw_buffer_count(pageweave_buffer *buffer, int users, int saves) {
+void pw_buffer_end_use(pageweave_buffer *buffer) {
     if (pw_forked)
         return;
     pw_lock(&buffer->manager->lock);
-    pw_queues_count(&buffer->manager->queues, &buffer->entry, users, saves);
+    PW_CHECK(buffer->entry.users > 0);
+    buffer->entry.users--;
+    pw_queues_update(&buffer->manager->queues, &buffer->entry);
     pw_unlock(&buffer->manager->lock);
 }
 

@@ -12,27 +12,17 @@ pageweave_status pw_buffer_open(pageweave_buffer **buffer, pageweave_manager *ma
 /* If it succeeds, the device memory may be freed. */
 pageweave_status pw_buffer_close(pageweave_buffer *buffer);
 
-/* `stream` uses the data from now on. If it is being captured, the buffer is wired. */
-pageweave_status pw_buffer_use(pageweave_buffer *buffer, CUstream stream, unsigned flags);
-
-/* The data is on the device, whatever the state was. */
-pageweave_status pw_buffer_save(pageweave_buffer *buffer, pageweave_save save);
-
 /* A block's kind passes to its buffer before a write-back, and back after a prefetch. */
 void pw_buffer_keep_kind(pageweave_buffer *buffer, const void *block);
 
-/* Drops the host copy, if there is one, of data that is on the device. */
-void pw_buffer_make_dirty(pageweave_buffer *buffer);
-
 /* Of a dirty buffer, after all that its anchor has been given. */
-pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source, size_t size);
+pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source);
 
 /* Readies any other for eviction: the device memory may then be freed in the anchor's order. That
  * leaves it clean; evicted, if a prefetch had to be stopped; or dirty, if its write-back failed. */
 pageweave_status pw_buffer_quiesce(pageweave_buffer *buffer);
 
-/* Of an evicted buffer, into memory that was allocated on `stream`. With no target, the data was
- * on the device after all. */
+/* Of an evicted buffer, into memory that was allocated on `stream`. */
 pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUstream stream,
                                     unsigned flags);
 
@@ -41,8 +31,8 @@ pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUst
 pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
                                    unsigned flags);
 
-/* Adds to the number of those who hold it acquired, and of its saves. Neither needs a lease. */
-void pw_buffer_count(pageweave_buffer *buffer, int users, int saves);
+/* Ends an acquisition or an access. It needs no lease. */
+void pw_buffer_end_use(pageweave_buffer *buffer);
 
 /* Acquisitions that found nothing prefetched. */
 int64_t pw_late_fetches(void);

@@ -4,9 +4,7 @@
 #include "allocator/device.h"
 #include "offload/residency/actions.h"
 #include "offload/residency/host_pages.h"
-
-/* In allocations. A tensor that is used so soon after it was made is likely to die soon. */
-enum { YOUNG = 64 };
+#include "offload/residency/tuning.h"
 
 typedef enum { STAY, ON_GPU, ON_HOST } destination;
 
@@ -29,8 +27,9 @@ static size_t stuck_pages(const pw_device *device, size_t bytes) {
 static bool should_leave_heap(const placement *asked, const void *block) {
     pageweave_manager *manager = asked->buffer->manager;
     pw_block_state state =
-        block ? pw_block_state_of(block) : (pw_block_state){.stuck = 1, .age = YOUNG};
-    size_t tolerated = pw_capacity(manager) / (state.age < YOUNG ? 4 : 16);
+        block ? pw_block_state_of(block) : (pw_block_state){.stuck = 1, .age = PW_YOUNG};
+    size_t tolerated =
+        pw_capacity(manager) / (state.age < PW_YOUNG ? PW_STUCK_PART_IF_YOUNG : PW_STUCK_PART);
     return state.stuck && manager->stuck + stuck_pages(asked->device, state.stuck) > tolerated;
 }
 
@@ -39,7 +38,7 @@ static destination choose(const placement *asked) {
     pageweave_manager *manager = buffer->manager;
     pw_lease(buffer);
     const void *block = manager->owner.locate(buffer->storage, false);
-    bool has_escaped = buffer->entry.kind == PW_ESCAPED;
+    bool has_escaped = buffer->escaped_address;
     pw_return(buffer);
     bool capturing = asked->flags & PAGEWEAVE_CAPTURING, wired = asked->flags & PAGEWEAVE_WIRES;
     if (has_escaped || (block && (capturing || (uintptr_t)block == asked->address)))
@@ -117,9 +116,9 @@ static void set_stuck(pageweave_buffer *buffer, size_t bytes) {
     buffer->stuck = bytes;
 }
 
-static void set_kind(pageweave_buffer *buffer, pw_kind kind, const void *address) {
+static void set_escaped(pageweave_buffer *buffer, const void *address) {
     pw_lock(&buffer->manager->lock);
-    pw_queues_set_kind(&buffer->manager->queues, &buffer->entry, kind);
+    buffer->entry.held = address;
     buffer->escaped_address = address;
     pw_unlock(&buffer->manager->lock);
 }
@@ -131,13 +130,13 @@ static pageweave_status fix(pageweave_buffer *buffer, const void *address, bool 
     const pw_device *device = pw_device_peek(buffer->manager->context->ordinal);
     if (wired)
         set_stuck(buffer, buffer->entry.size);
-    else if (buffer->entry.kind == PW_ESCAPED)
+    else if (buffer->escaped_address)
         return PAGEWEAVE_OK;
     else
         set_stuck(buffer, stuck_pages(device, pw_block_state_of(address).stuck));
     pw_block_fix(address, wired);
     buffer->may_have_home = true;
-    set_kind(buffer, PW_ESCAPED, address);
+    set_escaped(buffer, address);
     return PAGEWEAVE_OK;
 }
 
@@ -159,10 +158,10 @@ pageweave_status pw_escape(pageweave_buffer *buffer, unsigned flags) {
 pageweave_status pw_end_escape(pageweave_buffer *buffer) {
     PW_TRY(pw_device_await_users(pw_device_peek(buffer->manager->context->ordinal)));
     pw_lease(buffer);
-    if (buffer->entry.kind == PW_ESCAPED) {
+    if (buffer->escaped_address) {
         pw_block_unfix(buffer->escaped_address);
         set_stuck(buffer, 0);
-        set_kind(buffer, PW_PAGED, NULL);
+        set_escaped(buffer, NULL);
     }
     pw_return(buffer);
     return PAGEWEAVE_OK;

@@ -1,12 +1,10 @@
 #include "offload/residency/forecast.h"
 
 #include "allocator/device.h"
-
-/* For jobs whose steps are long, or have no backward pass to tell them apart. */
-enum { ROUNDS_UNTIL_STALE = 256 };
+#include "offload/residency/tuning.h"
 
 pw_forecast pw_forecast_for(int device) {
-    return (pw_forecast){.device = device, .last_excess = SIZE_MAX, .in_backward = true};
+    return (pw_forecast){.device = device, .last_excess = SIZE_MAX};
 }
 
 /* Measuring anew would not do: only a full card shows how much partly used pages waste. */
@@ -27,9 +25,9 @@ void pw_forecast_observe(pw_forecast *forecast, size_t evicted) {
 }
 
 void pw_forecast_forward(pw_forecast *forecast, size_t evicted, uint64_t round) {
-    if (!forecast->in_backward)
+    if (forecast->pass == PW_FORWARD)
         return;
-    forecast->in_backward = false;
+    forecast->pass = PW_FORWARD;
     pw_forecast_observe(forecast, evicted);
     if (forecast->capacity) {
         follow_budget(forecast, round);
@@ -42,7 +40,7 @@ void pw_forecast_forward(pw_forecast *forecast, size_t evicted, uint64_t round) 
 }
 
 void pw_forecast_backward(pw_forecast *forecast) {
-    forecast->in_backward = true;
+    forecast->pass = PW_BACKWARD;
     forecast->quota = 0;
 }
 
@@ -59,9 +57,11 @@ void pw_forecast_shortage(pw_forecast *forecast, uint64_t round) {
 pw_room pw_forecast_room(pw_forecast *forecast, uint64_t round) {
     if (!forecast->capacity)
         return (pw_room){0};
-    if (round - forecast->checked >= ROUNDS_UNTIL_STALE)
+    if (round - forecast->checked >= PW_ROUNDS_UNTIL_STALE)
         follow_budget(forecast, round);
+    size_t margin = pw_min(PW_LARGEST_MARGIN, pw_window(forecast->capacity));
     return (pw_room){.capacity = forecast->capacity,
                      .allocated = pw_device_allocated(forecast->device),
+                     .margin = forecast->pass == PW_BACKWARD ? margin : 0,
                      .quota = forecast->quota};
 }

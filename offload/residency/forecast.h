@@ -16,7 +16,7 @@ typedef struct {
     size_t demand;      /* the most that this step would have had on a card with room */
     size_t last_excess; /* of the step before, over capacity */
     size_t quota;
-    bool in_backward;
+    enum { PW_NO_PASS, PW_FORWARD, PW_BACKWARD } pass;
 } pw_forecast;
 
 pw_forecast pw_forecast_for(int device);

@@ -2,10 +2,11 @@
 
 #include <stdlib.h>
 
+#include "offload/residency/queues.h"
+#include "offload/residency/tuning.h"
+
 /* A step of a large model logs some tens of thousands. */
 enum { LOG_LENGTH = 1 << 20, LONGEST_SEARCH = 32 };
-
-#define NEVER ((uint64_t)1 << 62)
 
 typedef struct pw_logged {
     uint64_t site, time;
@@ -23,7 +24,7 @@ pageweave_status pw_history_open(pw_history *history) {
 
 /* NULL if it has been overwritten, or is yet to come. */
 static logged *at(const pw_history *history, uint64_t place) {
-    bool kept = place && history->length - place < LOG_LENGTH;
+    bool kept = place && place <= history->length && place + LOG_LENGTH > history->length;
     return kept ? &history->log[place % LOG_LENGTH] : NULL;
 }
 
@@ -88,8 +89,13 @@ static void end_gap(const pw_history *history, uint64_t place, bool fatal) {
     logged *use = at(history, place);
     if (!use)
         return;
-    use->gap = (history->now - use->time + (history->now == use->time)) & INT32_MAX;
+    use->gap = pw_min(pw_max(1, history->now - use->time), INT32_MAX) & INT32_MAX;
     use->fatal = fatal;
+}
+
+static bool is_about(uint64_t gap, uint64_t period) {
+    uint64_t tolerance = period / PW_PERIOD_TOLERANCE_PART;
+    return gap + tolerance >= period && gap < period + tolerance;
 }
 
 pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t serial, uint64_t *last,
@@ -98,13 +104,12 @@ pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t seri
     const logged *twin = find_twin(history, living, serial, *last, site);
     const logged *before = at(history, *last);
     /* A new site, as in the first token after a prompt, for a buffer that is used once a period. */
-    if (!twin && before &&
-        before->gap - history->period + history->period / 8 < history->period / 4)
+    if (!twin && before && is_about(before->gap, history->period))
         twin = before;
     /* With no twin it is due now, and so ages as under LRU. If the twin still waits for its next
      * use, the oldest of such buffers goes first, as suits what waits for backward. */
     pw_prediction next = !twin        ? (pw_prediction){history->now, false}
-                         : !twin->gap ? (pw_prediction){NEVER - history->now, false}
+                         : !twin->gap ? (pw_prediction){PW_NEVER - history->now, false}
                                       : (pw_prediction){history->now + twin->gap, !twin->fatal};
     *last = append(history, (logged){.site = site,
                                      .time = history->now,

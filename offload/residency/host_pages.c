@@ -4,12 +4,10 @@
 #include "allocator/device.h"
 #include "offload/residency/actions.h"
 #include "offload/residency/threads.h"
+#include "offload/residency/tuning.h"
 
 /* In milliseconds: how long other threads get to fall asleep. */
 enum { PATIENCE = 50, LAST_PATIENCE = 10000 };
-
-/* In operators: the least time for which what has just been tried is not undone or tried again. */
-enum { SHORTEST_LULL = 1024 };
 
 static pw_device *device_of(const pageweave_manager *manager) {
     return pw_device_peek(manager->context->ordinal);
@@ -29,11 +27,12 @@ bool pw_can_map_host_pages(pageweave_manager *manager) {
 
 static bool is_within_share(pageweave_manager *manager, size_t size) {
     size_t escaped = pw_survey_homes(device_of(manager)).movable_bytes + manager->stuck;
-    return escaped + size <= pw_capacity(manager) / 2;
+    return escaped + size <= pw_capacity(manager) / PW_ESCAPED_PART;
 }
 
 static bool has_room_to_spare(pageweave_manager *manager, size_t size) {
-    return pw_device_allocated(manager->context->ordinal) + size <= pw_capacity(manager) / 4 * 3;
+    return pw_device_allocated(manager->context->ordinal) + size <=
+           pw_less_a_part(pw_capacity(manager), PW_UNCROWDED_PART);
 }
 
 bool pw_belongs_on_gpu(pageweave_manager *manager, size_t size) {
@@ -68,7 +67,7 @@ static pageweave_status pause_threads(pageweave_manager *manager, unsigned patie
     PW_ASSERT_UNLOCKED();
     pw_lock(&manager->lock);
     const pw_queues *queues = &manager->queues;
-    manager->lull_until = queues->round + pw_max(SHORTEST_LULL, 2 * queues->history.period);
+    manager->lull_until = queues->round + pw_max(PW_SHORTEST_LULL, 2 * manager->history.period);
     pw_unlock(&manager->lock);
     *paused = false;
     if (manager->owner.pause_threads && !manager->owner.pause_threads())
@@ -165,7 +164,8 @@ pageweave_status pw_promote_if_due(pageweave_manager *manager) {
 
 static bool escaped_data_crowds(pageweave_manager *manager) {
     size_t movable = pw_survey_homes(device_of(manager)).movable_bytes;
-    return movable && movable + manager->stuck > pw_capacity(manager) / 4 * 3;
+    return movable &&
+           movable + manager->stuck > pw_less_a_part(pw_capacity(manager), PW_UNCROWDED_PART);
 }
 
 static pageweave_status relieve(pageweave_manager *manager) {
@@ -178,6 +178,6 @@ static pageweave_status relieve(pageweave_manager *manager) {
     return freed_nothing && wanted != SIZE_MAX ? pw_demote(manager, wanted, true) : PAGEWEAVE_OK;
 }
 
-pageweave_status pw_relieve_by_paging(pageweave_manager *manager) {
+pageweave_status pw_relieve(pageweave_manager *manager) {
     PW_RETURN_IN_SCOPE(manager->channels, relieve(manager));
 }

@@ -1,10 +1,7 @@
 /* Which escaped data lies on the GPU, and which in host pages.
  *
- * Kernels can use both, so this is a matter of room and speed alone. A migration stops the whole
- * process, so there are few: escaped data comes to the GPU while it has less than half of it, and
- * leaves when it has more than three quarters, or when nothing else can go. All but the last need a
- * scope open.
- */
+ * Kernels can use both, so this is a matter of room and speed alone. All but the last function
+ * need a scope open. */
 #pragma once
 
 #include "allocator/migration.h"
@@ -34,5 +31,5 @@ pageweave_status pw_promote(pageweave_manager *manager, pw_stretch home);
 /* Does that to the hottest home on the host, if it is due. It costs little while none is. */
 pageweave_status pw_promote_if_due(pageweave_manager *manager);
 
-/* The `relieve` function of a manager that pages. A shortage of SIZE_MAX leaves escaped data be. */
-pageweave_status pw_relieve_by_paging(pageweave_manager *manager);
+/* The `relieve` function of a manager. A shortage of SIZE_MAX leaves escaped data be. */
+pageweave_status pw_relieve(pageweave_manager *manager);

@@ -3,7 +3,6 @@
 #include "allocator/base/profiler.h"
 #include "allocator/device.h"
 #include "allocator/migration.h"
-#include "offload/residency/replacement.h"
 
 static pageweave_manager *_Atomic newest[PW_MAX_DEVICES];
 
@@ -23,16 +22,15 @@ pageweave_status pw_manager_open(pageweave_manager **opened, int device,
     pageweave_manager *manager = malloc(sizeof *manager);
     if (!manager)
         return PW_NO_METADATA();
-    *manager =
-        (pageweave_manager){.lock = PW_MUTEX(PW_RANK_RESIDENCY),
-                            .returned = PTHREAD_COND_INITIALIZER,
-                            .queues = {.pass = 1, .only_idle = owner->locate && !owner->reclaim},
-                            .forecast = pw_forecast_for(device),
-                            .channels = channels,
-                            .context = channels->context,
-                            .owner = *owner,
-                            .opened_before = newest[device]};
-    if (owner->wake && pw_history_open(&manager->queues.history) != PAGEWEAVE_OK) {
+    *manager = (pageweave_manager){.lock = PW_MUTEX(PW_RANK_RESIDENCY),
+                                   .returned = PTHREAD_COND_INITIALIZER,
+                                   .saves = {.pass = 1},
+                                   .forecast = pw_forecast_for(device),
+                                   .channels = channels,
+                                   .context = channels->context,
+                                   .owner = *owner,
+                                   .opened_before = newest[device]};
+    if (owner->answers_shortages && pw_history_open(&manager->history) != PAGEWEAVE_OK) {
         free(manager);
         return PAGEWEAVE_OUT_OF_HOST_MEMORY;
     }
@@ -40,18 +38,6 @@ pageweave_status pw_manager_open(pageweave_manager **opened, int device,
         continue;
     *opened = manager;
     return PAGEWEAVE_OK;
-}
-
-void pw_manager_flush(pageweave_manager *manager) {
-    pw_lock(&manager->lock);
-    pw_queues_flush(&manager->queues);
-    pw_unlock(&manager->lock);
-}
-
-void pw_manager_advance(pageweave_manager *manager) {
-    pw_lock(&manager->lock);
-    pw_queues_advance(&manager->queues);
-    pw_unlock(&manager->lock);
 }
 
 static pageweave_status validate(const pageweave_manager *manager) {
@@ -108,13 +94,6 @@ void pw_move(pageweave_buffer *buffer, pw_state state) {
     pw_unlock(&manager->lock);
 }
 
-void pw_postpone(pageweave_buffer *buffer) {
-    pw_lock(&buffer->manager->lock);
-    pw_queues_defer(&buffer->manager->queues, &buffer->entry);
-    buffer->manager->queues.prefetch_paused = 0;
-    pw_unlock(&buffer->manager->lock);
-}
-
 void pw_wire(pageweave_buffer *buffer) {
     pw_lock(&buffer->manager->lock);
     buffer->entry.wired = true;
@@ -131,10 +110,6 @@ void pw_note_full_host(pageweave_manager *manager) {
     pw_lock(&manager->lock);
     manager->queues.host_refusal = manager->queues.round;
     pw_unlock(&manager->lock);
-}
-
-static pw_action decide(const pw_queues *queues, pw_room room) {
-    return (queues->history.log ? pw_replacement : pw_policy)(queues, room);
 }
 
 /* Write-backs end in the order in which they began, nearly always, so only the oldest is asked. */
@@ -156,20 +131,20 @@ static pw_action next_in_shortage(pw_queues *queues, size_t capacity) {
     if (freed >= shortage.goal)
         return (pw_action){0};
     pw_room room = {.capacity = capacity, .shortage = shortage.goal - freed};
-    pw_action action = decide(queues, room);
+    pw_action action = pw_policy(queues, room);
     while (!action.kind && !freed && shortage.reach) {
         const pw_node *last = pw_tree_up_to(queues->deferred, UINT64_MAX, UINT64_MAX);
         uint64_t round = queues->round + shortage.reach;
         shortage.reach = last && last->key > round ? 4 * shortage.reach : 0;
         pw_queues_wake(queues, round);
-        action = decide(queues, room);
+        action = pw_policy(queues, room);
     }
     return action;
 }
 
 /* What other threads are working on may be about to go, or to become free to. */
 static bool is_hopeless_for_now(const pageweave_manager *manager) {
-    return shortage.manager == manager && manager->owner.wake && manager->queues.leases &&
+    return shortage.manager == manager && manager->queues.leases &&
            manager->queues.freed_bytes == shortage.freed_before;
 }
 
@@ -177,11 +152,11 @@ pw_action pw_manager_next_action(pageweave_manager *manager) {
     pw_queues *queues = &manager->queues;
     pw_lock(&manager->lock);
     pw_queues_wake(queues, queues->round);
-    if (queues->phase == PW_SAVING || queues->phase == PW_ADVANCING)
+    if (queues->phase != PW_FLUSHING && queues->phase != PW_ACQUIRING)
         notice_ended_write_backs(queues);
     pw_action action = shortage.manager == manager
                            ? next_in_shortage(queues, manager->forecast.capacity)
-                           : decide(queues, pw_forecast_room(&manager->forecast, queues->round));
+                           : pw_policy(queues, pw_forecast_room(&manager->forecast, queues->round));
     while (!action.kind && is_hopeless_for_now(manager)) {
         pw_await(&manager->returned, &manager->lock);
         action = next_in_shortage(queues, manager->forecast.capacity);
@@ -203,8 +178,6 @@ bool pw_answers_shortages(int device) {
         manager = manager->opened_before;
     return manager;
 }
-
-bool pw_in_shortage(void) { return shortage.manager; }
 
 size_t pw_shortage_left(pageweave_manager *manager) {
     pw_lock(&manager->lock);
@@ -242,7 +215,7 @@ static pageweave_status relieve(pageweave_manager *manager, size_t bytes, size_t
 pageweave_status pw_relieve_shortage(int device, size_t bytes, size_t *freed) {
     *freed = 0;
     for (pageweave_manager *manager = newest[device];
-         manager && *freed < bytes && !pw_in_shortage(); manager = manager->opened_before)
+         manager && *freed < bytes && !shortage.manager; manager = manager->opened_before)
         if (manager->relieve)
             PW_TRY(relieve(manager, bytes - *freed, freed));
     return PAGEWEAVE_OK;

@@ -8,12 +8,30 @@
 
 #include "offload/copy/host_copy.h"
 #include "offload/residency/forecast.h"
+#include "offload/residency/history.h"
 #include "offload/residency/streams.h"
+
+/* What saves.c remembers of a buffer, and of a manager. */
+typedef struct {
+    int count, acquisitions; /* the second are of those saves, in this pass */
+    uint64_t last_pass;      /* the last backward pass that acquired it */
+} pw_saved;
+
+typedef struct {
+    uint64_t ranks, last_rank; /* how often the rank has changed, and to what */
+    uint64_t pass, reached; /* the number of the backward pass, and the time that it has got to */
+    uint64_t last_miss;     /* the round of the last acquisition, if that was not prefetched */
+    uint64_t last_flush;    /* a round */
+} pw_saves;
 
 struct pageweave_buffer {
     pw_entry entry; /* first, so that the policy's answer leads back to its buffer */
     pageweave_manager *manager;
     void *storage; /* the owner's */
+
+    /* The feeds', under the manager's lock. */
+    pw_saved saved;
+    uint64_t last_use; /* its place in the history */
 
     /* The leaseholder's, or the lock holder's while the buffer is not leased. */
     pw_host_copy *copy; /* unless it is dirty */
@@ -21,10 +39,8 @@ struct pageweave_buffer {
     pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
     size_t stuck;      /* of an escaped buffer: about what it keeps of the card for good */
     bool anchor_used_last; /* so that it need not wait for `settled` again */
-    bool
-        may_have_home; /* it has escaped or been placed, so each access is passed on to its block */
-    bool restored;     /* its memory is no longer what the program made */
-    bool let_go;       /* it was evicted while in use, so the data may still be on the device */
+    bool may_have_home;    /* it has escaped or been placed, so its block hears of accesses */
+    bool restored;         /* its memory is no longer what the program made */
 
     const void *escaped_address; /* NULL unless it has; changed under both the lease and the lock */
 
@@ -39,16 +55,17 @@ struct pageweave_manager {
     pthread_cond_t returned;
     pw_queues queues;
     pw_forecast forecast;
+    pw_saves saves;
+    pw_history history; /* with no log, unless the owner answers shortages */
     pw_channel *channels;
     pw_context *context;
-    pageweave_owner owner; /* all NULL where the caller carries out the actions itself */
+    pageweave_owner owner;
 
     /* Carries out actions until there are none. NULL unless the manager answers shortages. */
     pageweave_status (*_Atomic relieve)(pageweave_manager *manager);
-    void (*run_errands)(pageweave_ledger *ledger); /* the first release's way, for `relieve` */
     pageweave_manager *opened_before;
 
-    /* One that pages is awake once no work is left from before its buffers were opened. */
+    /* The owner has been woken, and no work is left from before it opened its buffers. */
     atomic_bool awake;
     atomic_size_t stuck;
 
@@ -60,8 +77,6 @@ struct pageweave_manager {
 /* Managers are never closed. Opening the first pins the staging ring. */
 pageweave_status pw_manager_open(pageweave_manager **manager, int device,
                                  const pageweave_owner *owner);
-void pw_manager_flush(pageweave_manager *manager);
-void pw_manager_advance(pageweave_manager *manager);
 
 /* The policy's next action, with its buffer leased. An action that is not carried out is not
  * offered again in this round. Needs a scope open. */
@@ -73,18 +88,18 @@ void pw_return(pageweave_buffer *buffer);
 /* NULL if that buffer has been closed. */
 pageweave_buffer *pw_lease_by_serial(pageweave_manager *manager, uint64_t serial);
 
-/* These need the buffer leased. Postponing it lets the policy go on to the next. */
+/* It needs the buffer leased. */
 void pw_move(pageweave_buffer *buffer, pw_state state);
-void pw_postpone(pageweave_buffer *buffer);
+
+/* It needs the buffer leased, or in use. */
 void pw_wire(pageweave_buffer *buffer);
 
 /* What these learn of the card and the host informs the policy. */
 void pw_note_full_device(pageweave_manager *manager);
 void pw_note_full_host(pageweave_manager *manager);
 
-/* Whether some manager on the device answers shortages, and whether this thread is in one. */
+/* Whether some manager on the GPU answers shortages. */
 bool pw_answers_shortages(int device);
-bool pw_in_shortage(void);
 
 /* What this thread's shortage still lacks. */
 size_t pw_shortage_left(pageweave_manager *manager);

@@ -1,16 +1,12 @@
-/* What moves, and when: a pure function of the buffers, their expected uses and the room. It takes
- * logarithmic time, and can be run on a recorded sequence. */
+/* What moves, and when: evict what is needed last, and prefetch what is needed next. It is a pure
+ * function of the buffers, their expected uses and the room, so it can be run on a recorded
+ * sequence. It takes logarithmic time. */
 #pragma once
 
 #include "offload/residency/queues.h"
 
-typedef enum {
-    PW_NO_ACTION,
-    PW_WRITE_BACK,
-    PW_WRITE_BACK_IF_IDLE, /* if nothing else refers to the data */
-    PW_EVICT,
-    PW_PREFETCH,
-} pw_action_kind;
+/* The first two are carried out only if the data is idle. */
+typedef enum { PW_NO_ACTION, PW_WRITE_BACK, PW_EVICT, PW_PREFETCH } pw_action_kind;
 
 typedef struct {
     pw_action_kind kind;
@@ -19,9 +15,9 @@ typedef struct {
 
 /* In bytes. */
 typedef struct {
-    size_t
-        capacity; /* what can be allocated with headroom free; 0 while nothing says it is short */
+    size_t capacity; /* what can be allocated with headroom free; 0 until the GPU has been short */
     size_t allocated;
+    size_t margin;   /* to be left free by prefetches */
     size_t quota;    /* to have on the host by the end of this forward pass */
     size_t shortage; /* what a request that is waiting needs freed */
 } pw_room;

@@ -1,24 +1,21 @@
-/* What a residency manager knows: each buffer's state, and when it is expected to be used next.
- * Nothing here calls the driver or takes a lock. queues.c has the table of states.
+/* What the policy knows: each buffer's state, and when it is expected to be used next. Nothing here
+ * calls the driver or takes a lock. queues.c has the table of states.
  *
- * A buffer is eager if it leaves as soon as it can, and lazy if it leaves only for lack of room.
- * Those two are saved and acquired. A paged buffer is accessed instead, and an escaped one is a
- * paged one that has to keep its address, and is in no queue. A manager has the first two kinds or
- * the last two.
+ * The expectations come from two feeds, saves.c and access.c, which also set the clock. A buffer
+ * that neither has reported is in no queue, so the policy never sees it.
  *
  * Each save, acquisition, flush, advance, shortage and operator begins a round. */
 #pragma once
 
 #include <stdbool.h>
 
-#include "offload/residency/history.h"
+#include "allocator/base/report.h"
+#include "allocator/base/tree.h"
 
 typedef enum { PW_DIRTY, PW_WRITING, PW_CLEAN, PW_EVICTED, PW_FETCHING, PW_STATES } pw_state;
-typedef enum { PW_EAGER, PW_LAZY, PW_PAGED, PW_ESCAPED, PW_KINDS } pw_kind;
 
-/* In operators: how far ahead paged buffers are prefetched at most. A transformer's layer has about
- * 100. */
-enum { PW_HORIZON = 192 };
+/* An eager buffer leaves as soon as it can, and a lazy one only for lack of room. */
+typedef enum { PW_EAGER, PW_LAZY, PW_KINDS } pw_kind;
 
 /* A buffer, as the policy sees it. */
 typedef struct {
@@ -26,63 +23,69 @@ typedef struct {
     pw_node known;  /* by serial number, which is also the tie in each queue */
     pw_node **queue;
     size_t size;
-    pw_kind kind;
     pageweave_urgency urgency;
     pw_state state;
     int users; /* who hold it acquired or accessed */
-    /* Its place among the saves, of which the highest is needed first; or if it is paged, the time
-     * of its next use. 0 if there is none. */
-    uint64_t order;
-    uint64_t entered;       /* the round in which it got its state */
-    uint64_t retry;         /* having been passed over, it is offered no action before this round */
-    uint64_t acquired_pass; /* the last backward pass that acquired it */
-    int saves, acquisitions; /* the second are of those saves, in this pass */
-    bool leased;             /* some thread is working on it */
-    bool awaits_flush;       /* it was saved to move now, and is in use until then */
-    bool wired; /* it never moves again: a graph has its address, or a stream went unnoted */
 
-    bool awaited;      /* its order is that of a real use, so it is worth a prefetch */
+    uint64_t next_use; /* a time, or 0 if no feed has reported it */
+    uint64_t lead;     /* how long before that it may be prefetched */
+    bool awaited;      /* that time is of a real use, so it is worth a prefetch */
     bool shifted;      /* it was prefetched because of the drift */
-    uint64_t last_use; /* in the history */
-    uint64_t lead;     /* how many operators ahead of its use it is prefetched */
+
+    uint64_t entered;  /* the round in which it got its state */
+    uint64_t retry;    /* having been passed over, it is offered no action before this round */
+    bool announced;    /* each use is reported, so it is idle whenever it has no users */
+    bool leased;       /* some thread is working on it */
+    bool awaits_flush; /* it is in use until the next flush */
+    bool held;         /* it stays for now: its address has escaped, or another node needs it */
+    bool wired;        /* it never moves again: a graph has its address, or a stream went unnoted */
 } pw_entry;
 
 typedef struct {
     size_t count, bytes;
 } pw_total;
 
+/* The program's time, in the units of the feed that last reported. */
 typedef struct {
-    /* A buffer that may be acted on is in one of these, by order. */
+    uint64_t now;
+    uint64_t horizon;     /* a use that lies further ahead is not prefetched */
+    uint64_t period;      /* after which the program repeats itself */
+    uint64_t quiet_until; /* nothing is used before this, so nothing is prefetched */
+    /* When something comes between two steps, all that was predicted before it comes late alike.
+     * The lateness of one miss is therefore applied to others, for as long as it proves right. */
+    uint64_t drift, drift_until;
+} pw_clock;
+
+/* What was last reported, which tells how long an eager buffer's copy has had to run. */
+typedef enum { PW_OPERATING, PW_SAVING, PW_FLUSHING, PW_ADVANCING, PW_ACQUIRING } pw_phase;
+
+#define PW_NEVER ((uint64_t)1 << 62)
+
+typedef struct {
+    /* A buffer that may be acted on is in one of these, by its next use. */
     pw_node *ready[PW_KINDS][PW_STATES], *until_flush;
     pw_node *deferred; /* by retry */
     pw_node *known;
     pw_total totals[PW_KINDS][PW_STATES];
 
-    bool only_idle; /* the owner never lets go, so data that is in use is not even copied */
-    enum { PW_SAVING, PW_FLUSHING, PW_ADVANCING, PW_ACQUIRING } phase;
-    uint64_t round, last_flush, serial;
-    uint64_t order, last_rank;
-    uint64_t cursor; /* the order of the last acquisition: what lies below it is wanted next */
-    uint64_t pass;
-    uint64_t last_miss;       /* the round of the last acquisition, if that was not prefetched */
+    pw_clock clock;
+    uint64_t last_eviction; /* a time */
+
+    pw_phase phase;
+    uint64_t round, serial;
     uint64_t stale_before;    /* prefetches from earlier rounds guessed wrong */
     uint64_t prefetch_paused; /* the round in which a prefetch was offered and is not yet made */
+    uint64_t host_refusal;    /* the last round in which the host had no room */
     size_t leases;
     size_t freed_bytes; /* by evictions, ever */
-
-    pw_history history; /* with no log, unless the manager pages */
-    /* When something comes between two steps, all that was predicted before it comes late alike.
-     * The lateness of one miss is therefore applied to others, for as long as it proves right. */
-    uint64_t drift, drift_until;
-    uint64_t last_eviction; /* a time */
-    uint64_t quiet_until;   /* a time before which nothing is prefetched */
-    uint64_t host_refusal;  /* the last round in which the host had no room */
 } pw_queues;
 
-static inline bool pw_is_paged(const pw_entry *entry) { return entry->kind >= PW_PAGED; }
+static inline pw_kind pw_kind_of(const pw_entry *entry) {
+    return entry->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? PW_LAZY : PW_EAGER;
+}
 
 static inline size_t pw_lazily_evicted(const pw_queues *queues) {
-    return queues->totals[PW_LAZY][PW_EVICTED].bytes + queues->totals[PW_PAGED][PW_EVICTED].bytes;
+    return queues->totals[PW_LAZY][PW_EVICTED].bytes;
 }
 
 void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size);
@@ -92,28 +95,20 @@ pw_entry *pw_queues_find(const pw_queues *queues, uint64_t serial);
 void pw_queues_lease(pw_queues *queues, pw_entry *entry);
 void pw_queues_return(pw_queues *queues, pw_entry *entry);
 
-/* These need the buffer leased. */
+/* These need the buffer leased. Its urgency can only rise. */
 void pw_queues_remove(pw_queues *queues, pw_entry *entry);
 void pw_queues_move(pw_queues *queues, pw_entry *entry, pw_state state);
-void pw_queues_save(pw_queues *queues, pw_entry *entry, pageweave_urgency urgency, uint64_t rank);
-void pw_queues_acquire(pw_queues *queues, pw_entry *entry, bool missed);
-void pw_queues_set_kind(pw_queues *queues, pw_entry *entry, pw_kind kind);
+void pw_queues_hasten(pw_queues *queues, pw_entry *entry, pageweave_urgency urgency);
 
-void pw_queues_begin_operator(pw_queues *queues, uint64_t site);
-
-/* Counts one more user. The buffer need not be leased. */
-void pw_queues_access(pw_queues *queues, pw_entry *entry, uint64_t site);
+/* Call it after changing any other field of a buffer that is not leased. */
+void pw_queues_update(pw_queues *queues, pw_entry *entry);
 
 /* Data that stays in use, such as a weight, is asked about less and less often. */
 void pw_queues_defer(const pw_queues *queues, pw_entry *entry);
 
-void pw_queues_count(pw_queues *queues, pw_entry *entry, int users, int saves);
-
-/* Offers again what has been deferred to a round up to `round`. */
+/* Offers again what has been deferred to a round up to `round`; and what has awaited a flush. */
 void pw_queues_wake(pw_queues *queues, uint64_t round);
-
 void pw_queues_flush(pw_queues *queues);
-void pw_queues_advance(pw_queues *queues);
 
 /* Recounts them from scratch, and names the first mismatch. */
 pageweave_status pw_queues_validate(const pw_queues *queues);

@@ -69,17 +69,16 @@ void pw_users_clear(pw_users *users, pw_context *context) {
 
 /* Sets `busy` unless the stream has nothing left to do. */
 static pageweave_status wait_for(CUstream anchor, CUstream stream, pw_context *context,
-                                 pw_company *company, bool *busy) {
+                                 bool *capturing, bool *busy) {
     *busy = true;
     if (stream == anchor)
         return PAGEWEAVE_OK;
-    company->capturing |= pw_stream_is_capturing(stream);
-    if (company->capturing)
+    *capturing |= pw_stream_is_capturing(stream);
+    if (*capturing)
         return PAGEWEAVE_OK;
     *busy = pw_driver.stream_query(stream) != CUDA_SUCCESS;
     if (!*busy)
         return PAGEWEAVE_OK;
-    company->shared = true;
     pw_event *event = NULL;
     PW_TRY(pw_event_take(context, &event));
     pageweave_status status = PW_CALL(event_record, event->handle, stream);
@@ -89,24 +88,23 @@ static pageweave_status wait_for(CUstream anchor, CUstream stream, pw_context *c
     return status;
 }
 
-pageweave_status pw_users_gather(const pw_users *users, pw_context *context, pw_company *company) {
-    company->capturing |= pw_stream_is_capturing(users->anchor);
-    for (const pw_user *user = users->others; user && !company->capturing; user = user->next) {
+pageweave_status pw_users_follow(const pw_users *users, pw_context *context, bool *capturing) {
+    *capturing |= pw_stream_is_capturing(users->anchor);
+    for (const pw_user *user = users->others; user && !*capturing; user = user->next) {
         if (user->event)
             PW_TRY(PW_CALL(stream_wait, users->anchor, user->event->handle, 0));
         else if (!user->identity)
-            PW_TRY(wait_for(users->anchor, user->stream, context, company, &(bool){false}));
+            PW_TRY(wait_for(users->anchor, user->stream, context, capturing, &(bool){false}));
     }
     return PAGEWEAVE_OK;
 }
 
-static pageweave_status gather_watched(CUstream anchor, pw_context *context, pw_company *company) {
+static pageweave_status follow_watched(CUstream anchor, pw_context *context, bool *capturing) {
     watch_list *list = &watched[context->ordinal];
     bool busy = false;
-    PW_TRY(wait_for(anchor, NULL, context, company, &busy));
+    PW_TRY(wait_for(anchor, NULL, context, capturing, &busy));
     for (watched_stream *each = list->streams + list->count; each-- > list->streams;) {
-        PW_TRY(wait_for(anchor, each->stream, context, company, &busy));
-        company->shared |= each->threads && each->stream != anchor;
+        PW_TRY(wait_for(anchor, each->stream, context, capturing, &busy));
         if (!busy && !each->threads)
             *each = list->streams[--list->count];
     }
@@ -117,14 +115,13 @@ static bool unknown_may_work(const watch_list *list, const pw_context *context) 
     return list->unknown_threads || list->unknown_until > context->last_finished;
 }
 
-pageweave_status pw_streams_gather(CUstream anchor, pw_context *context, pw_company *company) {
+pageweave_status pw_streams_follow(CUstream anchor, pw_context *context, bool *capturing) {
     pw_lock(&lock);
-    pageweave_status status = gather_watched(anchor, context, company);
+    pageweave_status status = follow_watched(anchor, context, capturing);
     bool unknown = unknown_may_work(&watched[context->ordinal], context);
     pw_unlock(&lock);
     PW_TRY(status);
-    company->shared |= unknown;
-    return unknown && !company->capturing ? pw_context_synchronize(context) : PAGEWEAVE_OK;
+    return unknown && !*capturing ? pw_context_synchronize(context) : PAGEWEAVE_OK;
 }
 
 bool pw_streams_may_await_unknown(const pw_context *context) {

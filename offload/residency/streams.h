@@ -25,18 +25,13 @@ pageweave_status pw_users_add(pw_users *users, pw_context *context, CUstream str
                               bool transient);
 void pw_users_clear(pw_users *users, pw_context *context);
 
-typedef struct {
-    bool
-        capturing; /* one of the streams is being captured, so the anchor may not follow them all */
-    bool shared;   /* some other stream is, or may be, at work */
-} pw_company;
-
-/* Makes the anchor wait for all that the buffer's other streams have been given. */
-pageweave_status pw_users_gather(const pw_users *users, pw_context *context, pw_company *company);
+/* Makes the anchor wait for all that the buffer's other streams have been given. It sets
+ * `capturing` and stops if one of them is being captured. */
+pageweave_status pw_users_follow(const pw_users *users, pw_context *context, bool *capturing);
 
 /* The same for every stream that a thread has made current, and that has not been idle since. If
  * an unknown stream is among them, the host waits for the device. */
-pageweave_status pw_streams_gather(CUstream anchor, pw_context *context, pw_company *company);
+pageweave_status pw_streams_follow(CUstream anchor, pw_context *context, bool *capturing);
 
 /* Whether an unknown stream may be at work, and waiting for the device would spoil no capture. */
 bool pw_streams_may_await_unknown(const pw_context *context);

@@ -17,8 +17,8 @@ static void *attach(void *storage, void *memory) {
     return before;
 }
 
-static void *detach(void *storage, int let_go) {
-    (void)let_go;
+static void *detach(void *storage, int even_if_in_use) {
+    (void)even_if_in_use;
     return attach(storage, NULL);
 }
 
@@ -31,11 +31,6 @@ static void *allocate_memory(size_t size, int device, pageweave_stream stream, u
     void *block = NULL;
     pageweave_allocate(&block, size, device, stream, flags);
     return block;
-}
-
-static void *reclaim(void *storage) {
-    (void)storage;
-    return NULL;
 }
 
 static void free_memory(void *memory) { OK(pageweave_release(memory)); }
@@ -67,9 +62,8 @@ static int pause_threads(void) {
 
 static void resume_threads(void) { REQUIRE(open_pauses--, "threads were resumed, but not paused"); }
 
-pageweave_owner pager_owner = {locate,        attach,        detach, record_stream, allocate_memory,
-                               reclaim,       free_memory,   true,   wake,          adopt,
-                               pause_threads, resume_threads};
+pageweave_owner pager_owner = {locate, attach, detach, record_stream, allocate_memory, free_memory,
+                               true,   wake,   adopt,  pause_threads, resume_threads};
 
 pageweave_status open_pager(void) {
     return pageweave_manager_open(&pager, 0, &pager_owner, sizeof pager_owner);

@@ -21,7 +21,7 @@ static memory *refer_to(memory *shared) {
 static void *locate(void *storage, int only_if_idle) {
     const tensor *self = storage;
     if (!self->owners)
-        return self->users;
+        return NULL;
     return only_if_idle && self->owners->references > 1 ? NULL : self->owners->words;
 }
 
@@ -32,8 +32,8 @@ static void *attach(void *storage, void *given) {
     return before;
 }
 
-static void *detach(void *storage, int let_go) {
-    return let_go || locate(storage, true) ? attach(storage, NULL) : NULL;
+static void *detach(void *storage, int even_if_in_use) {
+    return even_if_in_use || locate(storage, true) ? attach(storage, NULL) : NULL;
 }
 
 static int record_stream(void *storage, pageweave_stream stream, unsigned flags) {
@@ -52,8 +52,6 @@ static void *allocate_memory(size_t size, int device, pageweave_stream stream, u
     return made;
 }
 
-static void *reclaim(void *storage) { return refer_to(((tensor *)storage)->users); }
-
 static void free_memory(void *given) {
     memory *shared = given;
     if (!shared || --shared->references)
@@ -62,9 +60,13 @@ static void free_memory(void *given) {
     free(shared);
 }
 
-const pageweave_owner storage_owner = {locate,  attach,      detach, record_stream, allocate_memory,
-                                       reclaim, free_memory, true,   NULL,          NULL,
-                                       NULL,    NULL};
+const pageweave_owner storage_owner = {.locate = locate,
+                                       .attach = attach,
+                                       .detach = detach,
+                                       .record_stream = record_stream,
+                                       .allocate = allocate_memory,
+                                       .free = free_memory,
+                                       .answers_shortages = true};
 
 pageweave_manager *new_manager(void) {
     pageweave_manager *manager = NULL;
@@ -87,10 +89,6 @@ static void run_kernel(tensor *used, const memory *on, bool writes, CUstream str
 
 void touch(tensor *used, bool writes, CUstream stream) {
     run_kernel(used, used->users, writes, stream);
-}
-
-void record_user(const tensor *used, CUstream stream) {
-    OK(pageweave_record_stream(used->users->words, device_in_use(), stream));
 }
 
 static unsigned flags_of(const tensor *used) {
@@ -121,9 +119,9 @@ pageweave_status save(tensor *made, pageweave_manager *manager, size_t size,
     pageweave_status status = make(made, manager, size, stream);
     if (status == PAGEWEAVE_OK)
         status = save_again(made, (pageweave_save){.urgency = urgency}, stream);
+    drop(made);
     if (status == PAGEWEAVE_OK && urgency == PAGEWEAVE_MOVE_NOW)
         status = pageweave_manager_flush(manager, stream);
-    drop(made);
     return status;
 }
 

@@ -28,7 +28,7 @@ void take(tensor *used);
 
 pageweave_status save_again(tensor *used, pageweave_save save, CUstream stream);
 
-/* Makes, saves and drops a tensor. One that moves now is flushed while it is still in use. */
+/* Makes, saves and drops a tensor. One that moves now is then flushed. */
 pageweave_status save(tensor *made, pageweave_manager *manager, size_t size,
                       pageweave_urgency urgency, CUstream stream);
 
@@ -37,9 +37,6 @@ pageweave_status acquire(tensor *saved, CUstream stream);
 
 /* A kernel on the memory that the script refers to. One that writes changes the mark. */
 void touch(tensor *used, bool writes, CUstream stream);
-
-/* As record_stream does, on the memory that the script refers to. */
-void record_user(const tensor *used, CUstream stream);
 
 /* If the close fails, the memory is left for a second call to free. */
 void discard(tensor *saved);

@@ -112,9 +112,9 @@ static void save_and_acquire(pageweave_urgency urgency, size_t size, CUstream se
             for (int again = 0; again <= !!second; again++)
                 succeeds(
                     save_again(each, (pageweave_save){.urgency = urgency}, again ? NULL : second));
+        drop(each);
         if (urgency != PAGEWEAVE_MOVE_WHEN_NEEDED)
             succeeds(pageweave_manager_flush(manager, NULL));
-        drop(each);
     }
     for (size_t i = TENSORS; i-- > 2;)
         if (tensors[i].buffer && succeeds(acquire(&tensors[i], second)))

@@ -96,7 +96,9 @@ TEST_LOOP(a_machine_that_cannot_serve_is_named, COUNT(lacking)) {
     ck_assert_int_ne(pageweave_allocate(&block, 1, 0, NULL, 0), PAGEWEAVE_OK);
     CONTAINS(pageweave_last_error(), lacking[_i][1]);
     ck_assert_int_ne(pageweave_host_allocate(&block, 1), PAGEWEAVE_OK);
-    ck_assert_int_ne(pageweave_ledger_open(&(pageweave_ledger *){NULL}, 0), PAGEWEAVE_OK);
+    ck_assert_int_ne(pageweave_manager_open(&(pageweave_manager *){NULL}, 0, &storage_owner,
+                                            sizeof storage_owner),
+                     PAGEWEAVE_OK);
 }
 END_TEST
 
@@ -123,14 +125,14 @@ static void use_everything_in_the_child(void *host_block) {
     void *block = NULL;
     char text[4096];
     pageweave_offload_mode mode = 0;
-    pageweave_parcel *parcel = (pageweave_parcel *)inherited.buffer;
     alarm(20);
     bool refused =
         pageweave_allocate(&block, 1, 0, NULL, 0) && pageweave_host_allocate(&block, 1) &&
         pageweave_record_stream(inherited_block, 0, NULL) &&
         pageweave_host_record_stream(host_block, 0, NULL) &&
         pageweave_describe(inherited_block, &(pageweave_block_info){0}, 8) &&
-        pageweave_ledger_open(&(pageweave_ledger *){NULL}, 0) &&
+        pageweave_manager_open(&(pageweave_manager *){NULL}, 0, &storage_owner,
+                               sizeof storage_owner) &&
         pageweave_buffer_open(&(pageweave_buffer *){NULL}, inherited_manager, 1, NULL) &&
         pageweave_buffer_save(inherited.buffer, (pageweave_save){0}, NULL, 0) &&
         pageweave_buffer_acquire(inherited.buffer, NULL, 0) &&
@@ -141,22 +143,17 @@ static void use_everything_in_the_child(void *host_block) {
         pageweave_working_room(0, &(size_t){0}) &&
         pageweave_buffer_gather(inherited.buffer, NULL, 0, 0, NULL) &&
         pageweave_switch_stream(0, NULL, NULL) && pageweave_restore(inherited_copy, NULL, NULL) &&
-        pageweave_parcel_save(parcel, 0, 0, 0) && pageweave_parcel_send(parcel, NULL, NULL) &&
-        pageweave_parcel_release(parcel) && pageweave_parcel_fetch(parcel, NULL, NULL) &&
-        pageweave_parcel_claim(parcel, NULL, NULL) && pageweave_validate() &&
-        strstr(pageweave_last_error(), "spawn");
-    pageweave_ledger_flush((pageweave_ledger *)inherited_manager);
+        pageweave_validate() && strstr(pageweave_last_error(), "spawn");
     pageweave_discard(inherited_copy);
     pageweave_reset_host_stats(PAGEWEAVE_RESET_PEAKS);
     pageweave_manager_begin_operator(inherited_manager, 0);
     bool harmless = !pageweave_buffer_prefers_gather(inherited.buffer, 1) &&
                     pageweave_manager_portion(inherited_manager) == SIZE_MAX &&
                     !pageweave_manager_yield(inherited_manager) &&
-                    !pageweave_next_errand((pageweave_ledger *)inherited_manager, &(uint64_t){0}) &&
-                    !pageweave_parcel_close(parcel) && !pageweave_release(inherited_block) &&
-                    !pageweave_host_release(host_block) && !pageweave_empty_cache() &&
-                    !pageweave_host_empty_cache() && pageweave_stats_json(text, sizeof text) &&
-                    !pageweave_get_offload_mode(&mode);
+                    !pageweave_buffer_close(inherited.buffer) &&
+                    !pageweave_release(inherited_block) && !pageweave_host_release(host_block) &&
+                    !pageweave_empty_cache() && !pageweave_host_empty_cache() &&
+                    pageweave_stats_json(text, sizeof text) && !pageweave_get_offload_mode(&mode);
     leave_child(!(refused && harmless));
 }
 
@@ -184,7 +181,8 @@ static void leave_with_copies_in_flight(void *interrupted) {
     pageweave_manager *manager = new_manager();
     for (int i = 0; i < COUNT(saved); i++) {
         OK(make(&saved[i], manager, 8 * MIB, NULL));
-        OK(save_again(&saved[i], (pageweave_save){.urgency = PAGEWEAVE_MOVE_NOW}, NULL));
+        drop(&saved[i]);
+        OK(save_again(&saved[i], (pageweave_save){.urgency = PAGEWEAVE_MOVE_WHEN_IDLE}, NULL));
     }
     if (interrupted) {
         signal(SIGINT, SIG_DFL);

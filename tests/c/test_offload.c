@@ -147,7 +147,8 @@ TEST_LOOP(data_can_be_discarded_in_flight, COUNT(caps)) {
     for (int round = 0; round < 10; round++) {
         OK(save(&saved[0], manager, 6 * MIB, PAGEWEAVE_MOVE_NOW, NULL));
         OK(make(&saved[1], manager, 6 * MIB, NULL));
-        OK(save_again(&saved[1], (pageweave_save){.urgency = PAGEWEAVE_MOVE_NOW}, NULL));
+        drop(&saved[1]);
+        OK(save_again(&saved[1], (pageweave_save){.urgency = PAGEWEAVE_MOVE_WHEN_IDLE}, NULL));
         if (round % 2)
             OK(acquire(&saved[1], NULL));
         discard(&saved[1]);
@@ -194,7 +195,7 @@ static double transfer_rate(bool out, bool in) {
 
     int64_t began = counter("nanoseconds");
     if (out)
-        OK(save_again(&leaving, (pageweave_save){.urgency = PAGEWEAVE_MOVE_NOW}, writer));
+        OK(save_again(&leaving, (pageweave_save){.urgency = PAGEWEAVE_MOVE_WHEN_IDLE}, writer));
     if (in)
         OK(pageweave_restore(stored, arriving, reader));
     OK(pageweave_manager_flush(manager, writer));

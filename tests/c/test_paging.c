@@ -199,14 +199,17 @@ TEST(a_larger_gpu_has_larger_portions_and_gathers_only_from_larger_tables) {
 }
 END_TEST
 
-TEST(saving_and_paging_do_not_mix) {
-    static tensor saved;
-    start_paging("memory:16M", "");
-    OK(make(&saved, new_manager(), MIB, NULL));
-    ck_assert_int_eq(pageweave_buffer_access(saved.buffer, 1, NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
-    make_many(1, MIB);
-    squeeze();
-    ck_assert_int_eq(pageweave_buffer_save(pageds->buffer, (pageweave_save){0}, NULL, 0),
+TEST(an_owner_that_answers_no_shortage_cannot_page) {
+    static tensor made;
+    pageweave_owner owner = storage_owner;
+    pageweave_manager *manager = NULL;
+    owner.answers_shortages = false;
+    start("memory:16M", "");
+    OK(pageweave_manager_open(&manager, 0, &owner, sizeof owner));
+    OK(make(&made, manager, MIB, NULL));
+    pageweave_manager_begin_operator(manager, 1);
+    ck_assert_int_eq(pageweave_buffer_access(made.buffer, 1, NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    ck_assert_int_eq(pageweave_buffer_place(made.buffer, NULL, NULL, 0),
                      PAGEWEAVE_INVALID_ARGUMENT);
 }
 END_TEST

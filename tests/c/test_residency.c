@@ -48,44 +48,9 @@ TEST_LOOP(eviction_follows_every_stream_and_every_user_waits, 4 * COUNT(caps)) {
 }
 END_TEST
 
-TEST(data_in_use_is_let_go_of_only_while_one_stream_is_at_work) {
+TEST_LOOP(no_change_to_saved_data_is_missed, COUNT(caps)) {
     static tensor input;
-    pageweave_manager *manager = start_small("");
-    CUstream side = new_stream();
-    OK(make(&input, manager, 4 * MIB, NULL));
-    OK(save_again(&input, now, NULL));
-    OK(pageweave_switch_stream(0, NULL, side));
-    OK(pageweave_manager_flush(manager, NULL));
-    order(NULL, side);
-    touch(&input, false, side);
-    OK(pageweave_switch_stream(0, side, NULL));
-    drop(&input);
-    ck_assert_ptr_nonnull(input.owners);
-    OK(pageweave_manager_flush(manager, NULL));
-    ck_assert_ptr_null(input.owners);
-    squeeze(NULL);
-
-    DRIVER(cuCtxSynchronize());
-    discard(&input);
-    OK(make(&input, manager, 4 * MIB, NULL));
-    OK(save_again(&input, now, NULL));
-    OK(pageweave_manager_flush(manager, NULL));
-    ck_assert_ptr_null(input.owners);
-}
-END_TEST
-
-static pageweave_manager *start_without_letting_go(const char *card) {
-    pageweave_owner owner = storage_owner;
-    pageweave_manager *manager = NULL;
-    start_small(card);
-    owner.reclaim = NULL;
-    OK(pageweave_manager_open(&manager, 0, &owner, sizeof owner));
-    return manager;
-}
-
-TEST_LOOP(an_owner_that_never_lets_go_misses_no_change, COUNT(caps)) {
-    static tensor input;
-    pageweave_manager *manager = start_without_letting_go(caps[_i]);
+    pageweave_manager *manager = start_small(caps[_i]);
     OK(make(&input, manager, 4 * MIB, NULL));
     OK(save_again(&input, now, NULL));
     OK(pageweave_manager_flush(manager, NULL));
@@ -108,10 +73,13 @@ END_TEST
 
 TEST_LOOP(a_dropped_input_leaves_once_operators_have_hidden_its_copy, 2) {
     static tensor mask, input;
-    pageweave_manager *manager = start_without_letting_go("");
+    pageweave_manager *manager = start_small("");
     OK(make(&mask, manager, MIB, NULL));
     OK(save_again(&mask, when_idle, NULL));
-    OK(save(&input, manager, _i ? 8 * MIB : MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    OK(make(&input, manager, _i ? 8 * MIB : MIB, NULL));
+    OK(save_again(&input, now, NULL));
+    OK(pageweave_manager_flush(manager, NULL));
+    drop(&input);
     drop(&mask);
     OK(pageweave_manager_advance(manager, NULL));
     ck_assert_int_eq(offload_stats().bytes_to_host, input.size);
@@ -126,12 +94,13 @@ END_TEST
 
 TEST(a_retained_graph_leaves_again_though_backward_may_write_to_it) {
     static tensor saved[12];
-    pageweave_manager *manager = start_without_letting_go("");
+    pageweave_manager *manager = start_small("");
     for (int i = 0; i < COUNT(saved); i++)
         OK(save(&saved[i], manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
     for (int i = 3 * COUNT(saved); i--;)
         OK(acquire(&saved[i % COUNT(saved)], NULL));
-    ck_assert_int_le(offload_stats().late_fetches, 2);
+    /* Only the first of each pass is not prefetched. */
+    ck_assert_int_eq(offload_stats().late_fetches, 3);
     ck_assert_int_le(device_stats().blocks[PAGEWEAVE_ALL].peak, 5);
 }
 END_TEST
@@ -139,7 +108,7 @@ END_TEST
 /* The stream is still current, or has been left. It is destroyed with its work unfinished. */
 TEST_LOOP(an_unknown_stream_is_waited_for, 2) {
     static tensor saved;
-    pageweave_manager *manager = start_without_letting_go("");
+    pageweave_manager *manager = start_small("");
     OK(make(&saved, manager, 4 * MIB, NULL));
     OK(save_again(&saved, when_needed, NULL));
     for (int restored = 0; restored < 2; restored++) {
@@ -164,7 +133,7 @@ END_TEST
 
 TEST(an_unknown_stream_costs_one_synchronisation_and_spoils_no_capture) {
     static tensor saved[4];
-    pageweave_manager *manager = start_without_letting_go("");
+    pageweave_manager *manager = start_small("");
     CUstream captured = new_stream();
     int64_t before = counter("cuCtxSynchronize");
     OK(pageweave_switch_stream(0, PAGEWEAVE_UNKNOWN_STREAM, NULL));
@@ -201,22 +170,43 @@ TEST_LOOP(a_stream_may_be_destroyed_before_its_buffers, 2) {
 }
 END_TEST
 
-TEST(a_clean_buffer_leaves_with_no_copy_and_a_changed_one_with_another) {
-    static tensor saved;
+TEST(data_that_several_nodes_saved_stays_between_them) {
+    static tensor earlier[3], shared;
     pageweave_manager *manager = start_small("");
-    OK(make(&saved, manager, MIB, NULL));
-    for (unsigned flags = 0, round = 0; round < 4; round++, flags ^= PAGEWEAVE_UNCHANGED) {
-        touch(&saved, !flags, NULL);
-        OK(save_again(&saved, (pageweave_save){PAGEWEAVE_MOVE_NOW, 0, flags}, NULL));
-        OK(pageweave_manager_flush(manager, NULL));
-    }
-    drop(&saved);
-    for (int use = 1; use <= 8; use++) {
+    for (int i = 0; i < COUNT(earlier); i++)
+        OK(save(&earlier[i], manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    OK(save(&shared, manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
+    /* The second save finds it evicted, and fetches it. */
+    OK(save_again(&shared, now, NULL));
+    OK(pageweave_manager_flush(manager, NULL));
+    OK(acquire(&shared, NULL));
+    for (int i = COUNT(earlier); i--;)
+        OK(acquire(&earlier[i], NULL));
+    ck_assert_ptr_nonnull(shared.owners);
+    OK(acquire(&shared, NULL));
+    ck_assert_int_eq(offload_stats().bytes_to_device, 5 * MIB);
+}
+END_TEST
+
+/* The feeds keep different clocks, so the policy ranks such buffers badly, but it loses none. */
+TEST(a_manager_may_have_saved_and_paged_buffers_but_no_buffer_is_both) {
+    static tensor saved, paged;
+    pageweave_manager *manager = start_small("");
+    OK(make(&paged, manager, 4 * MIB, NULL));
+    OK(save(&saved, manager, 4 * MIB, PAGEWEAVE_MOVE_WHEN_NEEDED, NULL));
+    for (int round = 0; round < 3; round++) {
+        pageweave_manager_begin_operator(manager, 1);
+        OK(pageweave_buffer_access(paged.buffer, 2, NULL, PAGEWEAVE_PERMANENT_STREAM));
+        if (round)
+            take(&paged);
+        touch(&paged, false, NULL);
+        drop(&paged);
+        pageweave_buffer_leave(paged.buffer);
+        squeeze(NULL);
         OK(acquire(&saved, NULL));
-        ck_assert_int_eq(!saved.owners, use % 4 == 0);
     }
-    ck_assert_int_eq(offload_stats().bytes_to_host, 2 * MIB);
-    ck_assert_int_eq(offload_stats().bytes_to_device, 2 * MIB);
+    ck_assert_int_eq(pageweave_buffer_access(saved.buffer, 2, NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    ck_assert_int_eq(acquire(&paged, NULL), PAGEWEAVE_INVALID_ARGUMENT);
 }
 END_TEST
 
@@ -226,9 +216,9 @@ TEST(what_the_script_kept_is_not_fetched_and_holds_no_prefetch_up) {
     for (int i = 0; i < COUNT(saved); i++) {
         OK(make(&saved[i], manager, MIB, NULL));
         OK(save_again(&saved[i], now, NULL));
-        OK(pageweave_manager_flush(manager, NULL));
         if (i != 2)
             drop(&saved[i]);
+        OK(pageweave_manager_flush(manager, NULL));
     }
     touch(&saved[2], true, NULL);
     for (int i = COUNT(saved); i--;)
@@ -238,25 +228,15 @@ TEST(what_the_script_kept_is_not_fetched_and_holds_no_prefetch_up) {
 }
 END_TEST
 
-TEST(a_retained_graph_is_prefetched_in_every_pass) {
-    static tensor saved[8];
-    pageweave_manager *manager = start_small("");
-    for (int i = 0; i < COUNT(saved); i++)
-        OK(save(&saved[i], manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
-    for (int i = 3 * COUNT(saved); i--;)
-        OK(acquire(&saved[i % COUNT(saved)], NULL));
-    ck_assert_int_eq(offload_stats().late_fetches, 3);
-    ck_assert_int_eq(device_stats().blocks[PAGEWEAVE_ALL].peak, 2);
-}
-END_TEST
-
 TEST_LOOP(a_close_does_not_wait_for_the_card, COUNT(caps)) {
     static tensor saved;
     pageweave_manager *manager = start_small(caps[_i]);
     simgpu_configure("schedule:clock");
     OK(make(&saved, manager, 12 * MIB, NULL));
     DRIVER(simgpu_charge(0, NULL, 1e14, false, 0));
-    OK(save_again(&saved, now, NULL));
+    drop(&saved);
+    OK(save_again(&saved, when_idle, NULL));
+    ck_assert_int_eq(offload_stats().bytes_to_host, 12 * MIB);
     discard(&saved);
     ck_assert_int_eq(offload_stats().stalled_nanoseconds, 0);
     squeeze(NULL);
@@ -291,9 +271,9 @@ TEST(a_graph_keeps_what_it_uses_and_cannot_have_what_is_evicted) {
     CUstream stream = new_stream();
     OK(save(&evicted, manager, MIB, PAGEWEAVE_MOVE_NOW, stream));
     OK(make(&leaving, manager, MIB, stream));
-    OK(save_again(&leaving, now, stream));
-    OK(save(&waiting, manager, MIB, PAGEWEAVE_MOVE_WHEN_IDLE, stream));
     drop(&leaving);
+    OK(save_again(&leaving, when_idle, stream));
+    OK(save(&waiting, manager, MIB, PAGEWEAVE_MOVE_WHEN_IDLE, stream));
     OK(pageweave_switch_stream(0, NULL, stream));
 
     DRIVER(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_RELAXED));
@@ -355,13 +335,16 @@ TEST(mistakes_are_refused) {
     ck_assert_int_eq(pageweave_abi_version(), PAGEWEAVE_ABI_VERSION);
     ck_assert_int_eq(pageweave_buffer_open(&buffer, manager, 0, NULL), PAGEWEAVE_INVALID_ARGUMENT);
     OK(save(&saved, manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
-    ck_assert_int_eq(save_again(&saved, now, NULL), PAGEWEAVE_INVALID_ARGUMENT);
     void *all = allocate(16 * MIB, NULL);
     ck_assert_int_eq(acquire(&saved, NULL), PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
     OK(pageweave_release(all));
     OK(acquire(&saved, NULL));
-    ck_assert_int_eq(pageweave_manager_open(&manager, 0, &storage_owner, 8),
+    ck_assert_int_eq(pageweave_manager_open(&manager, 0, &storage_owner, sizeof storage_owner + 8),
                      PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "another pageweave.h");
+    ck_assert_int_eq(
+        pageweave_manager_open(&manager, 0, &(pageweave_owner){0}, sizeof storage_owner),
+        PAGEWEAVE_INVALID_ARGUMENT);
     for (int device = -1; device < 100; device += 100)
         ck_assert_int_eq(pageweave_switch_stream(device, NULL, NULL), PAGEWEAVE_INVALID_ARGUMENT);
     uintptr_t handle = 16;
@@ -417,7 +400,7 @@ END_TEST
 TEST(the_policy_alone_moves_what_beladys_rule_does) {
     enum { CHAIN = 100, FITTING = 60 };
     static pw_entry chain[CHAIN];
-    pw_queues queues = {.pass = 1};
+    pw_queues queues = {.clock = {.horizon = CHAIN}};
     size_t resident = 0;
     for (size_t i = 0; i < CHAIN; i++) {
         while (resident == FITTING) {
@@ -429,7 +412,7 @@ TEST(the_policy_alone_moves_what_beladys_rule_does) {
         }
         pw_queues_add(&queues, &chain[i], MIB);
         pw_queues_lease(&queues, &chain[i]);
-        pw_queues_save(&queues, &chain[i], PAGEWEAVE_MOVE_WHEN_NEEDED, i);
+        queues.clock.now = chain[i].next_use = CHAIN - i;
         pw_queues_return(&queues, &chain[i]);
         resident++;
     }

@@ -92,12 +92,8 @@ static void make_tensor(player *self, tensor *made, CUstream *stream) {
     if (choice < 2) {
         CUstream second = stream_after(self, *stream);
         OK(pageweave_switch_stream(self->device, *stream, second));
-        how.flags = PAGEWEAVE_UNCHANGED;
         if (choice)
             OK(save_again(made, how, second));
-        /* Another thread's flush may have let go of it, and PyTorch's owner then records this. */
-        if (how.urgency == PAGEWEAVE_MOVE_NOW)
-            record_user(made, second);
         touch(made, false, second);
         OK(pageweave_switch_stream(self->device, second, NULL));
         *stream = second;

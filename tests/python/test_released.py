@@ -1,18 +1,16 @@
 """What was written for, or by, the first release (660ee93) still works.
 
-tests/released holds that release's header, a trace that it wrote, and the fields of its JSON.
+tests/released holds a script for that release, a trace that it wrote, and the fields of its JSON.
 """
 
 import json
-import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
-from harness import CHECKOUT, NATIVE, environment, notices, python
-from pageweave import _library
+from harness import CHECKOUT, NATIVE, notices, python
 
 pytestmark = pytest.mark.once
 
@@ -34,25 +32,6 @@ def with_released_fields(name, done):
     promised = json.loads((RELEASED / "fields.json").read_text())[name].split()
     assert set(promised) - fields(answer) == set()
     return answer
-
-
-def test_a_c_program_runs_without_being_rebuilt(tmp_path):
-    """It is linked to an empty library with the released names, so it sees nothing of today's."""
-    header = (RELEASED / "pageweave.h").read_text()
-    names = re.findall(r"PAGEWEAVE_API [^(#]*?(pageweave_\w+)\(", header)
-    source = (RELEASED / "program.c").read_text()
-    assert [name for name in names if name not in source] == []
-    (tmp_path / "old.c").write_text("".join(f"void {name}(void) {{}}\n" for name in names))
-    for arguments in (
-        ["-shared", "old.c", "-Wl,-soname,libpageweave.so", "-o", "libpageweave.so"],
-        [RELEASED / "program.c", "-L.", "-lpageweave", "-o", "program"],
-    ):
-        subprocess.run(["cc", *arguments], cwd=tmp_path, check=True)
-
-    variables = environment(NATIVE, LD_LIBRARY_PATH=Path(_library.PACKAGED).parent)
-    done = subprocess.run([tmp_path / "program"], env=variables, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    with_released_fields("stats", done)
 
 
 def test_a_script_with_every_option_and_function_runs(tmp_path):

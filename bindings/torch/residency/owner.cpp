@@ -207,7 +207,6 @@ pageweave_manager *manager_of(c10::DeviceIndex device) {
                                 guarded<detach, int>,
                                 guarded<record_on_memory, pageweave_stream, unsigned>,
                                 allocate,
-                                nullptr,
                                 [](void *memory) { take_memory(memory); },
                                 allocate_optional != nullptr,
                                 nullptr,

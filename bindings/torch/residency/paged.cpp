@@ -153,12 +153,9 @@ struct Owner {
 
     /* Of two threads that both open one, the later leaves its own empty. */
     static void open_manager(c10::DeviceIndex ordinal) {
-        const pageweave_owner owner{locate,        attach,
-                                    detach,        record_stream,
-                                    allocate,      [](void *) -> void * { return nullptr; },
-                                    free,          1,
-                                    wake,          services->adopt,
-                                    pause_threads, resume_threads};
+        const pageweave_owner owner{locate,        attach, detach, record_stream,   allocate,
+                                    free,          1,      wake,   services->adopt, pause_threads,
+                                    resume_threads};
         pageweave_manager *opened = nullptr, *first = nullptr;
         check(pageweave_manager_open(&opened, ordinal, &owner, sizeof owner));
         paged_devices.at(ordinal).manager.compare_exchange_strong(first, opened);

@@ -1,0 +1,76 @@
+/* The policy's tuned constants. Every one comes from the simulator's cost model, on the jobs of
+ * `pageweave bench`, and none has been tuned on a GPU. A name that ends in PART is a divisor. */
+#pragma once
+
+#include "allocator/base/units.h"
+
+/* Prediction */
+enum {
+    /* How many operators ahead a buffer is prefetched at most. A transformer's layer has about 100.
+     */
+    PW_HORIZON = 192,
+    /* A buffer is prefetched this part of its absence early, which adds as much to the traffic. */
+    PW_LEAD_PART = 128,
+    /* With less lead, a copy would have no operator to hide behind. */
+    PW_LEAST_LEAD = 2,
+    /* A gap that differs from the period by less than this part of it counts as one period. */
+    PW_PERIOD_TOLERANCE_PART = 8,
+    /* How often the driver is asked for its free memory, in a job that has no steps to go by. */
+    PW_ROUNDS_UNTIL_STALE = 256,
+    /* Before a capture, the caller may run this many operators before it takes the room. */
+    PW_QUIET_OPERATORS = 64,
+};
+
+/* Replacement */
+enum {
+    /* This part of the GPU may be in flight each way. More adds traffic and no overlap. */
+    PW_WINDOW_PART = 32,
+    /* A victim of a better size may be needed sooner than the farthest, by this part. */
+    PW_FIT_TOLERANCE_PART = 8,
+    /* A dirty victim counts as nearer by this part. It crosses the link twice, but the two
+     * directions work at once. */
+    PW_DIRTY_PENALTY_PART = 16,
+    /* A prefetch displaces only what is needed over twice as late, and this much later still, or
+     * the two buffers would keep changing places. */
+    PW_DISPLACEMENT_GAP = 16,
+    /* No decision looks at more buffers of one queue, which bounds its time. */
+    PW_LONGEST_WALK = 64,
+};
+
+/* Prefetches leave backward a window of room for its gradients, but at most this much. */
+#define PW_LARGEST_MARGIN (256 * PW_MIB)
+
+/* Eager buffers may have this much in flight each way. Each costs GPU memory that the user asked to
+ * have freed, and more buys no overlap. */
+#define PW_EAGER_WINDOW (128 * PW_MIB)
+enum { PW_EAGER_WINDOW_BUFFERS = 4 };
+
+/* An eager write-back is given some operators to hide behind before a stream waits for it. The link
+ * carries about 128 KiB while the host launches one, and the GPU passes over a tensor some 32 times
+ * while it crosses the link once. */
+#define PW_HIDDEN_BY_A_LAUNCH (128 * PW_KIB)
+enum { PW_HIDING_OPERATORS = 32 };
+
+/* Reading a table's rows on the host costs a wait for the GPU. That pays only if the rows are at
+ * most the first part of the table, and the table is more than the second part of a window. */
+enum { PW_GATHERED_ROWS_PART = 16, PW_GATHERED_TABLE_PART = 4 };
+
+/* Escaped buffers */
+enum {
+    /* A migration stops the whole process, so its two thresholds lie far apart. Escaped data comes
+     * to the GPU while it has less than the first part of it, and leaves when less than the second
+     * part remains for everything else. */
+    PW_ESCAPED_PART = 2,
+    PW_UNCROWDED_PART = 4,
+    /* In operators: the least time before a migration is undone or tried again. */
+    PW_SHORTEST_LULL = 1024,
+    /* This part of the GPU may be stuck at the ends of escaped blocks before others leave the heap.
+     * A young block is likely to die soon, so it stays for longer. Its age is in allocations. */
+    PW_STUCK_PART = 16,
+    PW_STUCK_PART_IF_YOUNG = 4,
+    PW_YOUNG = 64,
+};
+
+static inline size_t pw_window(size_t capacity) { return capacity / PW_WINDOW_PART; }
+
+static inline size_t pw_less_a_part(size_t whole, size_t part) { return whole - whole / part; }
