@@ -149,50 +149,60 @@ typedef struct {
  * at its own address. Returns how many there are, which may be more than `capacity`. */
 PAGEWEAVE_API size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capacity);
 
-/* What a binding knows of a job that has run out of memory. What it does not know stays 0. */
-typedef struct {
-    const char *setting;   /* of PYTORCH_CUDA_ALLOC_CONF; NULL where PAGEWEAVE_CONF is the way */
-    const char *request;   /* what it is for, as in "logits" */
-    int can_page;          /* offload:all works, or would */
-    int can_be_lean;       /* lean:on is off, and would cut the activations */
-    int is_loading;        /* so tensors on the host are on their way to the GPU */
-    int is_foreseeable;    /* the rest of a step follows from these figures */
-    size_t batch;          /* its size */
-    size_t layer, layers;  /* where a forward pass is, from 0, in a stack of like layers */
-    size_t state_to_come;  /* at least: bytes of weights, gradients and optimizer state */
-    size_t least_cache;    /* the KV cache that the tokens so far are sure to take */
-    size_t largest_cache;  /* the same, if generation runs to its full length */
-    size_t largest_unlean; /* the largest tensor, made or to come, that lean:on would avoid */
-} pageweave_job;
-
-/* What the library asks of a binding once the card is full, on the requesting thread and with no
- * lock held. Any may be NULL. */
+/* What the library asks of a binding once the GPU is full, on the requesting thread and with no
+ * lock held. Either may be NULL. */
 typedef struct {
     /* Gives back to the driver what other allocators have cached. Nonzero if there was any. */
     int (*free_cached)(int device);
-    /* Nonzero if the caller will catch a failure and ask for less, so overflow would only hurt. */
+    /* Nonzero if the caller will catch a failure and ask for less. Such a request never overflows,
+     * and its failure does not count as a shortage. */
     int (*is_trial)(void);
-    /* A line to add to the error, or NULL. */
-    const char *(*advise)(size_t size);
-    /* Brings the labels up to date, and describes the job. Its texts last until the thread's next
-     * call. A binding that has this also calls pageweave_log_account at verbose's interval. */
-    void (*survey)(int device, size_t size, pageweave_job *job);
-    /* Follows the survey, with the error. */
-    void (*failed)(const char *error);
 } pageweave_binding;
 
 /* Call before the first allocation. Pass sizeof the struct. */
 PAGEWEAVE_API void pageweave_set_binding(const pageweave_binding *binding, size_t size);
 
+/* Why one way to find memory did not work. */
 typedef enum {
-    PAGEWEAVE_GROWING_TENSOR, /* one tensor keeps being replaced by a larger one */
-    PAGEWEAVE_LARGE_BATCH,    /* a smaller batch would help */
-    PAGEWEAVE_CAUSES
-} pageweave_cause;
+    PAGEWEAVE_NOT_REFUSED, /* it works, or was not tried */
+    PAGEWEAVE_TURNED_OFF,
+    PAGEWEAVE_UNSUPPORTED, /* by the GPU or its driver */
+    PAGEWEAVE_OVER_BUDGET,
+    PAGEWEAVE_OVER_PINNED_LIMIT,
+    PAGEWEAVE_PIN_REFUSED, /* by the driver */
+    PAGEWEAVE_THREADS_BUSY /* another thread never stopped running */
+} pageweave_refusal;
 
-/* A framework's own words for the cure, which the out-of-memory error adds when it finds that
- * cause. The text must last as long as the process. */
-PAGEWEAVE_API pageweave_status pageweave_set_cure(pageweave_cause cause, const char *text);
+/* The facts of a request that failed for lack of GPU memory. Sizes are in bytes. */
+typedef struct {
+    int device, is_capturing;
+    pageweave_offload_mode offload;
+    int host_was_full; /* offload has reached host_limit */
+    pageweave_refusal remapping, overflow, host_pages;
+    int knows_own_share; /* or else the GPU's runtime is counted among other processes */
+    size_t gpu[PAGEWEAVE_KINDS], host[PAGEWEAVE_KINDS]; /* the account */
+    size_t size;                                        /* of the request, up to 2^60 */
+    size_t capacity; /* 0 if the GPU has no room for a context, and then most others are 0 too */
+    size_t limit;    /* from device_limit and the memory fraction */
+    size_t usable;   /* what pageweave could have of the GPU, headroom aside */
+    size_t reserved, allocated, reserved_elsewhere, largest_block, slab_size;
+    size_t replacements, grown_size; /* of one block by ever larger ones; the newest of those */
+    size_t ram, ranks;               /* the host's, and the processes that share it */
+    size_t labelled_on_host;         /* by pageweave_label_host */
+    size_t host_limit, pinned_limit;
+    size_t host_limit_option, pinned_limit_option, overflow_option; /* SIZE_MAX for auto */
+    size_t overflowed, all_overflowed; /* of this GPU; of all, if overflow was tried */
+    size_t escaped;                    /* on the GPU, and unable to move */
+    const char *takers[3];             /* who took the addresses of most of that, or NULL */
+    size_t taken[3];
+    char other_processes[512]; /* "python (pid 12, 3.00 GiB), ...", largest first */
+    size_t free_on[64];        /* each GPU, where NVML can tell */
+} pageweave_shortage;
+
+/* Describes this thread's last shortage in pageweave_allocate, pageweave_malloc or
+ * pageweave_buffer_place, and fails if there was none. The amounts are read now, so that a binding
+ * can label its blocks first. Pass sizeof the struct, whose fields are only ever appended. */
+PAGEWEAVE_API pageweave_status pageweave_get_shortage(pageweave_shortage *shortage, size_t size);
 
 /* Waits for every device in use, then gives all wholly free pages back to the driver. */
 PAGEWEAVE_API pageweave_status pageweave_empty_cache(void);
@@ -264,6 +274,10 @@ PAGEWEAVE_API pageweave_status pageweave_host_record_stream(void *pointer, int d
                                                             pageweave_stream stream);
 PAGEWEAVE_API pageweave_status pageweave_host_record_transient_stream(void *pointer, int device,
                                                                       pageweave_stream stream);
+
+/* Whether the driver would let this process pin that much in all, or 0 until a GPU is in use. To
+ * find out, it pins up to 3 GiB and gives it back. */
+PAGEWEAVE_API int pageweave_host_can_pin(size_t size);
 
 /* Gives back the host memory that holds no live block, no buffer and no unfinished copy. */
 PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);
@@ -554,6 +568,10 @@ PAGEWEAVE_API const char *pageweave_kind_name(pageweave_kind kind);
 
 /* One line on standard error: the accounts, and offload's traffic and stalls since the last. */
 PAGEWEAVE_API void pageweave_log_account(void);
+
+/* Says that a binding writes the report, and calls pageweave_log_account at verbose's interval in
+ * place of the library's own thread. Call it before the first allocation. */
+PAGEWEAVE_API void pageweave_take_over_reporting(void);
 
 /* Names the spans in which the library queues a copy or keeps its caller waiting. Spans nest, on
  * the caller's thread. Neither function may block or call the library. Call this once. */

@@ -44,22 +44,18 @@ pageweave_status pageweave_label_host(pageweave_kind kind, size_t bytes, size_t 
     return PAGEWEAVE_OK;
 }
 
-size_t pw_tensor_bytes(const pw_account *account) {
-    size_t sum = 0;
-    for (int kind = 0; kind < PW_TENSOR_KINDS; kind++)
-        sum += account->bytes[kind];
-    return sum;
-}
-
 /* Returns what is reserved. */
 static size_t tally_blocks(pw_device *device, pw_account *account) {
+    size_t in_use = 0;
     pw_lock(&device->lock);
     for (const pw_block *block = NULL; (block = pw_live_next(&device->live, block));) {
         account->bytes[block->kind] += pw_backed_size(block);
+        in_use += pw_backed_size(block);
         account->largest = pw_max(account->largest, block->size);
     }
     size_t reserved = pw_reserved(device);
     pw_unlock(&device->lock);
+    account->bytes[PAGEWEAVE_CACHE] = pw_saturating_sub(reserved, in_use);
     return reserved;
 }
 
@@ -69,7 +65,6 @@ pw_account pw_device_account(int ordinal) {
     if (!device)
         return account;
     size_t *bytes = account.bytes, reserved = tally_blocks(device, &account), driver_free = 0;
-    bytes[PAGEWEAVE_CACHE] = pw_saturating_sub(reserved, pw_tensor_bytes(&account));
     if (pw_context_enter(device->context) == PAGEWEAVE_OK) {
         pw_driver.memory_info(&driver_free, &(size_t){0});
         pw_context_leave();
@@ -153,8 +148,7 @@ void pageweave_get_account(int place, size_t *bytes, size_t count) {
     pw_copy_stats(bytes, count * sizeof *bytes, account.bytes, sizeof account.bytes);
 }
 
-void pw_write_account(pw_writer *out, const pw_account *account) {
-    const size_t *bytes = account->bytes;
+void pw_write_account(pw_writer *out, const size_t *bytes) {
     for (pageweave_kind kind = 0; kind < PAGEWEAVE_UNUSED; kind++) {
         bool with_runtime = kind == PAGEWEAVE_OTHER_PROCESSES && !bytes[PAGEWEAVE_RUNTIME];
         if (bytes[kind])

@@ -6,7 +6,7 @@
 typedef struct {
     size_t bytes[PAGEWEAVE_KINDS];
     size_t total;
-    size_t largest;  /* of a device: its largest live block */
+    size_t largest;  /* of a GPU: its largest live block */
     size_t declared; /* of the host: what the program keeps there itself */
 } pw_account;
 
@@ -14,8 +14,5 @@ typedef struct {
 pw_account pw_device_account(int ordinal);
 pw_account pw_host_account(void);
 
-/* The bytes of the kinds that a tensor can have. */
-size_t pw_tensor_bytes(const pw_account *account);
-
 /* "weights 1.00 GiB, cache 8.00 MiB, free 2.00 GiB", without the kinds that have nothing. */
-void pw_write_account(pw_writer *out, const pw_account *account);
+void pw_write_account(pw_writer *out, const size_t *bytes);

@@ -22,9 +22,9 @@ typedef struct {
 
 static struct {
     int (*init)(void);
-    int (*find)(const char *bus_id, void **card);
-    int (*memory)(void *card, memory_info *memory);
-    int (*processes)(void *card, unsigned *count, process_info *processes);
+    int (*find)(const char *bus_id, void **gpu);
+    int (*memory)(void *gpu, memory_info *memory);
+    int (*processes)(void *gpu, unsigned *count, process_info *processes);
     int (*name)(unsigned pid, char *name, unsigned capacity);
 } nvml;
 
@@ -42,17 +42,17 @@ static void load_nvml(void) {
     has_nvml = !nvml.init();
 }
 
-/* By bus, because NVML numbers the cards without regard to CUDA_VISIBLE_DEVICES. */
-static void *find_card(int ordinal) {
+/* By bus, because NVML numbers the GPUs without regard to CUDA_VISIBLE_DEVICES. */
+static void *find_gpu(int ordinal) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, load_nvml);
     CUdevice device = 0;
     char bus_id[32];
-    void *card = NULL;
+    void *gpu = NULL;
     return has_nvml && !pw_driver.device_get(&device, ordinal) &&
                    !pw_driver.device_bus_id(bus_id, sizeof bus_id, device) &&
-                   !nvml.find(bus_id, &card)
-               ? card
+                   !nvml.find(bus_id, &gpu)
+               ? gpu
                : NULL;
 }
 
@@ -65,8 +65,8 @@ static int larger_first(const void *left, const void *right) {
 size_t pw_name_other_processes(int ordinal, pw_writer *out) {
     process_info processes[MOST_PROCESSES];
     unsigned count = MOST_PROCESSES, named = 0;
-    void *card = find_card(ordinal);
-    if (!card || nvml.processes(card, &count, processes))
+    void *gpu = find_gpu(ordinal);
+    if (!gpu || nvml.processes(gpu, &count, processes))
         return PW_UNKNOWN_SHARE;
     /* In a container NVML gives the host's pids, and this process cannot be told from the rest. */
     bool sees_self = false, has_sizes = false;
@@ -98,8 +98,8 @@ size_t pw_name_other_processes(int ordinal, pw_writer *out) {
     return has_sizes ? total : PW_UNKNOWN_SHARE;
 }
 
-size_t pw_free_on_card(int ordinal) {
+size_t pw_free_on_gpu(int ordinal) {
     memory_info memory = {0};
-    void *card = find_card(ordinal);
-    return card && !nvml.memory(card, &memory) ? memory.free : 0;
+    void *gpu = find_gpu(ordinal);
+    return gpu && !nvml.memory(gpu, &memory) ? memory.free : 0;
 }

@@ -1,7 +1,7 @@
 /* The public functions for paging. */
 #include "allocator/backing.h"
 #include "allocator/device.h"
-#include "bindings/c/out_of_memory.h"
+#include "bindings/c/shortage.h"
 #include "offload/residency/access.h"
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
@@ -58,9 +58,9 @@ static pageweave_status place(pageweave_buffer *buffer, void *address, CUstream 
     pageweave_status status = pw_buffer_place(buffer, (uintptr_t)address, stream, flags);
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return status;
-    return flags & PAGEWEAVE_CAPTURING
-               ? pw_graph_does_not_fit(ordinal, buffer->entry.size)
-               : pw_out_of_memory(ordinal, buffer->entry.size, (pw_overflow_refusal){0});
+    return pw_out_of_memory((pw_failed_request){.ordinal = ordinal,
+                                                .size = buffer->entry.size,
+                                                .is_capturing = flags & PAGEWEAVE_CAPTURING});
 }
 
 pageweave_status pageweave_buffer_place(pageweave_buffer *buffer, void *address,

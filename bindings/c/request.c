@@ -1,9 +1,8 @@
-/* A request for device memory, and what is tried when the card cannot serve it. */
+/* A request for GPU memory, and what is tried when the GPU cannot serve it. */
 #include "allocator/backing.h"
 #include "allocator/blocks.h"
 #include "allocator/device.h"
-#include "bindings/c/binding.h"
-#include "bindings/c/out_of_memory.h"
+#include "bindings/c/shortage.h"
 #include "bindings/c/verbose.h"
 #include "offload/copy/store.h"
 #include "offload/host/overflow.h"
@@ -18,19 +17,31 @@ typedef struct {
     void **pointer;
 } request;
 
-PW_OFF_PATH static pageweave_status on_card(const request *asked, unsigned more_flags) {
+/* Set before the first allocation, and then only read. */
+static pageweave_binding binding;
+
+void pageweave_set_binding(const pageweave_binding *given, size_t size) {
+    pw_copy_stats(&binding, sizeof binding, given, size);
+    if (size > sizeof binding)
+        pw_say("pageweave_set_binding ignores every callback but free_cached and is_trial; "
+               "pageweave_get_shortage has the facts of an error");
+}
+
+static bool is_trial(void) { return binding.is_trial && binding.is_trial(); }
+
+PW_OFF_PATH static pageweave_status on_gpu(const request *asked, unsigned more_flags) {
     return pw_block_allocate(asked->device, asked->size, asked->stream, asked->flags | more_flags,
                              asked->pointer);
 }
 
 static bool free_cached(int ordinal) {
     PW_ASSERT_UNLOCKED();
-    return pw_binding.free_cached && pw_binding.free_cached(ordinal);
+    return binding.free_cached && binding.free_cached(ordinal);
 }
 
-/* Follows an attempt with these flags that found the card full. */
+/* Follows an attempt with these flags that found the GPU full. */
 static pageweave_status after_freeing(const request *asked, int ordinal, unsigned more_flags) {
-    return free_cached(ordinal) ? on_card(asked, more_flags) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
+    return free_cached(ordinal) ? on_gpu(asked, more_flags) : PAGEWEAVE_OUT_OF_DEVICE_MEMORY;
 }
 
 static pageweave_status outside_headroom(const request *asked, int ordinal, bool spills) {
@@ -41,7 +52,7 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
         PW_TRY(pw_relieve_for_block(ordinal, asked->size, &freed));
         if (!freed)
             break;
-        status = on_card(asked, PAGEWEAVE_OPTIONAL);
+        status = on_gpu(asked, PAGEWEAVE_OPTIONAL);
     }
     return status;
 }
@@ -73,19 +84,22 @@ PW_OFF_PATH static pageweave_status relieve(const request *asked, int ordinal, b
         return status;
 
     pw_overflow_refusal refusal = {PW_NOT_ASKED, 0};
-    if (overflows && !pw_is_trial()) {
+    if (overflows && !is_trial()) {
         status = pw_overflow_allocate(asked->device, asked->size, overflow_budget(asked),
                                       asked->stream, asked->flags, asked->pointer, &refusal);
         if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
             return status;
     }
-    status = spares_headroom ? on_card(asked, 0) : after_freeing(asked, ordinal, 0);
+    status = spares_headroom ? on_gpu(asked, 0) : after_freeing(asked, ordinal, 0);
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         return status;
     pw_lock(&asked->device->lock);
     asked->device->stats.failures++;
     pw_unlock(&asked->device->lock);
-    return pw_out_of_memory(ordinal, asked->size, refusal);
+    /* Nobody reads a trial's error, and the facts are slow to gather. */
+    if (is_trial())
+        return PW_FAIL(status, "CUDA out of memory. GPU %d is full.", ordinal);
+    return pw_out_of_memory((pw_failed_request){ordinal, asked->size, refusal, false});
 }
 
 PW_HOT_PATH pageweave_status pageweave_allocate(void **pointer, size_t size, int device,
@@ -97,11 +111,11 @@ PW_HOT_PATH pageweave_status pageweave_allocate(void **pointer, size_t size, int
     pageweave_status status = pw_device_get(device, &target);
     if (status != PAGEWEAVE_OK)
         return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY
-                   ? pw_out_of_memory(device, size, (pw_overflow_refusal){0})
+                   ? pw_out_of_memory((pw_failed_request){.ordinal = device, .size = size})
                    : status;
     if (target->options->verbose.on || target->options->report[0])
         pw_start_reporting();
-    /* Headroom goes last. A job that spills or overflows keeps the card full, and cuBLAS could
+    /* Headroom goes last. A job that spills or overflows keeps the GPU full, and cuBLAS could
      * otherwise never make a handle for a new thread. */
     bool spills = pw_answers_shortages(device),
          spares_headroom = spills || target->options->overflow;
@@ -112,9 +126,9 @@ PW_HOT_PATH pageweave_status pageweave_allocate(void **pointer, size_t size, int
     return relieve(&(request){target, size, stream, flags, pointer}, device, spills);
 }
 
-static bool overflowed(pageweave_status on_card_status, const void *pointer,
+static bool overflowed(pageweave_status on_gpu_status, const void *pointer,
                        pageweave_block_info *info) {
-    return on_card_status == PAGEWEAVE_INVALID_ARGUMENT && pw_overflow_describe(pointer, info);
+    return on_gpu_status == PAGEWEAVE_INVALID_ARGUMENT && pw_overflow_describe(pointer, info);
 }
 
 PW_HOT_PATH pageweave_status pageweave_release(void *pointer) {

@@ -6,7 +6,6 @@
 #include "allocator/base/thread.h"
 #include "allocator/device.h"
 #include "bindings/c/account.h"
-#include "bindings/c/binding.h"
 
 static void summarize(void) {
     if (pw_forked)
@@ -59,14 +58,14 @@ void pageweave_log_account(void) {
     char text[PW_MESSAGE_BYTES];
     pw_writer out = {text, sizeof text, 0};
     for (int ordinal = 0; pw_device_next(&ordinal);) {
-        pw_account account = pw_device_account(ordinal - 1);
         pw_write(&out, "GPU %d: ", ordinal - 1);
-        pw_write_account(&out, &account);
+        pw_account account = pw_device_account(ordinal - 1);
+        pw_write_account(&out, account.bytes);
         pw_write(&out, "; ");
     }
-    pw_account account = pw_host_account();
     pw_write(&out, "host: ");
-    pw_write_account(&out, &account);
+    pw_account account = pw_host_account();
+    pw_write_account(&out, account.bytes);
     write_traffic(&out);
     pw_say("%s", text);
 }
@@ -84,13 +83,17 @@ static void *log_at_intervals(void *unused) {
     return unused;
 }
 
+static bool binding_reports;
+
+void pageweave_take_over_reporting(void) { binding_reports = true; }
+
 static void start(void) {
     const pw_options *options = pw_options_if_fixed();
-    if (options->report[0] && !pw_binding.survey)
+    if (options->report[0] && !binding_reports)
         pw_say("there will be no report, since only backend:pageweave writes one");
     if (options->verbose.on)
         atexit(summarize);
-    if (!options->verbose.milliseconds || pw_binding.survey)
+    if (!options->verbose.milliseconds || binding_reports)
         return;
     atexit(stop_logging);
     if (pw_thread_start("pageweave-log", log_at_intervals, NULL))

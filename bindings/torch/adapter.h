@@ -7,6 +7,7 @@
 #include <c10/util/FunctionRef.h>
 
 #include <cstddef>
+#include <string>
 
 #include "pageweave.h"
 
@@ -48,6 +49,9 @@ struct AllocatorServices {
     /* Calls `action`, outside any capture, once the graph that is being captured on the stream is
      * gone, with all others in its pool. Returns false if PyTorch knows of no such graph. */
     bool (*after_graphs)(cudaStream_t stream, void (*action)(void *), void *argument);
+    /* Turns the library's message for this thread's last shortage into the full error. It runs
+     * Python, so hold no lock. */
+    std::string (*explain_shortage)(std::string error);
 };
 
 /* Call it once, before any storage is paged. They must last. */

@@ -66,6 +66,12 @@ pageweave_host_stats host_stats(void) {
     return stats;
 }
 
+pageweave_shortage shortage(void) {
+    pageweave_shortage facts;
+    OK(pageweave_get_shortage(&facts, sizeof facts));
+    return facts;
+}
+
 void *allocate(size_t size, CUstream stream) {
     void *block = NULL;
     OK(pageweave_allocate(&block, size, 0, stream, PAGEWEAVE_PERMANENT_STREAM));

@@ -48,6 +48,7 @@ void expect_hazard(const char *part);
 int64_t counter(const char *name);
 pageweave_device_stats device_stats(void);
 pageweave_host_stats host_stats(void);
+pageweave_shortage shortage(void);
 
 void *allocate(size_t size, CUstream stream);
 void *allocate_host(size_t size);

@@ -1,7 +1,8 @@
-/* What the out-of-memory error says, and which setting it names. */
+/* The facts of a shortage, and the message for C. test_message.py has the advice. */
+#include <pthread.h>
 #include <stdlib.h>
+#include <unistd.h>
 
-#include "tests/c/paged.h"
 #include "tests/c/storage.h"
 
 static const char *error_for(size_t size) {
@@ -40,11 +41,6 @@ static void leave_holes(void) {
     error_for(100 * MIB);
 }
 
-static void ask_for_most(void) {
-    allocate(20 * MIB, NULL);
-    error_for(120 * MIB);
-}
-
 static void spill_all(void) {
     static tensor saved[8];
     pageweave_manager *manager = new_manager();
@@ -58,197 +54,161 @@ static const struct {
     void (*run)(void);
     const char *words;
 } failures[] = {
-    {"", "", grow_by_concatenation, "ever larger"},
+    {"", "", load_weights, "CUDA out of memory. Tried to allocate 4.00 MiB. GPU 0 has a total"},
     {"", "", load_weights, "\nOn the GPU: temporaries 128.00 MiB, free 0 bytes.\nOn the host: "},
+    {"", "", load_weights, "add overflow:auto to PAGEWEAVE_CONF"},
     {"", "", run_forward, "activations 128.00 MiB"},
-    {"", "", ask_for_most, "nearly the whole card (93%)"},
-    {"vmm:off", "", leave_holes, "fragmented: 108.00 MiB is free in the cache"},
-    {"vmm:off", "", leave_holes, "this GPU has no virtual memory management"},
-    {"", "vmm:off", leave_holes, "vmm:off forbids"},
-    {"", "page_size:16M", leave_holes, "share their pages with live tensors"},
-    {"", "device_limit:64M", load_weights, "The limit of 64.00 MiB"},
+    {"vmm:off", "", leave_holes, "cache 108.00 MiB"},
+    {"", "device_limit:64M", load_weights, "device_limit or the memory fraction is 64.00 MiB"},
     {"", "offload:auto", spill_all, "On the host: activations 8.00 MiB"},
     {"", "offload:auto,host_limit:4M", spill_all, "host_limit is 4.00 MiB"},
-    {"", "overflow:1G,pinned_limit:8M", load_weights, "counts against pinned_limit"},
+    {"", "overflow:1G,pinned_limit:8M", load_weights, "pinned_limit ran out"},
     {"pinned:8M", "overflow:1G", load_weights, "the driver refused to pin"},
-    {"pinned:8M", "overflow:1G", load_weights, "a larger GPU. Ours is --rows."},
-    {"", "ram:1G", load_weights, "\n  PAGEWEAVE_CONF=overflow:auto,host_limit:"},
-    {"others:20M", "", load_weights, "Other processes hold 20.00 MiB"},
+    {"others:20M", "", load_weights, "Other processes on this GPU: other-job (pid 4242424, 20.00"},
     {"others:100M,nvml:off", "", load_weights, "runtime and other processes 100.00 MiB"},
-    {"devices:3,others:100M,nvml:off", "", load_weights, "MiB free, GPU 2 has 128.00 MiB free"},
-    {"devices:2,others:100M", "", load_weights, "CUDA_VISIBLE_DEVICES=1"},
 };
 
-TEST_LOOP(the_error_names_what_ran_out, COUNT(failures)) {
-    if (_i == COUNT(failures) - 1)
-        setenv("CUDA_VISIBLE_DEVICES", "0,1", 1);
+static void start_small(const char *card, const char *options) {
     simgpu_configure("memory:128M,data:sparse");
-    start(failures[_i].card, failures[_i].options);
+    start(card, options);
     said();
-    OK(pageweave_set_cure(PAGEWEAVE_LARGE_BATCH, "Ours is --rows."));
-    ck_assert_int_eq(pageweave_set_cure(PAGEWEAVE_CAUSES, ""), PAGEWEAVE_INVALID_ARGUMENT);
+}
+
+TEST_LOOP(the_error_names_what_ran_out, COUNT(failures)) {
+    start_small(failures[_i].card, failures[_i].options);
     failures[_i].run();
     CONTAINS(pageweave_last_error(), failures[_i].words);
 }
 END_TEST
 
-static pageweave_job described;
-static int errors_heard;
+TEST(a_gpu_may_have_no_room_for_a_context) {
+    simgpu_configure("memory:128M,context:8M,others:125M");
+    CONTAINS(error_for(MIB), "GPU 0 has no room even for a CUDA context.\nOther processes on");
+    ck_assert_uint_eq(shortage().capacity, 0);
+    ck_assert(!pageweave_host_can_pin(MIB));
+}
+END_TEST
 
-static void survey(int device, size_t size, pageweave_job *job) {
-    (void)device, (void)size;
-    *job = described;
-    job->setting = job->setting ? job->setting : "backend:pageweave";
-    job->can_page = 1;
+TEST(the_facts_have_the_request_the_limits_and_the_present_labels) {
+    start_small("", "device_limit:64M,headroom:8M,ram:12G,pinned_limit:1G");
+    void *weights = allocate(40 * MIB, NULL);
+    error_for(30 * MIB);
+    OK(pageweave_label(weights, PAGEWEAVE_WEIGHTS));
+    OK(pageweave_label_host(PAGEWEAVE_OPTIMIZER_STATE, 5 * MIB, 0));
+    pageweave_shortage facts = shortage();
+    const size_t pairs[][2] = {{facts.size, 30 * MIB},
+                               {facts.capacity, 128 * MIB},
+                               {facts.limit, 64 * MIB},
+                               {facts.usable, 64 * MIB},
+                               {facts.reserved, 40 * MIB},
+                               {facts.largest_block, 40 * MIB},
+                               {facts.gpu[PAGEWEAVE_WEIGHTS], 40 * MIB},
+                               {facts.host[PAGEWEAVE_OPTIMIZER_STATE], 5 * MIB},
+                               {facts.labelled_on_host, 5 * MIB},
+                               {facts.ram, 12 * GIB},
+                               {facts.ranks, 1},
+                               {facts.host_limit, 8 * GIB},
+                               {facts.host_limit_option, SIZE_MAX},
+                               {facts.pinned_limit_option, GIB},
+                               {facts.overflow_option, 0}};
+    for (int i = 0; i < COUNT(pairs); i++)
+        REQUIRE(pairs[i][0] == pairs[i][1], "fact %d is %zu", i, pairs[i][0]);
+}
+END_TEST
+
+static void *ask_for_facts(void *status) {
+    pageweave_shortage facts;
+    *(pageweave_status *)status = pageweave_get_shortage(&facts, sizeof facts);
+    return NULL;
 }
 
-static void hear(const char *error) { errors_heard += strstr(error, "On the GPU") != NULL; }
+static void ask_in_child(void *status) {
+    ask_for_facts(status);
+    leave_child(*(pageweave_status *)status == PAGEWEAVE_OK);
+}
 
-#define SURE "\nTo finish the job, with up to "
-#define UNSURE "\nTo finish the job, provided that "
-#define NONE "\nNo setting would finish this job"
-#define EXACT "=backend:pageweave,offload:all,overflow:auto,host_limit:"
-#define LEAN                                                                                       \
-    "(lean changes rounding), set\n  "                                                             \
-    "PYTORCH_CUDA_ALLOC_CONF=backend:pageweave,offload:all,lean:on,"
-#define PAGING "offload:all,overflow:auto,host_limit:13G,"
-#define KNOWN .is_foreseeable = 1
+TEST(a_shortage_is_its_own_threads) {
+    start_small("", "");
+    load_weights();
+    pthread_t thread;
+    pageweave_status status = PAGEWEAVE_OK;
+    ck_assert_int_eq(in_child(ask_in_child, &status), 0);
+    ck_assert(!pthread_create(&thread, NULL, ask_for_facts, &status));
+    ck_assert(!pthread_join(thread, NULL));
+    ck_assert_int_eq(status, PAGEWEAVE_INVALID_ARGUMENT);
+    ck_assert_uint_eq(shortage().size, 4 * MIB);
+}
+END_TEST
 
-/* On a GPU of 1 GiB that activations fill, and a host that has 13 GiB for the job. */
+TEST(a_block_that_keeps_growing_is_noticed) {
+    start_small("", "");
+    grow_by_concatenation();
+    ck_assert_uint_ge(shortage().replacements, 4);
+    ck_assert_uint_eq(shortage().grown_size, shortage().size - 8 * MIB);
+}
+END_TEST
+
 static const struct {
     const char *card, *options;
-    size_t request;
-    pageweave_job job;
-    const char *outlook, *words;
-} remedies[] = {
-    {"", "", 64 * MIB, {KNOWN, .layer = 3, .layers = 16}, SURE, EXACT "13G"},
-    {"", "", 64 * MIB, {KNOWN, .layers = 400}, UNSURE, EXACT},
-    {"", "", 64 * MIB, {KNOWN, .least_cache = 13 * GIB}, NONE, "or add RAM"},
-    {"", "", 64 * MIB, {.is_loading = 1}, UNSURE, EXACT},
-    {"", "", 64 * MIB, {KNOWN, .layers = 8, .batch = 2}, UNSURE, "Its batch size is 2"},
-    {"", "", 64 * MIB, {KNOWN, .largest_cache = 12 * GIB}, UNSURE, EXACT},
-    {"",
-     "",
-     64 * MIB,
-     {KNOWN, .least_cache = 20 * GIB, .batch = 8},
-     NONE,
-     "Lower the batch size, which is 8"},
-    {"",
-     "",
-     64 * MIB,
-     {KNOWN, .least_cache = 20 * GIB, .batch = 1, .can_be_lean = 1},
-     NONE,
-     "Use shorter inputs, or add RAM."},
-    {"", "", 64 * MIB, {KNOWN, .layers = 40, .can_be_lean = 1}, UNSURE, LEAN},
-    {"",
-     "",
-     64 * MIB,
-     {KNOWN, .state_to_come = 20 * GIB, .batch = 8, .can_be_lean = 1},
-     NONE,
-     "train fewer of its weights"},
-    {"", "", 64 * MIB, {KNOWN, .largest_unlean = 64 * MIB, .can_be_lean = 1}, SURE, EXACT},
-    {"", "", 64 * MIB, {KNOWN, .largest_unlean = 512 * MIB}, SURE, LEAN},
-    {"pinned:0",
-     "",
-     2 * GIB,
-     {KNOWN, .largest_unlean = 2 * GIB, .request = "logits"},
-     SURE,
-     "The request is for logits."},
-    {"", "", 1200 * MIB, {KNOWN}, SURE, EXACT},
-    {"", "pinned_limit:1G", 1200 * MIB, {KNOWN}, SURE, "pinned_limit:auto"},
-    {"pinned:2G", "", 1200 * MIB, {KNOWN}, UNSURE, "and each operator fits the GPU"},
-    {"pinned:2G", "", 1200 * MIB, {KNOWN, .can_be_lean = 1}, UNSURE, LEAN},
-    {"pinned:1G",
-     "",
-     1200 * MIB,
-     {KNOWN, .batch = 1},
-     NONE,
-     "job. Use shorter inputs, or a larger GPU."},
-    {"",
-     "",
-     20 * GIB,
-     {KNOWN},
-     NONE,
-     "in the 13.00 GiB of RAM that it can have. Use smaller tensors"},
-    {"", "host_limit:100G", 20 * GIB, {KNOWN}, UNSURE, "provided that 100.00 GiB"},
-    {"", "ram:2G", 64 * MIB, {KNOWN}, SURE, "host_limit:1664M"},
-    {"", "offload:all,host_limit:13G", 64 * MIB, {KNOWN}, SURE, "=backend:pageweave,overflow:auto"},
-    {"",
-     "offload:all,host_limit:13G",
-     64 * MIB,
-     {KNOWN, .largest_unlean = 64 * MIB},
-     SURE,
-     "pageweave,lean:on,overflow:auto"},
-    {"",
-     "offload:all,overflow:auto,host_limit:32M",
-     64 * MIB,
-     {KNOWN},
-     SURE,
-     "=backend:pageweave,host_limit:13G"},
-    {"",
-     "offload:all,overflow:auto,pinned_limit:32M",
-     64 * MIB,
-     {KNOWN},
-     SURE,
-     "pinned_limit:auto"},
-    {"pinned:32M", PAGING, 64 * MIB, {KNOWN}, NONE, "the driver refused to pin"},
-    {"",
-     "",
-     64 * MIB,
-     {.setting = "Backend=pageweave Offload=AUTO; verbose,headroom: 1 "
-                 "M,roundup_power2_divisions:[32:256,>:1]"},
-     UNSURE,
-     "='Backend:pageweave,verbose,headroom:1 M,roundup_power2_divisions:[32:256,>:1],offload:all,"},
-    {"",
-     "",
-     64 * MIB,
-     {.setting = "backend:\"/a, b/$(it's).so\",report:'\"x\" y'"},
-     UNSURE,
-     "='backend:\"/a, b/$(it'\\''s).so\",report:'\\''\"x\" y'\\'',offload:all,"},
-};
+    pageweave_refusal remapping;
+} fragmented[] = {{"vmm:off", "", PAGEWEAVE_UNSUPPORTED},
+                  {"", "vmm:off", PAGEWEAVE_TURNED_OFF},
+                  {"", "page_size:16M", PAGEWEAVE_NOT_REFUSED}};
 
-static void start_with_a_full_gpu(const char *card, const char *options) {
-    pageweave_set_binding(&(pageweave_binding){.survey = survey, .failed = hear},
-                          sizeof(pageweave_binding));
-    OK(pageweave_configure("ram:16G,headroom:0", NULL, 0));
-    simgpu_configure("memory:1G,data:sparse");
-    start(card, options);
-    said();
-    for (int i = 0; i < 16; i++)
-        OK(pageweave_allocate(&(void *){NULL}, 64 * MIB, 0, NULL, PAGEWEAVE_ACTIVATION));
+TEST_LOOP(the_facts_say_why_holes_were_not_joined, COUNT(fragmented)) {
+    start_small(fragmented[_i].card, fragmented[_i].options);
+    leave_holes();
+    ck_assert_int_eq(shortage().remapping, fragmented[_i].remapping);
+    ck_assert_uint_ge(shortage().gpu[PAGEWEAVE_CACHE] + shortage().gpu[PAGEWEAVE_UNUSED],
+                      100 * MIB);
 }
+END_TEST
 
-TEST_LOOP(the_setting_follows_from_the_job, COUNT(remedies)) {
-    described = remedies[_i].job;
-    start_with_a_full_gpu(remedies[_i].card, remedies[_i].options);
+TEST_LOOP(other_gpus_and_processes_are_described, 2) {
+    start_small(_i ? "devices:3,others:100M,nvml:off" : "devices:3,others:100M", "");
+    load_weights();
+    pageweave_shortage facts = shortage();
+    ck_assert_int_eq(facts.knows_own_share, !_i);
+    ck_assert_uint_eq(facts.free_on[2], 128 * MIB);
+    ck_assert_uint_eq(facts.free_on[3], 0);
+}
+END_TEST
+
+TEST(a_trial_of_pinning_finds_the_cap_and_is_given_back) {
+    start_small("pinned:2G", "");
+    allocate(MIB, NULL);
     int64_t pinned = counter("pinned");
-    const char *error = error_for(remedies[_i].request);
-    CONTAINS(error, remedies[_i].outlook);
-    CONTAINS(error, remedies[_i].words);
-    ck_assert(described.batch > 1 || !strstr(error, "batch"));
-    ck_assert_int_eq(errors_heard, 1);
-    /* The trial of pinning is given back, but for a chunk of the pool. */
-    ck_assert_int_le(counter("pinned"), pinned + 16 * MIB);
+    ck_assert(pageweave_host_can_pin(1200 * MIB));
+    ck_assert(pageweave_host_can_pin(GIB));
+    ck_assert(!pageweave_host_can_pin(3600 * MIB));
+    ck_assert_int_eq(counter("pinned"), pinned);
 }
 END_TEST
 
-TEST(a_setting_too_long_to_repeat_is_added_to) {
-    static char setting[2000] = "trace:";
-    memset(setting + strlen(setting), 'x', 1900);
-    described.setting = setting;
-    start_with_a_full_gpu("", "");
-    CONTAINS(error_for(MIB), "at the end of PYTORCH_CUDA_ALLOC_CONF: offload:all,overflow:auto");
+static int calls;
+
+static int count_call(int device) { return device + !++calls; }
+
+static void never(void) { abort(); }
+
+TEST(a_binding_with_the_former_callbacks_is_told_that_they_are_ignored) {
+    struct {
+        pageweave_binding kept;
+        void (*advise)(void), (*survey)(void), (*failed)(void);
+    } former = {{count_call, NULL}, never, never, never};
+    start_small("", "");
+    pageweave_set_binding(&former.kept, sizeof former);
+    CONTAINS(said(), "ignores every callback but free_cached and is_trial");
+    CONTAINS(error_for(GIB), "On the GPU");
+    ck_assert_int_eq(calls, 1);
 }
 END_TEST
 
-TEST_LOOP(a_full_host_gets_more_while_there_is_more, 2) {
-    start("memory:16M",
-          _i ? "headroom:0,offload:all,ram:16M" : "headroom:0,offload:all,ram:16G,host_limit:10M");
-    said();
-    OK(open_pager());
-    for (size_t i = 0; make_paged(&pageds[i], 4 * MIB, NULL) == PAGEWEAVE_OK; i++)
-        OK(use_paged(&pageds[i], 1, NULL, 0));
-    CONTAINS(pageweave_last_error(), "The host is full too");
-    CONTAINS(pageweave_last_error(), _i ? NONE : "host_limit:13G");
+TEST(a_binding_that_reports_gets_no_thread_and_no_notice) {
+    pageweave_take_over_reporting();
+    start_small("", "verbose:10ms,report:page.html");
+    allocate(MIB, NULL);
+    usleep(50000);
+    ck_assert(!strstr(said(), "no report") && !strstr(said(), "host: "));
 }
 END_TEST

@@ -180,15 +180,17 @@ TEST(what_the_gpu_cannot_hold_at_its_address_lies_on_the_host) {
 END_TEST
 
 static const struct {
-    const char *card, *options, *reason;
+    const char *card, *options;
+    pageweave_refusal reason;
+    int host_was_full;
 } refusals[] = {
-    {"memory:16M,host_pages:off", "", "at least version 535"},
-    {"memory:16M,driver:11040", "", "at least version 535"},
-    {"memory:16M", "host_pages:off", "Without host_pages:off"},
-    {"memory:16M", "vmm:off", "cannot move"},
-    {"memory:16M,pinned:0", "", "cannot move"},
-    {"memory:16M,largest_pin:2M", "", "would not pin more host pages"},
-    {"memory:16M", "host_limit:3M", "The host is full too"},
+    {"memory:16M,host_pages:off", "", PAGEWEAVE_UNSUPPORTED, 0},
+    {"memory:16M,driver:11040", "", PAGEWEAVE_UNSUPPORTED, 0},
+    {"memory:16M", "host_pages:off", PAGEWEAVE_TURNED_OFF, 0},
+    {"memory:16M", "vmm:off", PAGEWEAVE_UNSUPPORTED, 0},
+    {"memory:16M,pinned:0", "", PAGEWEAVE_NOT_REFUSED, 0},
+    {"memory:16M,largest_pin:2M", "", PAGEWEAVE_PIN_REFUSED, 0},
+    {"memory:16M", "host_limit:3M", PAGEWEAVE_NOT_REFUSED, 1},
 };
 
 TEST_LOOP(without_host_pages_escaped_buffers_stay_and_their_takers_are_named, COUNT(refusals)) {
@@ -200,8 +202,12 @@ TEST_LOOP(without_host_pages_escaped_buffers_stay_and_their_takers_are_named, CO
     }
     ck_assert_ptr_null(pageweave_malloc(6 * MIB, 0, NULL));
     CONTAINS(pageweave_last_error(), "12.00 MiB cannot move");
-    CONTAINS(pageweave_last_error(), "8.00 MiB were taken at large.py:2. The addresses of 4.00");
-    CONTAINS(pageweave_last_error(), refusals[_i].reason);
+    pageweave_shortage facts = shortage();
+    ck_assert_str_eq(facts.takers[0], "large.py:2");
+    ck_assert_uint_eq(facts.taken[0], 8 * MIB);
+    ck_assert_uint_eq(facts.taken[1], 4 * MIB);
+    ck_assert_int_eq(facts.host_pages, refusals[_i].reason);
+    ck_assert_int_eq(facts.host_was_full, refusals[_i].host_was_full);
     for (size_t i = 0; i < 3; i++)
         touch_paged(&pageds[i], false, NULL);
 }
@@ -297,7 +303,7 @@ TEST_LOOP(a_capture_neither_waits_nor_evicts_and_its_buffers_page_again_after_it
     DRIVER(cuCtxSynchronize());
     ck_assert_int_eq(capture(5), _i ? PAGEWEAVE_OUT_OF_DEVICE_MEMORY : PAGEWEAVE_OK);
     if (_i)
-        CONTAINS(pageweave_last_error(), "run the code without one");
+        ck_assert(shortage().is_capturing);
     for (size_t i = 0; i < (_i ? 3U : 5U); i++)
         touch_paged(&pageds[i], true, new_stream());
     for (size_t i = 0; i < 5; i++)
@@ -330,7 +336,7 @@ TEST(pages_are_not_replaced_while_another_thread_runs_or_the_owner_objects) {
     pthread_t thread;
     ck_assert(!pthread_create(&thread, NULL, spin_then_sleep, NULL));
     ck_assert_ptr_null(pageweave_malloc(8 * MIB, 0, NULL));
-    CONTAINS(pageweave_last_error(), "another thread never stopped");
+    ck_assert_int_eq(shortage().host_pages, PAGEWEAVE_THREADS_BUSY);
     ck_assert_uint_eq(in_host_pages(), 0);
     stops = true;
     allocate(8 * MIB, NULL);

@@ -71,7 +71,8 @@ TEST(the_error_names_the_largest_of_many_takers) {
         pageweave_buffer_name_taker(pageds[i].buffer, names[i]);
     }
     squeeze();
-    CONTAINS(pageweave_last_error(), "4.00 MiB were taken at train.py:20.");
+    ck_assert_str_eq(shortage().takers[0], "train.py:20");
+    ck_assert_uint_eq(shortage().taken[0], 4 * MIB);
 }
 END_TEST
 

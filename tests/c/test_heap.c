@@ -133,7 +133,7 @@ TEST(exhaustion_is_explained_and_leaves_the_heap_usable) {
         ck_assert_ptr_null(block);
     }
     CONTAINS(pageweave_last_error(), "CUDA out of memory. Tried to allocate");
-    CONTAINS(pageweave_last_error(), "larger than the whole card");
+    ck_assert_uint_gt(shortage().size, shortage().capacity);
     ck_assert_ptr_null(pageweave_malloc(GIB, 0, NULL));
     ck_assert_int_eq(counter("held"), 192 * MIB);
     allocate(64 * MIB, NULL);

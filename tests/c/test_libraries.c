@@ -91,7 +91,7 @@ TEST_LOOP(the_four_largest_neighbours_are_named_and_all_are_counted, 2) {
                       in_container ? PW_UNKNOWN_SHARE : 15 * MIB);
     ck_assert_mem_eq(text, named, strlen(named));
     ck_assert_str_eq(text + strlen(named), in_container ? ", which may include this process" : "");
-    ck_assert_uint_eq(pw_free_on_card(0), GIB);
+    ck_assert_uint_eq(pw_free_on_gpu(0), GIB);
 }
 END_TEST
 
@@ -131,7 +131,7 @@ TEST_LOOP(nothing_is_claimed_where_nvml_does_not_tell, COUNT(silences)) {
     ck_assert_uint_eq(pw_name_other_processes(0, &(pw_writer){text, sizeof text, 0}),
                       PW_UNKNOWN_SHARE);
     ck_assert_str_eq(text, "");
-    ck_assert_uint_eq(pw_free_on_card(0), 0);
+    ck_assert_uint_eq(pw_free_on_gpu(0), 0);
 }
 END_TEST
 

@@ -54,7 +54,7 @@ TEST_LOOP(sizes_at_both_ends_and_bad_devices, 2) {
     OK(pageweave_record_stream(NULL, 0, NULL));
     for (size_t below = 0; below < 8 * MIB; below = 8 * below + 1) {
         ck_assert_ptr_null(pageweave_malloc(SIZE_MAX - below, 0, NULL));
-        CONTAINS(pageweave_last_error(), "larger than the whole card");
+        ck_assert_uint_gt(shortage().size, shortage().capacity);
     }
     const int devices[] = {-1, 1, 64, INT32_MAX, INT32_MIN};
     for (int i = 0; i < COUNT(devices); i++) {

@@ -163,7 +163,9 @@ TEST(an_operator_that_is_too_large_is_named) {
     make_many(2, 8 * MIB);
     OK(pageweave_buffer_access(pageds[1].buffer, 1, NULL, 0));
     ck_assert_ptr_null(pageweave_malloc(8 * MIB, 0, NULL));
-    CONTAINS(pageweave_last_error(), "One operator's tensors exceed the GPU");
+    pageweave_shortage facts = shortage();
+    ck_assert(facts.offload == PAGEWEAVE_OFFLOAD_ALL && !facts.host_was_full && !facts.escaped);
+    ck_assert_uint_gt(facts.allocated + facts.size, facts.usable);
 }
 END_TEST
 

@@ -89,21 +89,19 @@ static int free_cached(int device) { return !device && !cache_calls++; }
 
 static int is_trial(void) { return trial; }
 
-static const char *advise(size_t size) { return size == 100 * MIB ? "Do less." : NULL; }
-
 static const char *error_for(size_t size) {
     ck_assert_ptr_null(pageweave_malloc(size, 0, NULL));
     return pageweave_last_error();
 }
 
 TEST(overflow_is_the_last_resort_and_never_for_a_trial) {
-    pageweave_binding binding = {
-        .free_cached = free_cached, .is_trial = is_trial, .advise = advise};
+    pageweave_binding binding = {.free_cached = free_cached, .is_trial = is_trial};
     pageweave_set_binding(&binding, sizeof binding);
     start("memory:16M", "overflow:40M,verbose");
     said();
     trial = 1;
     error_for(20 * MIB);
+    ck_assert(pageweave_get_shortage(&(pageweave_shortage){0}, sizeof(pageweave_shortage)));
     ck_assert_int_eq(cache_calls, 1);
     trial = 0;
     CUstream side = new_stream();
@@ -113,8 +111,9 @@ TEST(overflow_is_the_last_resort_and_never_for_a_trial) {
     stamp(allocate(20 * MIB, NULL), 20 * MIB, 2, NULL);
     allocate(8 * MIB, NULL);
     ck_assert_int_eq(counter("held"), 8 * MIB);
-    CONTAINS(error_for(100 * MIB), "Do less.");
-    CONTAINS(error_for(30 * MIB), "With 20.00 MiB overflowed, the budget for that ran out too");
+    CONTAINS(error_for(30 * MIB), "its budget ran out");
+    ck_assert_uint_eq(shortage().all_overflowed, 20 * MIB);
+    ck_assert_uint_eq(shortage().overflowed, 20 * MIB);
     CONTAINS(said(), "lies in host memory");
 }
 END_TEST
@@ -238,7 +237,7 @@ TEST_LOOP(overflow_is_used_before_headroom_and_headroom_before_failing, 2) {
     for (size_t given = 0; given < 8 * MIB; given += size)
         allocate(size, NULL);
     ck_assert_ptr_null(pageweave_malloc(size, 0, NULL));
-    CONTAINS(pageweave_last_error(), "ran out too");
+    CONTAINS(pageweave_last_error(), "its budget ran out");
 }
 END_TEST
 
@@ -271,8 +270,8 @@ TEST(another_allocator_may_share_the_limit) {
     OK(pageweave_largest_block(0, &largest));
     ck_assert_uint_eq(largest, 32 * MIB);
     ck_assert_ptr_null(pageweave_malloc(34 * MIB, 0, NULL));
-    CONTAINS(pageweave_last_error(), "memory pools hold 64.00 MiB");
-    CONTAINS(pageweave_last_error(), "The limit of 128.00 MiB");
+    ck_assert_uint_eq(shortage().reserved_elsewhere, 64 * MIB);
+    CONTAINS(pageweave_last_error(), "the memory fraction is 128.00 MiB");
     OK(pageweave_divide_limit(0, 0, &fraction));
     allocate(96 * MIB, NULL);
 }

@@ -23,7 +23,7 @@ EXPECTED = {
     ("attention", CAPPED, AUTO): ("attention matrices", "finishes"),
     ("long prompt", CAPPED, NONE): ("KV cache", "finishes"),
     ("long prompt", LITTLE_RAM, LIMITED): ("Use shorter inputs", "none"),
-    ("one large tensor", P40, LIMITED): ("larger than the whole card", "may finish"),
+    ("one large tensor", P40, LIMITED): ("larger than the whole GPU", "may finish"),
     ("holes", NO_VMM, NONE): ("Memory is fragmented", "may finish"),
 }
 
@@ -92,3 +92,31 @@ def test_only_a_square_request_is_called_attention_matrices(batch, length, backw
     assert ("attention matrices" in str(caught.value)) == is_seen, caught.value
     if backward:
         assert "To finish the job, with" in str(caught.value)
+
+
+@in_child(conf=OURS, card="memory:1G")
+def test_the_error_comes_with_its_facts_if_the_advice_cannot_be_written():
+    from pageweave._account import advice as choosing
+
+    choosing.choose = None
+    _held = block(600 * MIB)
+    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
+        block(700 * MIB)
+    assert str(caught.value).startswith("CUDA out of memory. Tried to allocate 700.00 MiB. GPU 0")
+    assert "On the GPU: temporaries 600.00 MiB" in str(caught.value)
+    assert "To finish" not in str(caught.value)
+
+
+@in_child(conf=OURS, card="memory:1G")
+def test_a_listener_hears_once_of_the_setting_and_cannot_spoil_the_error():
+    from pageweave._account import failure
+
+    heard = []
+    failure.listeners += [heard.append, lambda _: 1 / 0]
+    _held = block(600 * MIB)
+    with pytest.raises(torch.cuda.OutOfMemoryError) as caught:
+        block(700 * MIB)
+    [failed] = heard
+    assert failed.facts.size == 700 * MIB
+    assert failed.error in str(caught.value)
+    assert failed.error.endswith(f"\n  PYTORCH_CUDA_ALLOC_CONF={failed.setting}")

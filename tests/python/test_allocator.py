@@ -45,7 +45,7 @@ def test_a_request_larger_than_the_card_raises_and_work_goes_on():
     torch._C._cuda_attach_out_of_memory_observer(lambda *figures: seen.append(figures))
     with pytest.raises(
         torch.cuda.OutOfMemoryError,
-        match=r"(?s)^CUDA out of memory\. Tried to allocate .* larger than the whole card",
+        match=r"(?s)^CUDA out of memory\. Tried to allocate .* larger than the whole GPU",
     ):
         block(2 * total)
     assert [figures[:3] for figures in seen] == [(0, 2 * total, total)]

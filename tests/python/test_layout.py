@@ -52,12 +52,9 @@ def test_python_declares_each_function_as_the_header_does(name):
         assert ours in kind(theirs)
 
 
-def test_python_has_the_headers_kinds_and_job():
-    from pageweave._account import KINDS, job, name_of
+def test_python_has_the_headers_kinds():
+    from pageweave._account import KINDS, name_of
 
-    fields = re.search(r"typedef struct \{([^}]*)\} pageweave_job;", HEADER)[1]
-    names = re.findall(r"(\w+)[,;]", re.sub(r"/\*.*?\*/", "", fields))
-    assert names == [name for name, _ in job.Job._fields_]
     assert [name_of(kind).lower().replace(" ", "_") for kind in KINDS] == list(KINDS)
 
 

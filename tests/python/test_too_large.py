@@ -118,7 +118,7 @@ def hubert(**options):
 def hubert_advice():
     text = error_of(hubert)
     assert "Tried to allocate 13.7" in text
-    assert "one tensor is nearly the whole card" in text
+    assert "one tensor is nearly the whole GPU" in text
     assert hubert(seconds=(5, 5)) == 2
     return setting_in(text)
 
@@ -149,7 +149,7 @@ def on_the_last_card_error():
 )
 def test_a_card_that_others_fill(card, variables, free):
     text, _ = call(on_the_last_card_error, card=card, **variables)
-    assert re.search(r"Other processes.* hold 23\.\d+ GiB of this card", text)
+    assert re.search(r"Other processes.* hold 23\.\d+ GiB of this GPU", text)
     assert ("other-job (pid 4242424, 23.83 GiB)" in text) == ("nvml:off" not in card)
     assert "GPU 0 has 2" in text
     assert f"CUDA_VISIBLE_DEVICES={free}\n" in text
@@ -167,7 +167,7 @@ def five_blocks():
 @pytest.mark.parametrize(
     ("options", "card", "words"),
     [
-        ("", "memory:500M", "The card is full"),
+        ("", "memory:500M", "The GPU is full"),
         ("device_limit:300M", "", "The limit of 300.00 MiB"),
         ("device_limit:300M,overflow:150M", "", "With 100.00 MiB overflowed"),
         ("device_limit:300M,overflow:1G,pinned_limit:150M", "", "against pinned_limit"),

@@ -1,8 +1,10 @@
 #include "allocator/blocks.h"
 
+#include <atomic>
 #include <mutex>
 
 #include "adapter.h"
+#include "allocator/caller.h"
 #include "allocator/history.h"
 #include "allocator/pools.h"
 #include "allocator/uncached.h"
@@ -17,6 +19,10 @@ std::mutex observers_lock;
 /* Never destroyed, since they hold Python objects. */
 auto &observers = *new std::vector<caching::OutOfMemoryObserver>; /* NOLINT(bugprone-unhandled-*) */
 
+/* Python's. It overwrites the library's message with one that has advice. */
+using Explainer = void (*)(char *error, size_t capacity);
+std::atomic<Explainer> explainer{nullptr};
+
 bool is_watched() {
     return history::enabled.load(std::memory_order_relaxed) || c10::memoryProfilingEnabled() ||
            c10::impl::GPUTrace::get_trace();
@@ -29,14 +35,14 @@ void report_to_profiler(void *pointer, int64_t change, int device) {
                                      c10::Device(c10::kCUDA, static_cast<DeviceIndex>(device)));
 }
 
-std::optional<pageweave_block_info> describe_on_card(const void *pointer) {
+std::optional<pageweave_block_info> describe_on_gpu(const void *pointer) {
     auto block = describe(pointer);
     return block && !block->overflowed ? block : std::nullopt;
 }
 
 [[gnu::noinline]] void report_allocation(void *pointer) {
     trace_memory(pointer, true);
-    auto block = describe_on_card(pointer);
+    auto block = describe_on_gpu(pointer);
     if (block && history::enabled)
         history::note_allocation(pointer, *block);
     if (block)
@@ -57,7 +63,8 @@ void notify_observers(size_t size, DeviceIndex device, cudaStream_t stream) {
 }
 
 [[noreturn]] void run_out(size_t size, DeviceIndex device, cudaStream_t stream,
-                          const std::string &message) {
+                          const std::string &error) {
+    std::string message = explain_shortage(error);
     auto stats = device_stats(device);
     c10::reportOutOfMemoryToProfiler(
         static_cast<int64_t>(size), stats.allocated_bytes[PAGEWEAVE_ALL].current,
@@ -139,7 +146,7 @@ void release_now(void *pointer) {
                                         cudaStream_t stream) {
     if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
         check(status);
-    /* Copied, because an observer may call the allocator. */
+    /* Copied, because borrowing calls the library. */
     std::string message = pageweave_last_error();
     if (void *lent = pools::borrow(size, device, stream))
         return lent;
@@ -147,6 +154,18 @@ void release_now(void *pointer) {
 }
 
 } // namespace
+
+ADAPTER_EXPORT void pageweave_adapter_set_explainer(Explainer given) { explainer = given; }
+
+std::string explain_shortage(std::string error) {
+    constexpr size_t CAPACITY = 64 << 10;
+    if (Explainer explain = explainer; explain && !is_cudnn_trial()) {
+        error.resize(CAPACITY + 1);
+        explain(error.data(), CAPACITY);
+        error.resize(error.find('\0'));
+    }
+    return error;
+}
 
 std::optional<pageweave_block_info> describe(const void *pointer) {
     pageweave_block_info block;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <optional>
+#include <string>
 
 #include "compat/versions.h"
 #include "translate.h"
@@ -10,11 +11,12 @@ namespace pageweave {
 
 void *allocate_block(size_t size, c10::DeviceIndex device, cudaStream_t stream, unsigned flags);
 
-/* The one deleter of both kinds, since CUDA graph trees compare deleters. */
 /* As AllocatorServices describes them. */
 void *allocate_from_heap(size_t size, int device, cudaStream_t stream, unsigned flags);
 void *adopt_block(void *pointer);
+std::string explain_shortage(std::string error);
 
+/* The one deleter of both kinds, since CUDA graph trees compare deleters. */
 void release_block(void *pointer);
 
 /* Nothing for a block of PyTorch's own. */

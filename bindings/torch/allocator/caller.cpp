@@ -6,37 +6,11 @@
 #include <execinfo.h>
 
 #include <array>
-#include <atomic>
 #include <cstring>
 
-#include "adapter.h"
 #include "pageweave.h"
 
 namespace pageweave {
-namespace {
-
-std::atomic<decltype(&survey_job)> python_survey{nullptr};
-std::atomic<decltype(&report_failure)> python_report{nullptr};
-
-} // namespace
-
-ADAPTER_EXPORT void pageweave_adapter_set_survey(decltype(&survey_job) survey) {
-    python_survey = survey;
-}
-
-ADAPTER_EXPORT void pageweave_adapter_set_report(decltype(&report_failure) report) {
-    python_report = report;
-}
-
-void survey_job(int device, size_t size, pageweave_job *job) {
-    if (auto survey = python_survey.load())
-        survey(device, size, job);
-}
-
-void report_failure(const char *error) {
-    if (auto report = python_report.load())
-        report(error);
-}
 
 /* An operation that records gradients makes its node, and then its few results. A custom
  * Function, such as a reentrant checkpoint, may make any number, with both modes of gradients off.

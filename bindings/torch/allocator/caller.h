@@ -3,8 +3,6 @@
 
 #include <cstddef>
 
-#include "pageweave.h"
-
 namespace pageweave {
 
 /* PAGEWEAVE_ACTIVATION, or 0. */
@@ -12,9 +10,5 @@ unsigned activation_flag(size_t size);
 
 /* Whether cuDNN wants a workspace, and would try another algorithm if it got none. */
 int is_cudnn_trial();
-
-/* Python's part in the error for a request that failed. */
-void survey_job(int device, size_t size, pageweave_job *job);
-void report_failure(const char *error);
 
 } // namespace pageweave

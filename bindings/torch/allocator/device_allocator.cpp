@@ -348,8 +348,9 @@ class DeviceAllocator final : public caching::CUDAAllocator {
 
 void install_device_allocator() {
     native = caching::get();
-    pageweave_binding binding = {free_cached, is_cudnn_trial, nullptr, survey_job, report_failure};
+    pageweave_binding binding = {free_cached, is_cudnn_trial};
     pageweave_set_binding(&binding, sizeof binding);
+    pageweave_take_over_reporting();
     sharing::install();
     /* Never destroyed: tensors are freed until the very end of the process. */
     auto *ours = new DeviceAllocator;

@@ -26,7 +26,7 @@ bool after_graphs_of(cudaStream_t stream, void (*action)(void *), void *argument
 ADAPTER_EXPORT const AllocatorServices *pageweave_adapter_set_paging(const PagingHooks *hooks) {
     static const AllocatorServices services{allocate_from_heap, adopt_block,
                                             [] { return pools::capture().has_value(); },
-                                            after_graphs_of};
+                                            after_graphs_of, explain_shortage};
     installed_hooks = hooks;
     return &services;
 }

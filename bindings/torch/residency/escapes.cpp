@@ -112,8 +112,8 @@ void Paged::place(Lock &guard, const Exposure &how) {
             return drop_promise();
         do {
             guard.unlock();
-            check(pageweave_buffer_place(buffer_, promised_, how.stream,
-                                         how.flags | flags_for(how.stream)));
+            check_placement(pageweave_buffer_place(buffer_, promised_, how.stream,
+                                                   how.flags | flags_for(how.stream)));
             guard.lock();
         } while (promised_ && !memory_); /* another thread has evicted it again */
     });

@@ -188,6 +188,12 @@ bool install_storages() {
     return Watch::install() && observe_storage_access(note_storage_access);
 }
 
+void check_placement(pageweave_status status) {
+    TORCH_CHECK_WITH(OutOfMemoryError, status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+                     services->explain_shortage(pageweave_last_error()));
+    check(status);
+}
+
 bool is_any_stream_captured() { return services->is_any_stream_captured(); }
 
 bool after_graphs(cudaStream_t stream, void (*action)(void *), void *argument) {

@@ -34,6 +34,9 @@ pageweave_manager *awake_manager(c10::DeviceIndex device);
 /* Readies a device for a stream capture, during which nothing can be evicted or moved. */
 void prepare_for_capture(c10::DeviceIndex device);
 
+/* As `check`, for pageweave_buffer_place, whose failure can be a shortage. */
+void check_placement(pageweave_status status);
+
 /* As the allocator's functions of these names, in adapter.h. */
 bool is_any_stream_captured();
 bool after_graphs(cudaStream_t stream, void (*action)(void *), void *argument);

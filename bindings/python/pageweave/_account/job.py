@@ -6,10 +6,9 @@ about to unwind are read.
 
 import collections
 import contextlib
-import ctypes
+import dataclasses
 import functools
 import math
-import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -18,37 +17,34 @@ from typing import Any
 
 import torch
 
-from .. import _setting
+from .. import _library, _setting
 from . import census, holders
 
-_REQUESTS = {
-    "attention": b"attention matrices, which grow with the square of the length",
-    "logits": b"logits over the whole vocabulary",
-}
 _ATTENTION_FUNCTIONS = ("sdpa_attention_forward", "eager_attention_forward")
 _ATTENTION_NODES = ("SafeSoftmaxBackward0", "SoftmaxBackward0", "BmmBackward0")
 _LOSS_NODES = ("LogSoftmaxBackward0", "NllLossBackward0")
 _BATCHES = ("input_ids", "inputs_embeds", "pixel_values", "input_values", "input_features")
 
 
-class Job(ctypes.Structure):
-    """pageweave_job."""
+@dataclasses.dataclass
+class Job:
+    """What cannot be told keeps its default."""
 
-    _fields_ = (
-        ("setting", ctypes.c_char_p),
-        ("request", ctypes.c_char_p),
-        ("can_page", ctypes.c_int),
-        ("can_be_lean", ctypes.c_int),
-        ("is_loading", ctypes.c_int),
-        ("is_foreseeable", ctypes.c_int),
-        ("batch", ctypes.c_size_t),
-        ("layer", ctypes.c_size_t),
-        ("layers", ctypes.c_size_t),
-        ("state_to_come", ctypes.c_size_t),
-        ("least_cache", ctypes.c_size_t),
-        ("largest_cache", ctypes.c_size_t),
-        ("largest_unlean", ctypes.c_size_t),
-    )
+    setting: str
+    can_page: bool = True  # offload:all works, or would
+    is_paged: bool = False
+    uses_trainer: bool = False
+    request: str | None = None  # what it is for: "attention" or "logits"
+    can_be_lean: bool = False  # lean:on is off, and would cut the activations
+    is_loading: bool = False  # so tensors on the host are on their way to the GPU
+    is_foreseeable: bool = False  # the rest of a step follows from these figures
+    batch: int = 0
+    layer: int = 0  # where a forward pass is, in a stack of like layers
+    layers: int = 0
+    state_to_come: int = 0  # at least: bytes of weights, gradients and optimizer state
+    least_cache: int = 0  # the KV cache that the tokens so far are sure to take
+    largest_cache: int = 0  # the same, if generation runs to its full length
+    largest_unlean: int = 0  # the largest tensor, made or to come, that lean:on would avoid
 
 
 class _Stack:
@@ -223,8 +219,8 @@ def _describe_transformers(job: Job, stack: _Stack, found: holders.Holders, size
     ]
     if not models:
         return
-    kind = _kind_of_request(stack, size) if 32 * size >= torch.cuda.memory_reserved() else None
-    job.request = _REQUESTS.get(kind or "")
+    is_large = 32 * size >= torch.cuda.memory_reserved()
+    job.request = kind = _kind_of_request(stack, size) if is_large else None
     _describe_generation(job, models[-1], stack)
     if "pageweave._lean" in sys.modules or "unsloth" in sys.modules:
         return
@@ -259,10 +255,12 @@ def _look_closer(job: Job, size: int) -> None:
 
 def describe(size: int) -> Job:
     """It takes a census first."""
-    paging = sys.modules.get("pageweave._paging.owner")
+    can_page = not getattr(sys.modules.get("pageweave._paging.owner"), "has_failed", False)
     job = Job(
-        setting=os.fsencode(_setting.current() or "backend:pageweave"),
-        can_page=not (paging and paging.has_failed),
+        setting=_setting.current() or "backend:pageweave",
+        can_page=can_page,
+        is_paged=can_page and _library.offload_mode() == "all",
+        uses_trainer="transformers.trainer" in sys.modules,
     )
     # It reads the script's own objects, which can be anything. The error must come all the same.
     with contextlib.suppress(Exception):

@@ -17,6 +17,7 @@ import torch
 from .. import _setting
 from .._library import say
 from . import as_labelled, census, holders, tensor_bytes
+from .failure import Failure
 
 _MOST_SAMPLES, _MOST_FAILURES, _LISTED = 600, 100, 10
 # A batch-size finder fails again and again.
@@ -87,7 +88,8 @@ class Recording:
                 self.interval = 2 * taken["seconds"] / _MOST_SAMPLES
             return taken
 
-    def note_failure(self, error: str) -> None:
+    def note_failure(self, failure: Failure) -> None:
+        error = os.fsencode(failure.error).decode(errors="replace")
         with self._lock:
             self._failures.append({"error": error, "sample": self.sample()})
             del self._failures[:-_MOST_FAILURES]

@@ -97,7 +97,7 @@ def _unknowns(process: dict[str, Any]) -> Iterator[str]:
     if reads:
         yield "  Such data reads as zero, so a real run may take another branch."
     yield "  The context's size is assumed, cuDNN has no workspaces, and no kernel is run."
-    yield "  Times are for the card's nominal peak rates, so a real step is slower."
+    yield "  Times are for the GPU's nominal peak rates, so a real step is slower."
 
 
 def _verdict(run: Run) -> str:

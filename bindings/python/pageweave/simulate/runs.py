@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-import shlex
 import signal
 import subprocess
 import sys
@@ -48,6 +47,13 @@ class Run:
     def errors(self) -> list[str]:
         endings = [each.get("ended_by", {}) for each in self.processes]
         return [each["error"] for each in endings if each.get("out_of_memory")]
+
+    @property
+    def advised_setting(self) -> str | None:
+        """Not that of an error which the script caught."""
+        failures = filter(None, (each["failure"] for each in self.processes))
+        fatal = (each for each in failures if each["error"] in "\n".join(self.errors))
+        return next(filter(None, (each["advised_setting"] for each in fatal)), None)
 
     @property
     def host_bytes(self) -> int:
@@ -137,11 +143,6 @@ def _announced(options: argparse.Namespace, setting: str) -> Run:
     return run(options, setting)
 
 
-def _advice(failed: Run) -> str | None:
-    found = re.search(rf"^  {_setting.VARIABLES[0]}=(.*)", "\n".join(failed.errors), re.MULTILINE)
-    return shlex.split(found[1])[0] if found else None
-
-
 def search(options: argparse.Namespace) -> list[Run]:
     """The runs that it took. The user's own offload and lean are what is being chosen."""
     base = _backends.without(users_setting(), ("offload", "lean"))
@@ -155,7 +156,7 @@ def search(options: argparse.Namespace) -> list[Run]:
     ):
         tried += _climb(options, base, _LEAN)
     for _ in range(_MOST_ADVICE):
-        if any(each.fits for each in tried) or not (advice := _advice(last)):
+        if any(each.fits for each in tried) or not (advice := last.advised_setting):
             break
         tried.append(last := _announced(options, advice))
     return tried

@@ -16,7 +16,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from .. import _adapter, _library
-from .._account import failure
+from .._account import failure, message
 from .._account.snapshot import stats
 from ..bench import simgpu
 from ..bench.simgpu import costs
@@ -122,15 +122,14 @@ class Watch(SmallValues):
         resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
         return max(self._runtime, resident - max(self._mapped, _mapped_bytes()))
 
-    def note_failure(self, error: str) -> None:
-        asked = re.search(r"allocate (.*?)\. GPU (\d+)", error)
-        assert asked
+    def note_failure(self, failed: failure.Failure) -> None:
         self.report["failure"] = {
-            "error": error,
+            "error": failed.error,
+            "advised_setting": failed.setting,
             "line": calling_line(),
-            "request": asked[1],
+            "request": message.size_text(failed.facts.size),
             "operator": self._operator,
-            **self._survey(int(asked[2])),
+            **self._survey(failed.facts.device),
         }
 
     def after_step(self, *_: object) -> None:
