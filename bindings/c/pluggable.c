@@ -120,7 +120,7 @@ static bool frees_for_pytorch(const void *caller) {
 void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream) {
     (void)size, (void)stream; /* the block knows its own */
     pw_context *context = NULL;
-    /* If the device cannot be waited for, as while the process exits, the block is never reused. */
+    /* If the GPU cannot be waited for, as while the process exits, the block is never reused. */
     if (pointer && !streams_are_reported && frees_for_pytorch(__builtin_return_address(0)) &&
         (pw_context_get(device, &context) != PAGEWEAVE_OK ||
          pw_context_synchronize(context) != PAGEWEAVE_OK))

@@ -1,4 +1,4 @@
-/* Reports that cover the devices, the host pool and offload together. */
+/* Reports that cover the GPUs, the host pool and offload together. */
 #include <inttypes.h>
 
 #include "allocator/base/writer.h"

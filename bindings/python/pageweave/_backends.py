@@ -44,7 +44,7 @@ def _text(string: str) -> _Text:
     return _Text(os.fsencode(string), len(os.fsencode(string)))
 
 
-def _entries(setting: str) -> Iterator[tuple[str, str]]:
+def entries(setting: str) -> Iterator[tuple[str, str]]:
     text, key, value = _text(setting), _Text(), _Text()
     rest = _parser().pw_text_unwrap(text)
     while _parser().pw_next_entry(byref(rest), byref(key), byref(value)):
@@ -58,7 +58,7 @@ def _resembles(typed: str, word: bytes) -> bool:
 @functools.cache
 def read(setting: str) -> Backends:
     ours = path = other = mistake = ""
-    for key, value in _entries(setting):
+    for key, value in entries(setting):
         if key.lower() != "backend":
             if key.lower().endswith("pageweave"):
                 mistake = key
@@ -79,7 +79,7 @@ def read(setting: str) -> Backends:
 def without(setting: str, keys: Container[str]) -> str:
     """The setting's other entries, spelled in the usual way."""
     kept = []
-    for key, value in _entries(setting):
+    for key, value in entries(setting):
         is_path = _parser().pw_text_is_path(_text(value)) or _parser().pw_takes_a_path(_text(key))
         if is_path and any(separator in value for separator in " ,;"):
             value = f"'{value}'" if '"' in value else f'"{value}"'

@@ -117,22 +117,24 @@ def configure(options: str) -> str:
     return os.fsdecode(theirs.value)
 
 
+def _get(function: Any, kind: type[c_int | c_size_t], *arguments: int) -> int:
+    """For a function that gives its answer through its last parameter."""
+    answer = kind()
+    check(function(*arguments, ctypes.byref(answer)))
+    return answer.value
+
+
 def offload_mode() -> str:
-    mode = c_int()
-    check(library().pageweave_get_offload_mode(ctypes.byref(mode)))
-    return ("off", "asked", "checkpoints", "auto", "all")[mode.value]
+    modes = ("off", "asked", "checkpoints", "auto", "all")
+    return modes[_get(library().pageweave_get_offload_mode, c_int)]
 
 
 def is_lean() -> bool:
-    on = c_int()
-    check(library().pageweave_get_lean(ctypes.byref(on)))
-    return bool(on.value)
+    return bool(_get(library().pageweave_get_lean, c_int))
 
 
 def is_tracing() -> bool:
-    on = c_int()
-    check(library().pageweave_get_tracing(ctypes.byref(on)))
-    return bool(on.value)
+    return bool(_get(library().pageweave_get_tracing, c_int))
 
 
 def report_path() -> str:
@@ -142,15 +144,11 @@ def report_path() -> str:
 
 
 def log_interval() -> float:
-    milliseconds = c_size_t()
-    check(library().pageweave_get_log_interval(ctypes.byref(milliseconds)))
-    return milliseconds.value / 1000
+    return _get(library().pageweave_get_log_interval, c_size_t) / 1000
 
 
 def working_room(device: int) -> int:
-    room = c_size_t()
-    check(library().pageweave_working_room(device, ctypes.byref(room)))
-    return room.value
+    return _get(library().pageweave_working_room, c_size_t, device)
 
 
 def empty_host_cache() -> None:
@@ -159,7 +157,7 @@ def empty_host_cache() -> None:
 
 
 def counters() -> dict[str, Any]:
-    """For each device in use, the host and offload."""
+    """For each GPU in use, the host and offload."""
     length = 4095
     while True:
         text = ctypes.create_string_buffer(length + 1)

@@ -16,8 +16,8 @@ namespace pageweave {
  * Function, such as a reentrant checkpoint, may make any number, with both modes of gradients off.
  */
 unsigned activation_flag(size_t size) {
-    constexpr size_t SMALLEST = 64 << 10, RESULTS_PER_NODE = 3;
-    if (size < SMALLEST)
+    constexpr size_t RESULTS_PER_NODE = 3;
+    if (size < PAGEWEAVE_SMALLEST_MOVED)
         return 0;
     thread_local struct {
         uint64_t node;

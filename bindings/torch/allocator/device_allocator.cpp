@@ -195,7 +195,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
         check(pageweave_enable_peer(owner, device));
     }
 
-    /* Without peer access, only the peer call can reach mapped pages on another card. But that
+    /* Without peer access, only the peer call can reach mapped pages on another GPU. But that
      * call cannot be captured. */
     cudaError_t memcpyAsync(void *to, int to_device, const void *from, int from_device, size_t size,
                             cudaStream_t stream, bool p2p_enabled) override {
@@ -204,7 +204,7 @@ class DeviceAllocator final : public caching::CUDAAllocator {
             return cudaMemcpyPeerAsync(to, to_device, from, from_device, size, stream);
         cudaError_t error = cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, stream);
         TORCH_CHECK(reachable || error == cudaSuccess,
-                    "pageweave: a copy between cards that have no peer access cannot be captured (",
+                    "pageweave: a copy between GPUs that have no peer access cannot be captured (",
                     cudaGetErrorString(cudaGetLastError()), "); add vmm:off to the options");
         return error;
     }

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from .. import _setting
+from .. import _backends, _setting
 
 # The options that the self-test can advise. They are the only ones that it takes from the user's
 # setting, since any other could change what a check is meant to show.
@@ -15,7 +15,6 @@ WORKAROUNDS = (NO_VMM, NO_STITCHING, NO_PINNING, NO_OFFLOAD, NO_OVERFLOW, NO_HOS
 # The size of the GPU for the checks of addresses.
 ADDRESS_LIMIT = 48 * 2**20
 
-_OFF = re.compile(r"off|false|no|0+(\.0*)?([kmgt]i?)?b?")
 # These would replace an allocator, hide a race, or turn a compiler off.
 _SPOILERS = re.compile(
     r".*ALLOC_CONF|_?PAGEWEAVE_.*|PYTORCH_NO_CUDA_MEMORY_CACHING|CUDA_LAUNCH_BLOCKING"
@@ -31,12 +30,15 @@ _CACHES = (
 )
 
 
+def _is_off(value: str) -> bool:
+    return value in ("off", "false", "no") or _backends.parse_size(value) == 0
+
+
 def workarounds_of_user() -> list[str]:
     public = [os.environ.get(name, "") for name in reversed(_setting.VARIABLES)]
-    setting = ",".join([os.environ.get("PAGEWEAVE_CONF", ""), *map(_setting.restored, public)])
-    entries = re.findall(r"(\w+)[\"']?\s*[:=]\s*[\"']?([\w.]*)", setting.lower().replace("-", "_"))
-    values = dict(entries)
-    return [each for each in WORKAROUNDS if _OFF.fullmatch(values.get(each.partition(":")[0], ""))]
+    setting = _setting.merge(os.environ.get("PAGEWEAVE_CONF", ""), *map(_setting.restored, public))
+    values = dict(_backends.entries(setting.lower().replace("-", "_")))
+    return [each for each in WORKAROUNDS if _is_off(values.get(each.partition(":")[0], ""))]
 
 
 def with_backend(options: list[str]) -> str:

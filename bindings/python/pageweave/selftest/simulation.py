@@ -1,7 +1,8 @@
 """The self-test's dealings with the simulated GPU. Nothing else in the package knows of it.
 
 On the simulator the self-test says so, and supplies what the simulator lacks. On a real GPU the
-simulator gives the cost model's figures, to stand beside the measured ones.
+simulator gives the cost model's figures, to stand beside the measured ones. It is imported
+only then, since a build can leave it out.
 """
 
 import argparse
@@ -9,7 +10,6 @@ import contextlib
 import ctypes
 from collections.abc import Iterator, Mapping
 
-from ..bench import simgpu
 from .probes import driver, measurements, words
 
 # The kernels of the probes run in Python there, and the simulator has no rare faults to wait for.
@@ -25,12 +25,16 @@ def is_active() -> bool:
 
 def model_for(name: str, capability: list[int]) -> str:
     """The simulator's profile of this GPU, or else of one of its generation."""
+    from ..bench import simgpu
+
     with contextlib.suppress(argparse.ArgumentTypeError):
         return simgpu.card_named(name.removeprefix("Simulated "))[0]
     return "t4" if capability[0] < 8 else "a100" if capability[0] == 8 else "h100"
 
 
 def environment_of_model(profile: str, variables: Mapping[str, str]) -> dict[str, str]:
+    from ..bench import simgpu
+
     visible = {name: value for name, value in variables.items() if name != "CUDA_VISIBLE_DEVICES"}
     return simgpu.environment(f"card:{profile}", visible)
 
@@ -48,6 +52,7 @@ def supply(need: str | None) -> Iterator[None]:
     if need is None:
         yield
         return
+    from ..bench import simgpu
     from ..bench.simgpu import stand_ins
 
     simgpu.configure("data:real" if need in ("data", "values", "addresses") else "data:sparse")
