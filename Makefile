@@ -4,6 +4,8 @@ ENVS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/pageweave/envs
 STACKS := 2.5.1 2.11.0
 MATRIX ?= 2.3.1 2.5.1 2.7.1 2.11.0 2.16.0
 DEMO_STACK ?= 2.5.1
+# The oldest runs the tests marked `once`, and is the one that the demo downloads.
+QUICK_STACK := 2.5.1
 UPSTREAM_STACK ?= 2.11.0
 MODELS_STACK ?= 2.11.0
 export PYTHON
@@ -16,9 +18,10 @@ C_FILES = $(shell find allocator offload include bench bindings examples tests -
 CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(CI),ON,OFF) \
 	-DPython_EXECUTABLE="$(ENVS)/tools/bin/python" --log-level=WARNING
 
-.PHONY: build tools test-tools build-tests package demo test test-c test-rigour test-sanitizers \
-	test-coverage soak test-models test-pretrained test-matrix test-gpu upstream test-upstream adapters \
-	test-operators wheel test-wheel docs-figures lint lint-c lint-python format clean
+.PHONY: build tools test-tools linters build-tests package demo test test-all test-quick test-rest \
+	test-c test-rigour test-sweeps test-sanitizers test-coverage soak test-models test-pretrained \
+	test-matrix test-gpu upstream test-upstream adapters test-operators wheel test-wheel \
+	docs-figures lint lint-c lint-python format clean
 .NOTPARALLEL:
 
 build: tools
@@ -43,23 +46,33 @@ demo: build install-$(DEMO_STACK)
 # Runs two commands side by side, and fails if either does.
 both = $(1) & first=$$!; $(2); second=$$?; wait $$first && exit $$second
 
-# Two lanes keep the cores busy while PyTorch downloads. What they share is made first.
-LANE = $(MAKE) --no-print-directory -o tools -o build -o build-tests
-test: build-tests
-	$(call both,$(LANE) test-c lint-c test-rigour,$(LANE) lint-python test-torch-2.5.1)
-	$(call both,$(LANE) -o install-2.11.0 test-torch-2.11.0 test-upstream,$(LANE) -o package $(STACKS:%=test-extras-%))
+# Two lanes keep the cores busy while one downloads or runs a single process. What they share is
+# made first.
+SHARED = tools test-tools linters build build-tests package install-2.11.0
+LANE = $(MAKE) --no-print-directory $(SHARED:%=-o %)
+test: build-tests package
+	$(call both,$(LANE) test-c,$(LANE) test-quick)
+
+# What `make test` leaves out. Each lane ends with tests that can fill the cores if it ends last.
+test-all: build-tests linters install-2.11.0
+	$(call both,$(LANE) lint-c test-rigour test-upstream $(STACKS:%=test-extras-%),$(LANE) lint-python test-rest test-torch-2.11.0)
 
 test-tools: tools
 	@scripts/system-packages.sh check pkg-config libjemalloc2 git
+
+linters: tools
 	@scripts/linters.sh "$(ENVS)/tools"
 
 build-tests: test-tools
 	$(CONFIGURE) -B build -DPAGEWEAVE_TESTS=ON
 	cmake --build build
 
-# The fault sweeps are left to test-rigour: ASan has our own host pool's, and coverage jemalloc's.
+ON_BOTH_POOLS = $(call both,build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
 test-c: build-tests
-	export CK_EXCLUDE_TAGS=sweep; $(call both,build/c_tests,LD_PRELOAD=libjemalloc.so.2 build/c_tests)
+	export CK_EXCLUDE_TAGS=sweep; $(ON_BOTH_POOLS)
+
+test-sweeps: build-tests
+	export CK_INCLUDE_TAGS=sweep; $(ON_BOTH_POOLS)
 
 # The C tests again, built with these flags.
 FLAGS_asan = -O1 -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -74,11 +87,11 @@ build-%: test-tools
 		-DPAGEWEAVE_TEST_ASSERTIONS=$(ASSERTIONS_$*)
 	cmake --build build/$* --target c_tests
 
-test-rigour: test-sanitizers test-coverage
+test-rigour: test-sweeps test-sanitizers test-coverage
 
 # ThreadSanitizer needs a fixed layout of addresses.
 test-sanitizers: build-asan build-tsan
-	$(call both,build/asan/c_tests,CK_EXCLUDE_TAGS="sweep parser" setarch -R build/tsan/c_tests)
+	$(call both,build/asan/c_tests,CK_EXCLUDE_TAGS=sweep setarch -R build/tsan/c_tests)
 
 test-coverage: build-coverage
 	find build/coverage -name '*.gcda' -delete
@@ -96,6 +109,10 @@ soak: build-tests
 PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 test-torch-%: build-tests install-%
 	"$(ENVS)/$*/bin/python" $(PYTEST) $(if $(filter 2.5.1,$*),,-m "not once") $(TESTS)
+
+# Those that tests/python/quick.txt lists, and the others.
+test-quick test-rest: test-%: build-tests install-$(QUICK_STACK)
+	"$(ENVS)/$(QUICK_STACK)/bin/python" $(PYTEST) tests/python --part $* $(TESTS)
 
 test-extras-%: build install-%-extras
 	"$(ENVS)/$*-extras/bin/python" $(PYTEST) --dist load tests/extras $(TESTS)
@@ -148,18 +165,18 @@ test-gpu:
 
 lint: lint-c lint-python
 
-lint-c: build-tests
+lint-c: build-tests linters
 	@clang-format --dry-run --Werror $(C_FILES)
 	@printf '%s\n' $(filter-out examples/%,$(filter %.c,$(C_FILES))) | xargs -P "$$(nproc)" -n 8 clang-tidy --quiet -p build
 	clang-tidy --quiet examples/c/*.c -- -Iinclude
 
-lint-python: test-tools install-2.11.0
+lint-python: linters install-2.11.0
 	ruff format --check .
 	ruff check .
 	mypy --python-executable "$(ENVS)/2.11.0/bin/python"
 	"$(ENVS)/2.11.0/bin/python" scripts/check_adapter.py --tidy
 
-format: test-tools
+format: linters
 	@clang-format -i $(C_FILES)
 	ruff check --fix-only --quiet .
 	ruff format .

@@ -32,7 +32,8 @@ SIGNS = {
     "python train.py": "trained on pageweave",
     "pageweave doctor": "Start-up hook: active",
     "make demo": "finished all 8 steps",
-    "make test": "test-upstream",
+    "make test-all": "test-rest",
+    "make test": "test-quick",
 }
 
 
@@ -62,7 +63,7 @@ def test_each_command_runs_as_written(tmp_path):
         *COMMANDS,
         *(f"PYTORCH_CUDA_ALLOC_CONF={each} python train.py" for each in SETTINGS),
     ]
-    assert len(commands) >= 11
+    assert len(commands) >= 12
     for command in commands:
         variables = plain | (driver if command.startswith("PYTORCH") else {})
         if command.startswith("make demo"):
@@ -72,7 +73,7 @@ def test_each_command_runs_as_written(tmp_path):
                 "SIMGPU_DIR": str(site / "pageweave/bench/lib"),
             }
         if command.startswith("make test"):
-            # This is one of its tests.
+            # They would run this test again.
             variables |= {"MAKE_FLAGS": "--dry-run"}
         script = f'make() {{ command make $MAKE_FLAGS "$@"; }}\n{command}'
         done = run("bash", "-c", script, cwd=folder, env=variables, stdin=subprocess.DEVNULL)
