@@ -20,7 +20,7 @@ CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(C
 
 .PHONY: build tools test-tools linters build-tests package demo test test-all test-quick test-rest \
 	test-c test-rigour test-sweeps test-sanitizers test-coverage soak test-models test-pretrained \
-	test-matrix test-gpu upstream test-upstream adapters test-operators wheel test-wheel \
+	test-matrix test-releases test-gpu upstream test-upstream adapters test-operators wheel test-wheel \
 	docs-figures lint lint-c lint-python format clean
 .NOTPARALLEL:
 
@@ -138,6 +138,11 @@ test-pretrained: install-$(MODELS_STACK)
 	"$(ENVS)/$(MODELS_STACK)/bin/python" tests/pretrained/run.py build/package/*.whl
 
 test-matrix: adapters $(MATRIX:%=test-torch-%)
+
+# The probes of the patches and one paged job, on each release that the wheel has an adapter for.
+WHEEL ?= build/package/*.whl
+test-releases: install-2.11.0
+	"$(ENVS)/2.11.0/bin/python" scripts/check_releases.py "$(ENVS)" $(WHEEL) build/releases $(RELEASES)
 
 adapters: install-2.11.0
 	"$(ENVS)/2.11.0/bin/python" scripts/prebuild.py build/prebuilt

@@ -13,11 +13,9 @@ if [[ $2 == tools ]]; then
     "${PYTHON:-python3}" -m venv --clear "$folder"
     "$folder/bin/python" -m pip install -q --disable-pip-version-check -r "$list"
 else
-    # uv is several times faster at unpacking PyTorch, but does not read pip's settings.
-    index=${PIP_INDEX_URL:-$("$1/tools/bin/python" -m pip config get global.index-url 2>/dev/null || true)}
-    [[ -z $index ]] || export UV_DEFAULT_INDEX=${UV_DEFAULT_INDEX:-$index}
-    # The older stacks have no wheels for Python 3.13. Where there is no other, uv fetches one.
-    PATH=$1/tools/bin:$PATH "$1/tools/bin/uv" venv -q --clear --seed --python '>=3.10,<3.13' "$folder"
-    "$1/tools/bin/uv" pip install -q --python "$folder/bin/python" -r "$list" pytest pytest-xdist build matplotlib rich
+    # uv is several times faster at unpacking PyTorch.
+    uv=("$(dirname "$0")/uv.sh" "$1/tools")
+    "${uv[@]}" venv -q --clear --seed "$folder"
+    "${uv[@]}" pip install -q --python "$folder/bin/python" -r "$list" pytest pytest-xdist build matplotlib rich
 fi
 echo "$wanted" >"$folder/installed.txt"
