@@ -186,10 +186,8 @@ void add_test(const char *file, const TTest *test, int runs) {
     tests[test_count++].runs = runs;
 }
 
-/* For CK_EXCLUDE_TAGS. Options are parsed on one thread, where TSan is slow and finds nothing. */
+/* For CK_INCLUDE_TAGS and CK_EXCLUDE_TAGS. */
 static const char *tag_of(const char *file) {
-    if (!strcmp(file, "test_options.c"))
-        return "parser";
     return strncmp(file, "test_faults", 11) ? "" : "sweep";
 }
 

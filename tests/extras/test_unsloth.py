@@ -4,6 +4,7 @@ import functools
 import sys
 from importlib.metadata import version
 
+import pytest
 import torch
 
 import pageweave
@@ -13,7 +14,7 @@ from harness import MIB, NATIVE, OURS, call
 
 EARLY = version("unsloth").startswith("2025.1.")
 # Over Unsloth's own threshold for offloading.
-ROWS, WIDTH = 33 * 1024, 32
+ROWS, WIDTH = 40 * 1024, 32
 SETTINGS = {
     "numerics": True,
     "TRITON_INTERPRET": "1",
@@ -82,6 +83,8 @@ def interleaved_gradients(run):
 
 def every_route():
     _, zoo = import_unsloth()
+    if torch.cuda.get_allocator_backend() != "pageweave":
+        pageweave.unsloth.patch()
     for _ in range(2):
         pinned = simgpu.counter("pinned")
         zoo.patch_unsloth_smart_gradient_checkpointing(torch.float16)
@@ -162,8 +165,9 @@ def paged_model():
     return model_gradients(unsloth, "unsloth"), moved()
 
 
-def test_every_route_is_exact_and_pins_nothing_of_its_own(tmp_path):
-    call(every_route, card="pinned:64M", cwd=tmp_path, **SETTINGS)
+@pytest.mark.parametrize(("conf", "cap"), [(OURS, "64M"), (NATIVE, "0")])
+def test_every_route_is_exact_and_pins_nothing_of_its_own(conf, cap, tmp_path):
+    call(every_route, conf=conf, card=f"pinned:{cap}", cwd=tmp_path, **SETTINGS)
 
 
 def test_an_unchanged_script_gets_the_engine_and_may_outgrow_the_gpu(tmp_path):

@@ -100,7 +100,7 @@ def test_every_large_result_can_be_paged(entries):
     assert not {name: each["unpaged"] for name, each in entries.items() if each["unpaged"]}
 
 
-ENDINGS = {"crash": "crashed with status -11"} | ({"hang": "hung"} if EVERYTHING else {})
+ENDINGS = {"crash": "crashed with status -11", "hang": "hung"}
 
 
 @pytest.mark.parametrize(("defect", "ending"), ENDINGS.items())

@@ -28,10 +28,6 @@ def _answer(order, setting, plant):
     # As in a notebook, since torch has been imported already.
     if setting:
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = setting
-    from pageweave.selftest.jobs import comparison
-
-    # Half of the steps are enough to show a defect.
-    comparison.STEPS = 2
     if plant:
         plant()
     return child.answer(order)

@@ -83,10 +83,7 @@ def compiler(tmp_path_factory):
     return {"TORCHINDUCTOR_COMPILE_THREADS": 1, "TORCHINDUCTOR_CACHE_DIR": folder}
 
 
-# Older versions compile slowly, and a graph's first step runs their kernels without a graph too.
-@pytest.mark.parametrize(
-    "job", [pytest.param(compiled_job, marks=pytest.mark.since(2, 11)), graphed_job]
-)
+@pytest.mark.parametrize("job", [compiled_job, graphed_job])
 def test_a_compiled_model(job, compiler):
     """Without host pages, so that addresses that escape would end the job."""
     run_in_half(job, card="host_pages:off", **compiler)

@@ -81,7 +81,6 @@ def full_finetune():
     return longest, simgpu.counter("pinned_peak"), pageweave.stats()
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("cap", [2048 * MIB, 64 * MIB])
 def test_the_full_finetune_holds_little_more_than_its_hidden_states(cap):
     (longest, pinned, stats), said = call(full_finetune, conf=CHECKPOINTS, card=f"pinned:{cap}")

@@ -178,14 +178,9 @@ ROUTES = {
     cubin_with_one_buffer: "copy_row",
     inductor: "triton_",
 }
-# The other faults do not depend on how a kernel's pointers are found.
-ON_EVERY_ROUTE = (launches.unmapped, launches.freed, launches.filled_on_another_stream)
-PLANTED = [
-    (route, fault)
-    for route in ROUTES
-    for fault in FAULTS
-    if fault in ON_EVERY_ROUTE or route in (elementwise, cublas, efficient_attention, jiterator)
-]
+# Triton's launchers refuse a pointer that the driver does not know.
+REFUSED = {(triton_kernel, launches.placeholder), (inductor, launches.placeholder)}
+PLANTED = [(route, fault) for route in ROUTES for fault in FAULTS if (route, fault) not in REFUSED]
 
 
 def name_of(function):

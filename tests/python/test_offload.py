@@ -394,20 +394,17 @@ def the_card_really_is_relieved():
 
 
 SET_UPS = {
+    "2 GiB pinned": (OURS, "2G"),
     "64 MiB pinned": (OURS, "64M"),
     "1 MiB pinned": (OURS, "1M"),
     "nothing pinned": (OURS, "0"),
     "PyTorch's allocator": (NATIVE, "1M"),
 }
-SET_UPS_RUN_ONCE = ("64 MiB pinned", "nothing pinned")
 
 
 @pytest.mark.card
 @pytest.mark.parametrize("case", cases.names())
-@pytest.mark.parametrize(
-    "set_up",
-    [pytest.param(name, marks=[pytest.mark.once] * (name in SET_UPS_RUN_ONCE)) for name in SET_UPS],
-)
+@pytest.mark.parametrize("set_up", SET_UPS)
 def test_offload(set_up, case):
     conf, budget = SET_UPS[set_up]
     cases.check(
@@ -449,7 +446,6 @@ def train_and_report():
     return pageweave.stats(), Path("/proc/self/maps").read_text()
 
 
-@pytest.mark.once
 @pytest.mark.parametrize("source", ["preloaded", "in a conda environment", "none"])
 def test_the_jemalloc_pool(source, tmp_path):
     variables = {"LD_PRELOAD": "libjemalloc.so.2"} if source == "preloaded" else {}
@@ -480,7 +476,6 @@ def moved_in_one_step():
     return offload_stats()["bytes_to_host"]
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(("option", "notice"), [("offload:off", None), ("host_limit:0", "stay")])
 def test_offload_can_be_kept_from_moving_anything(option, notice):
     moved, said = call(moved_in_one_step, conf=f"{OURS},{option}", numerics=True)

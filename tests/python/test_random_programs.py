@@ -14,7 +14,7 @@ from harness import OURS, REAL_GPU, call
 from paging import moved
 from random_programs import ACTIONS, LIMIT, Program
 
-SEEDS, STEPS = int(os.environ.get("PAGEWEAVE_SEEDS", "2")), 128
+SEEDS, STEPS = int(os.environ.get("PAGEWEAVE_SEEDS", "2")), 160
 SET_UPS = list(itertools.product(("numerics", "launches"), ("on", "off")))
 
 

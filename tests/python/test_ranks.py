@@ -87,11 +87,7 @@ def expected(tmp_path_factory):
 
 
 @pytest.mark.two_cards
-@pytest.mark.parametrize(
-    "launcher",
-    [TORCHRUN, pytest.param(ACCELERATE, marks=pytest.mark.once)],
-    ids=["torchrun", "accelerate"],
-)
+@pytest.mark.parametrize("launcher", [TORCHRUN, ACCELERATE], ids=["torchrun", "accelerate"])
 def test_ddp_and_fsdp_train_to_the_same_bits_on_cards_that_are_too_small(
     launcher, expected, tmp_path
 ):

@@ -46,7 +46,6 @@ def t5_error():
     return error_of(t5), torch.cuda.max_memory_allocated()
 
 
-@pytest.mark.once
 def test_t5_fits_24_gib_and_moves_nothing_then_moves_little_more_than_the_excess():
     (_, live, offload), _ = call(t5, conf=f"{AUTO},{ROOMY_HOST}")
     assert live > 18 * GIB
@@ -66,7 +65,6 @@ def test_t5_is_told_of_its_activations_and_finishes_on_5_gib_with_offload_auto()
     assert len(moved) == 4
 
 
-@pytest.mark.once
 def test_a_host_limit_that_runs_out_is_named():
     (text, _), _ = call(t5_error, conf=f"{AUTO},host_limit:2G", card="memory:5G")
     assert "The host is full too: host_limit is 2.00 GiB" in text
@@ -98,7 +96,6 @@ def test_evaluation_is_told_to_accumulate_or_to_use_smaller_batches():
     call(evaluation_advice, conf=f"{OURS},ram:64G", card="memory:12G")
 
 
-@pytest.mark.once
 def test_evaluation_finishes_on_12_gib_with_overflow():
     (live, _), _ = call(evaluate)
     assert live > 17.5 * GIB
@@ -123,7 +120,6 @@ def hubert_advice():
     return setting_in(text)
 
 
-@pytest.mark.once
 def test_hubert_is_one_tensor_that_only_overflow_holds():
     card = "card:t4,memory:14.8G"
     advised, _ = call(hubert_advice, conf=f"{OURS},ram:96G", card=card)
@@ -139,7 +135,6 @@ def on_the_last_card_error():
     return error_of(on_the_last_card)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("card", "variables", "free"),
     [
@@ -163,7 +158,6 @@ def five_blocks():
         return str(error)
 
 
-@pytest.mark.once
 @pytest.mark.parametrize(
     ("options", "card", "words"),
     [
@@ -226,7 +220,6 @@ def roomy_losses():
 SMALL_CARD = "context:0,memory:56M"
 
 
-@pytest.mark.once
 def test_the_small_card_is_too_small_for_pytorch():
     assert call(small_llama_losses, conf=NATIVE, card=SMALL_CARD, numerics=True)[0][0] is None
 

@@ -369,7 +369,6 @@ SET_UPS = {
     "native": NATIVE,
     "no compiler": NATIVE,
 }
-SET_UPS_RUN_ONCE = ("checkpoints", "native")
 
 
 @functools.cache
@@ -379,10 +378,7 @@ def outcomes(set_up):
 
 @pytest.mark.card
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.parametrize(
-    "set_up",
-    [pytest.param(name, marks=[pytest.mark.once] * (name in SET_UPS_RUN_ONCE)) for name in SET_UPS],
-)
+@pytest.mark.parametrize("set_up", SET_UPS)
 def test_the_result_is_as_without_offload(set_up, name):
     for way in ways("plain"):
         (expected, _), (got, moved) = outcomes("plain")[name, way], outcomes(set_up)[name, way]
