@@ -148,7 +148,7 @@ static void page(void) {
         return;
     for (size_t i = 0; i < 3; i++)
         succeeds(make_paged(&pageds[i], 1536 * KIB, NULL));
-    for (size_t i = 0; i < 5; i++)
+    for (size_t i = 0; i < 7; i++)
         if (pageds[i % 3].size)
             succeeds(use_paged(&pageds[i % 3], 1, NULL, i % 3 ? 0 : PAGEWEAVE_WRITES));
 }
@@ -162,10 +162,10 @@ static void page_escaped(void) {
         return;
     for (size_t i = 0; i < 2; i++)
         succeeds(make_paged(&pageds[i], 3 * MIB, NULL));
-    for (size_t i = 0; i < 3; i++) {
+    for (size_t i = 0; i < 4; i++) {
         if (pageds[i % 2].size)
             succeeds(use_paged(&pageds[i % 2], 1, NULL, PAGEWEAVE_ESCAPES));
-        if (i == 1)
+        if (i < 3)
             OK(pageweave_release(try_block(8 * MIB, 0, NULL)));
     }
 }

@@ -147,9 +147,19 @@ static handle *create(size_t size, int device, bool on_host) {
     file_used += size;
     if (sim.real_data) {
         /* All ones is a NaN in every floating-point format. */
-        void *memory = map_or_die(0, size, PROT_WRITE, MAP_SHARED, file, created->offset);
-        memset(memory, 0xFF, size);
-        munmap(memory, size);
+        static unsigned char ones[256 * 1024];
+        if (!ones[0])
+            memset(ones, 0xFF, sizeof ones);
+        /* Through the file, since a fault for each page of a mapping costs several times more. */
+        for (size_t done = 0; done < size;) {
+            size_t part = size - done < sizeof ones ? size - done : sizeof ones;
+            ssize_t written = pwrite(file, ones, part, (off_t)(created->offset + done));
+            if (written <= 0) {
+                perror("simgpu: memfd");
+                abort();
+            }
+            done += (size_t)written;
+        }
     }
     if (on_host)
         sim_spend(sim_cost_of("a MiB of host pages") * (double)size / PW_MIB);

@@ -74,8 +74,11 @@ CUresult cuMemHostAlloc(void **pp, size_t bytesize, unsigned Flags) {
                                          : MAP_FAILED;
     if (memory == MAP_FAILED)
         return CUDA_ERROR_OUT_OF_MEMORY;
-    if (sim.real_data)
+    if (sim.real_data) {
+        /* Only a hint, which saves a fault for each small page. */
+        madvise(memory, bytesize, MADV_HUGEPAGE);
         memset(memory, 0xFF, bytesize);
+    }
     add(memory, bytesize, true, Flags & CU_MEMHOSTALLOC_DEVICEMAP);
     *pp = memory;
     return CUDA_SUCCESS;
