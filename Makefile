@@ -21,7 +21,7 @@ CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(C
 .PHONY: build tools test-tools linters build-tests package demo test test-all test-quick test-rest \
 	test-c test-rigour test-sweeps test-sanitizers test-coverage soak test-models test-pretrained \
 	test-matrix test-releases test-gpu upstream test-upstream adapters test-operators wheel test-wheel \
-	docs-figures lint lint-c lint-python format clean
+	docs-figures docs-patches lint lint-c lint-python format clean
 .NOTPARALLEL:
 
 build: tools
@@ -162,6 +162,9 @@ STACK_demo = 2.5.1
 STACK_offload = 2.5.1-extras
 docs-figures: build install-2.11.0 $(foreach name,$(FIGURES),$(STACK_$(name):%=install-%))
 	$(foreach name,$(FIGURES),PYTHONPATH="$(CURDIR)/bench" "$(ENVS)/$(or $(STACK_$(name)),2.11.0)/bin/python" -m figures $(name) &&) true
+
+docs-patches: install-2.11.0
+	"$(ENVS)/2.11.0/bin/python" scripts/patches_page.py
 
 # Sets nothing up, because the machine may have no network.
 test-gpu: PATH := $(subst $(ENVS)/tools/bin:,,$(PATH))

@@ -296,8 +296,9 @@ PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);
  */
 
 /* A smaller tensor is not worth a buffer: in the cost model, the calls that move it cost more than
- * its copy does. */
+ * its copy does. The function is for languages that cannot read this header. */
 #define PAGEWEAVE_SMALLEST_MOVED ((size_t)64 << 10)
+PAGEWEAVE_API size_t pageweave_smallest_moved(void);
 
 typedef struct pageweave_manager pageweave_manager;
 typedef struct pageweave_buffer pageweave_buffer;

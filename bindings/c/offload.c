@@ -4,6 +4,8 @@
 #include "offload/residency/host_pages.h"
 #include "offload/residency/saves.h"
 
+size_t pageweave_smallest_moved(void) { return PAGEWEAVE_SMALLEST_MOVED; }
+
 pageweave_status pageweave_manager_open(pageweave_manager **manager, int device,
                                         const pageweave_owner *owner, size_t size) {
     *manager = NULL;

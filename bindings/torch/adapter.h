@@ -19,10 +19,7 @@ void install_device_allocator();
 void install_host_allocator();
 bool is_from_host_pool(const c10::DataPtr &data);
 
-ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device);
-
-/* Labels the block or the buffer of a tensor on a card. It fetches nothing, and takes no pointer.
- */
+/* Labels the block or the buffer of a tensor on a GPU. It fetches nothing, and takes no pointer. */
 ADAPTER_EXPORT void pageweave_adapter_label_one(c10::TensorImpl *tensor, pageweave_kind kind);
 
 using Visitor = c10::function_ref<void(void *memory, pageweave_buffer *buffer)>;
@@ -38,7 +35,7 @@ struct PagingHooks {
     bool (*inspect)(c10::StorageImpl &storage, Visitor visit);
 };
 
-/* What paging asks of the allocator. */
+/* What the offload unit asks of the allocator. */
 struct AllocatorServices {
     /* Never from a pool of PyTorch's own. Throws, unless the request is optional. */
     void *(*allocate)(size_t size, int device, cudaStream_t stream, unsigned flags);
@@ -52,10 +49,12 @@ struct AllocatorServices {
     /* Turns the library's message for this thread's last shortage into the full error. It runs
      * Python, so hold no lock. */
     std::string (*explain_shortage)(std::string error);
+    /* Call it once, before any storage is paged. They must last. */
+    void (*set_paging)(const PagingHooks *hooks);
+    decltype(&pageweave_adapter_label_one) label;
 };
 
-/* Call it once, before any storage is paged. They must last. */
-ADAPTER_EXPORT const AllocatorServices *pageweave_adapter_set_paging(const PagingHooks *hooks);
+ADAPTER_EXPORT const AllocatorServices *pageweave_adapter_services();
 const PagingHooks *paging_hooks();
 
 } // namespace pageweave

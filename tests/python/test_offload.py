@@ -16,7 +16,8 @@ from torch.utils import checkpoint as stock
 import pageweave
 import simgpu
 from harness import MIB, NATIVE, OURS, REAL_GPU, Cases, call, collect, run_cases
-from pageweave import _adapter, _owner
+from pageweave import _adapter
+from pageweave._offload import owner
 
 cases = Cases()
 ROWS, WIDTH, LAYERS = 1024, 32, 4
@@ -29,7 +30,7 @@ def offload_stats():
 
 def notice_dropped_inputs():
     """With no C++ part that takes another block, where otherwise any operator does."""
-    if not _owner.load():
+    if not owner.load():
         with pageweave.offload_activations():
             pass
 

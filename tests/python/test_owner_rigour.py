@@ -20,13 +20,13 @@ pytestmark = pytest.mark.once
 # The fault, its file, the right expression, the wrong one, and the case that must catch it.
 FAULTS = {
     "a storage in use counts as idle": (
-        "residency/owner.cpp",
-        "references == 1 + references_from_idle_python_object(*storage)",
+        "residency/saved.cpp",
+        "references == 1 + references_from_idle_python_object(*storage_)",
         "true",
         "two_streams_save_one_tensor",
     ),
     "a switch of streams goes unseen": (
-        "compat/stream_switches.h",
+        "residency/streams.cpp",
         "from != to",
         "false",
         "a_stream_still_writes_what_was_saved",

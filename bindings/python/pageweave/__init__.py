@@ -8,10 +8,10 @@ if TYPE_CHECKING:
     from . import unsloth
     from ._account.snapshot import stats
     from ._activation import install
-    from ._checkpoints import checkpoint
     from ._lean import lean
     from ._library import empty_host_cache
-    from ._saving import offload_activations
+    from ._offload.checkpoints import checkpoint
+    from ._offload.saving import offload_activations
     from ._trainer import TrainerCallback as TrainerCallback
 
 __all__ = [
@@ -25,11 +25,11 @@ __all__ = [
 ]
 
 _HOMES = {
-    "checkpoint": "_checkpoints",
+    "checkpoint": "_offload.checkpoints",
     "empty_host_cache": "_library",
     "install": "_activation",
     "lean": "_lean",
-    "offload_activations": "_saving",
+    "offload_activations": "_offload.saving",
     "stats": "_account.snapshot",
     # Not in __all__, since it needs transformers.
     "TrainerCallback": "_trainer",

@@ -6,8 +6,9 @@ import os
 import re
 import sys
 
-from . import _adapter, _backends, _library, _setting
-from ._imports import after_import
+from . import _adapter, _backends, _library, _offload, _setting
+from ._patches import table
+from ._patches.applying import Patcher, apply, insist
 
 # One of PyTorch's defaults. Some of the variable's readers, its own among them, fail on an empty
 # one, and Unsloth fills in a missing one.
@@ -71,6 +72,12 @@ def _turn_off_nccl_registration() -> None:
             _library.say(f"{name} is ignored; to register buffers with NCCL, put them in a MemPool")
 
 
+def _become_the_allocator(patcher: Patcher) -> None:
+    if refusal := _library.declare(patcher.unit, _SIGNATURES).pageweave_adapter_install():
+        raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
+    _adapter.installed = patcher.unit
+
+
 def _install_adapter() -> None:
     import torch
 
@@ -81,43 +88,18 @@ def _install_adapter() -> None:
             "it was turned on too late: CUDA is already in use. Set PYTORCH_CUDA_ALLOC_CONF "
             "before the first CUDA tensor is made; in a notebook, restart the kernel first"
         )
-    try:
-        loaded = _adapter.load("adapter", _SIGNATURES)
-    except (_adapter.AdapterError, OSError) as error:
-        raise RuntimeError(f"it cannot be used with PyTorch {torch.__version__}: {error}") from None
-    refusal = loaded.pageweave_adapter_install()
-    if refusal:
-        raise RuntimeError(f"PyTorch refused it: {refusal.decode()}")
-    _adapter.installed = loaded
+    insist(table.ALLOCATOR, _become_the_allocator)
+    if not apply(table.PINNED_COPIES):
+        _library.configure("pinned_reuse:sync")
+    apply(table.PINNED_CACHE)
+    apply(table.SHARING)
     _turn_off_nccl_registration()
-    failure.answer(loaded)
+    failure.answer(_adapter.load("adapter"))
     if _adapter.this_torch().minor > _adapter.NEWEST_MINOR:
         _library.say(
             f"PyTorch {torch.__version__} is newer than 2.{_adapter.NEWEST_MINOR}, the last that "
             "this release knows; the adapter for that one compiles against it, and is in use"
         )
-
-
-def _patch_unsloth() -> None:
-    from . import unsloth
-
-    unsloth.patch_loaded()
-
-
-@functools.cache
-def watch_for_unsloth() -> None:
-    after_import("unsloth_zoo.gradient_checkpointing", _patch_unsloth)
-
-
-def _make_models_lean() -> None:
-    from . import _lean
-
-    _lean.apply_to_every_model()
-
-
-@functools.cache
-def _watch_for_models() -> None:
-    after_import("transformers.modeling_utils", _make_models_lean)
 
 
 @functools.cache
@@ -133,8 +115,22 @@ def _mark_optimizer_steps() -> None:
     register_optimizer_step_post_hook(mark)
 
 
+def _start_offload(mode: str) -> None:
+    if mode == "checkpoints":
+        from ._offload import checkpoints
+
+        checkpoints.offload_all_checkpoints()
+    elif mode == "auto" and _adapter.installed:
+        from ._offload import saving
+
+        saving.offload_when_needed()
+    elif mode == "all" and _adapter.installed:
+        from . import _paging
+
+        _paging.start()
+
+
 def _start_integrations() -> None:
-    watch_for_unsloth()
     if _library.is_tracing():
         _mark_optimizer_steps()
     if _adapter.installed and (_library.report_path() or _library.log_interval()):
@@ -142,19 +138,15 @@ def _start_integrations() -> None:
 
         monitor.start_with_cuda()
     if _library.is_lean():
-        _watch_for_models()
-    if _library.offload_mode() == "checkpoints":
-        from . import _checkpoints
+        from . import _lean
 
-        _checkpoints.patch_pytorch()
-    elif _library.offload_mode() == "auto" and _adapter.installed:
-        from . import _saving
-
-        _saving.offload_when_needed()
-    elif _library.offload_mode() == "all" and _adapter.installed:
-        from . import _paging
-
-        _paging.start()
+        _lean.apply_to_every_model()
+    mode = _library.offload_mode()
+    try:
+        _start_offload(mode)
+    except (ImportError, AttributeError) as error:
+        _say_once(f"offload:{mode} is off, because this PyTorch lacks what it uses: {error}")
+    _offload.watch_for_unsloth()
 
 
 def attach() -> None:
@@ -165,7 +157,7 @@ def attach() -> None:
             _install_adapter()
         except RuntimeError as error:
             _gave_up = True
-            _library.say(f"off, and PyTorch's own allocator is in use, because {error}")
+            _library.say(f"{table.ALLOCATOR.without}, because {error}")
     _start_integrations()
 
 

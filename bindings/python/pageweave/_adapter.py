@@ -37,7 +37,7 @@ _OLDEST_MINOR, NEWEST_MINOR = 3, 16
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 # Offload needs autograd's private headers, so a release that breaks it costs nothing else.
 UNITS = {
-    "adapter": ("allocator/*.cpp", "compat/import_slots.cpp"),
+    "adapter": ("allocator/*.cpp", "compat/patches.cpp"),
     "offload": ("residency/*.cpp", "compat/*.cpp"),
     "bench": ("bench/*.cpp",),
 }
@@ -195,13 +195,35 @@ def obtain(target: Target, unit: str, rebuild: bool = False) -> Path:
     raise AdapterError(f"there is nowhere to keep the adapter ({problem}); set XDG_CACHE_HOME")
 
 
+def check(reason: bytes | None) -> None:
+    """For the result of an entry point that returns NULL, or what went wrong."""
+    if reason:
+        import torch
+
+        is_full = reason.startswith(b"CUDA out of memory")
+        kind = torch.cuda.OutOfMemoryError if is_full else RuntimeError
+        raise kind(reason.decode(errors="replace"))
+
+
+_loaded: dict[str, ctypes.CDLL] = {}
+
+
 def load(unit: str, signatures: Signatures | None = None) -> ctypes.CDLL:
     """Globally, because one unit calls the other."""
-    target = this_torch()
+    import torch
+
     library()
     try:
-        loaded = ctypes.CDLL(str(obtain(target, unit)), os.RTLD_GLOBAL)
-    except OSError:
-        # It is damaged, or was built on a machine with newer system libraries.
-        loaded = ctypes.CDLL(str(obtain(target, unit, rebuild=True)), os.RTLD_GLOBAL)
-    return declare(loaded, signatures or {})
+        if unit not in _loaded:
+            try:
+                path = obtain(this_torch(), unit)
+                _loaded[unit] = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
+            except OSError:
+                # It is damaged, or was built on a machine with newer system libraries.
+                path = obtain(this_torch(), unit, rebuild=True)
+                _loaded[unit] = ctypes.CDLL(str(path), os.RTLD_GLOBAL)
+    except (AdapterError, OSError) as error:
+        raise AdapterError(
+            f"its C++ part cannot be used with PyTorch {torch.__version__}: {error}"
+        ) from None
+    return declare(_loaded[unit], signatures or {})

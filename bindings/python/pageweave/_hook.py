@@ -5,8 +5,11 @@ import os
 from . import _setting
 from ._imports import after_import, before_import
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
 _NAMES = {os.fsencode(name) for name in _setting.VARIABLES}
-_putenv = os.putenv
 
 
 def _before_torch() -> None:
@@ -21,28 +24,33 @@ def _before_torch() -> None:
         say(f"off, because {reason}")
 
 
-def _watched_putenv(name: bytes, value: bytes) -> None:
+def _watched(putenv: "Callable[[bytes, bytes], None]") -> "Callable[[bytes, bytes], None]":
     """Once torch is loaded, it could read the variable at any moment."""
-    if os.fsencode(name) in _NAMES:
-        text = os.fsdecode(value)
-        if _setting.is_ours(text) or _setting.current():
-            from . import _activation
 
-            value = os.fsencode(_activation.variable_changes(text))
-    _putenv(name, value)
+    def watched(name: bytes, value: bytes) -> None:
+        if os.fsencode(name) in _NAMES:
+            text = os.fsdecode(value)
+            if _setting.is_ours(text) or _setting.current():
+                from . import _activation
+
+                value = os.fsencode(_activation.variable_changes(text))
+        putenv(name, value)
+
+    return watched
 
 
 def _after_torch() -> None:
     from . import _plug_in
+    from ._patches import applying, table
 
-    _plug_in.connect_record_stream()
+    applying.apply(table.PLUG_IN, _plug_in.connect_record_stream)
     if setting := _setting.current():
         from . import _activation
 
         # Again, now that the version of PyTorch is known.
         _activation.configure(setting)
         _activation.attach()
-    os.putenv = _watched_putenv  # type: ignore[assignment]
+    applying.apply(table.LATE_SETTING, lambda patcher: patcher.replace("putenv", _watched))
 
 
 before_import("torch", _before_torch)

@@ -44,6 +44,7 @@ SIGNATURES: Signatures = {
     "pageweave_host_empty_cache": (c_int,),
     "pageweave_write_back": (c_int, c_void_p, c_void_p, c_size_t, c_int, c_void_p),
     "pageweave_restore": (c_int, c_void_p, c_void_p, c_void_p),
+    "pageweave_smallest_moved": (c_size_t,),
     "pageweave_discard": (None, c_void_p),
     "pageweave_stats_json": (c_size_t, c_char_p, c_size_t),
 }

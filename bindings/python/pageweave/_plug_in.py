@@ -2,17 +2,12 @@
 
 import ctypes
 import functools
-import sys
 from typing import Any
 
+from ._patches.applying import Patcher
 
-def connect_record_stream() -> None:
-    """It runs at every `import torch`, which must not fail for a build that lacks the class."""
-    kind: Any = getattr(sys.modules.get("torch.cuda.memory"), "CUDAPluggableAllocator", None)
-    if not kind:
-        return
-    initialize = kind.__init__
 
+def _connecting(initialize: Any) -> Any:
     @functools.wraps(initialize)
     def connecting(self: Any, path_to_so_file: Any, alloc_fn_name: str, free_fn_name: str) -> None:
         initialize(self, path_to_so_file, alloc_fn_name, free_fn_name)
@@ -21,4 +16,8 @@ def connect_record_stream() -> None:
             library.pageweave_get_stream_recorder.restype = ctypes.c_void_p
             self.allocator().set_record_stream_fn(library.pageweave_get_stream_recorder())
 
-    kind.__init__ = connecting
+    return connecting
+
+
+def connect_record_stream(patcher: Patcher) -> None:
+    patcher.replace("CUDAPluggableAllocator.__init__", _connecting)

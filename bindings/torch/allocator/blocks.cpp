@@ -231,12 +231,4 @@ void *allocate_from_heap(size_t size, int device, cudaStream_t stream, unsigned 
     return adopt_block(pointer);
 }
 
-/* For the offload unit's prefetches. NULL if the GPU has no room to spare. */
-ADAPTER_EXPORT void *pageweave_adapter_allocate_optional(size_t size, int device) {
-    auto stream = c10::cuda::getCurrentCUDAStream(static_cast<DeviceIndex>(device));
-    return pools::capture()
-               ? nullptr
-               : allocate_from_heap(size, device, stream, flags_for(stream) | PAGEWEAVE_OPTIONAL);
-}
-
 } // namespace pageweave

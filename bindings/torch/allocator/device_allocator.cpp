@@ -351,7 +351,6 @@ void install_device_allocator() {
     pageweave_binding binding = {free_cached, is_cudnn_trial};
     pageweave_set_binding(&binding, sizeof binding);
     pageweave_take_over_reporting();
-    sharing::install();
     /* Never destroyed: tensors are freed until the very end of the process. */
     auto *ours = new DeviceAllocator;
     caching::allocator.store(ours);

@@ -2,7 +2,6 @@
 #include <ATen/cuda/CachingHostAllocator.h>
 #include <c10/cuda/CUDAFunctions.h>
 
-#include <cstdio>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -10,7 +9,7 @@
 #include "adapter.h"
 #include "allocator/blocks.h"
 #include "allocator/pools.h"
-#include "compat/pinned_patches.h"
+#include "compat/patches.h"
 #include "compat/versions.h"
 #include "translate.h"
 
@@ -123,19 +122,29 @@ struct HostAllocator final : HostBlocks<at::HostAllocator> {
     })
 };
 
-void replace_pinned_allocator() { at::setHostAllocator(c10::kCUDA, new HostAllocator, 1); }
-
 #else
 
-void replace_pinned_allocator() {
-    if (!redirect_pinned_calls(record_copy, empty_host_cache)) {
-        check(pageweave_configure("pinned_reuse:sync", nullptr, 0));
-        std::fputs("pageweave: this build of PyTorch cannot report its copies, so pinned memory "
-                   "is reused only after a synchronisation\n",
-                   stderr);
-    }
-    lend_virtual_table(HostBlocks<c10::Allocator>(), at::cuda::getCachingHostAllocator());
+/* These releases have no interface for it. So PyTorch keeps using its own object, which gets our
+ * table of virtual functions. It is static, so its destructor is still called directly. */
+std::vector<Write> lend_virtual_table(const char *getter, PyObject * /*holder*/) {
+    HostBlocks<c10::Allocator> ours;
+    auto *theirs = reinterpret_cast<c10::Allocator *(*)()>(find_symbol(getter))();
+    Write write{reinterpret_cast<void **>(theirs), nullptr};
+    std::memcpy(&write.value, static_cast<const void *>(&ours), sizeof write.value);
+    return {write};
 }
+
+const Patch pinned_patches[] = {
+    {"at::cuda::getCachingHostAllocator", lend_virtual_table},
+    {"at::cuda::CachingHostAllocator_recordEvent",
+     [](const char *symbol, PyObject *) {
+         /* A build that calls it directly from here would hide its copies from us. */
+         imports("libtorch_cuda", symbol, nullptr);
+         return imports("libtorch_", symbol, reinterpret_cast<void *>(record_copy));
+     }},
+    {"at::cuda::CachingHostAllocator_emptyCache", [](const char *symbol, PyObject *) {
+         return imports("libtorch_", symbol, reinterpret_cast<void *>(empty_host_cache));
+     }}};
 
 #endif
 
@@ -145,6 +154,6 @@ bool is_from_host_pool(const c10::DataPtr &data) {
     return data.get_deleter() == release_host_block;
 }
 
-void install_host_allocator() { replace_pinned_allocator(); }
+void install_host_allocator() { SINCE_2_8(at::setHostAllocator(c10::kCUDA, new HostAllocator, 1);) }
 
 } // namespace pageweave

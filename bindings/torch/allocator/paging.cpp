@@ -23,11 +23,15 @@ bool after_graphs_of(cudaStream_t stream, void (*action)(void *), void *argument
 
 } // namespace
 
-ADAPTER_EXPORT const AllocatorServices *pageweave_adapter_set_paging(const PagingHooks *hooks) {
-    static const AllocatorServices services{allocate_from_heap, adopt_block,
-                                            [] { return pools::capture().has_value(); },
-                                            after_graphs_of, explain_shortage};
-    installed_hooks = hooks;
+ADAPTER_EXPORT const AllocatorServices *pageweave_adapter_services() {
+    static const AllocatorServices services{
+        allocate_from_heap,
+        adopt_block,
+        [] { return pools::capture().has_value(); },
+        after_graphs_of,
+        explain_shortage,
+        [](const PagingHooks *hooks) { installed_hooks = hooks; },
+        pageweave_adapter_label_one};
     return &services;
 }
 

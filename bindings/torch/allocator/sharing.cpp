@@ -10,7 +10,7 @@
 
 #include "allocator/blocks.h"
 #include "allocator/pools.h"
-#include "compat/import_slots.h"
+#include "compat/patches.h"
 #include "translate.h"
 
 namespace pageweave::sharing {
@@ -68,13 +68,13 @@ void close_now(void *pointer) {
     return cudaSuccess;
 }
 
-} // namespace
+#if !ALLOCATOR_MAKES_IPC_HANDLES
+const Patch handle_patch("cudaIpcGetMemHandle", [](const char *symbol, PyObject *) {
+    return imports("libtorch_python", symbol, reinterpret_cast<void *>(get_memory_handle));
+});
+#endif
 
-void install() {
-    if (!ALLOCATOR_MAKES_IPC_HANDLES)
-        redirect_imports("libtorch_python", "cudaIpcGetMemHandle",
-                         reinterpret_cast<void *>(get_memory_handle));
-}
+} // namespace
 
 void *base_of(void *pointer) {
     auto info = ALLOCATOR_MAKES_IPC_HANDLES ? pageweave_export_info{} : exported(pointer);

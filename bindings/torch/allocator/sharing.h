@@ -8,8 +8,6 @@
 
 namespace pageweave::sharing {
 
-void install();
-
 /* What the sender's handle stands for, of which the block is a part. */
 void *base_of(void *pointer);
 

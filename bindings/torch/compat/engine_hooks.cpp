@@ -3,7 +3,7 @@
 #include <ATen/SavedTensorHooks.h>
 #include <torch/csrc/autograd/engine.h>
 
-#include "compat/import_slots.h"
+#include "compat/patches.h"
 #include "compat/versions.h"
 
 namespace pageweave {
@@ -39,14 +39,19 @@ size_t getter_slot() {
     return offset / sizeof(void *);
 }
 
+/* The class's table is changed, not the object: PyTorch makes the engine anew after a fork. */
+const Patch engine_patch("torch::autograd::Engine::get_default_saved_variable_hooks",
+                         [](const char *default_engine, PyObject *) -> std::vector<Write> {
+                             Engine &engine =
+                                 reinterpret_cast<Engine &(*)()>(find_symbol(default_engine))();
+                             void **slot = *reinterpret_cast<void ***>(&engine) + getter_slot();
+                             if (!original_getter)
+                                 original_getter = reinterpret_cast<HooksGetter>(*slot);
+                             return {{slot, reinterpret_cast<void *>(get_hooks)}};
+                         });
+
 } // namespace
 
-/* The class's table is changed, not the object: PyTorch makes the engine anew after a fork. */
-bool provide_saved_tensor_hooks(HooksProvider provider) {
-    void **slot = *reinterpret_cast<void ***>(&Engine::get_default_engine()) + getter_slot();
-    our_provider = provider;
-    original_getter = reinterpret_cast<HooksGetter>(*slot);
-    return overwrite_pointer(slot, reinterpret_cast<void *>(get_hooks));
-}
+void provide_saved_tensor_hooks(HooksProvider provider) { our_provider = provider; }
 
 } // namespace pageweave

@@ -12,7 +12,7 @@ namespace pageweave {
  * tensor to that one. It is not asked while hooks are disabled or the compiler is tracing. */
 using HooksProvider = std::unique_ptr<torch::autograd::SavedVariableHooks> (*)(const void *pack);
 
-/* Call it once. */
-bool provide_saved_tensor_hooks(HooksProvider provider);
+/* Call it before the patch of the engine is committed. */
+void provide_saved_tensor_hooks(HooksProvider provider);
 
 } // namespace pageweave

@@ -8,7 +8,7 @@
 #include <c10/core/impl/COWDeleter.h>
 #include <dlfcn.h>
 
-#include "compat/import_slots.h"
+#include "compat/patches.h"
 #include "compat/versions.h"
 
 namespace pageweave {
@@ -31,24 +31,30 @@ template <CowData CowContext::*member> struct CowAccess {
 template struct CowAccess<&CowContext::data_>;
 #endif
 
-template <void (*on_death)(void *watcher), bool (*on_pointer_taken)(c10::StorageImpl &)>
-struct PointerWatch {
-    static constexpr bool CLEARS_ITSELF = HAS_MATERIALIZER_API;
+/* Returns false for a storage that is not watched. */
+inline bool (*on_pointer_taken)(c10::StorageImpl &);
 
-    static bool install() {
-        c10::DataPtr trial(nullptr, c10::Device(c10::kCPU));
-        repoint(trial, nullptr, &trial);
-#if HAS_MATERIALIZER_API
-        return trial.get() == &trial;
-#else
+#if !HAS_MATERIALIZER_API
+inline const Patch materialize_patch(
+    "c10::impl::cow::materialize_cow_storage", [](const char *symbol, PyObject *) {
         Dl_info ours{}, found{};
-        void *function = dlsym(RTLD_DEFAULT, MATERIALIZE_SYMBOL);
-        return trial.get() == &trial && dladdr(function, &found) &&
-               dladdr(dlsym(RTLD_DEFAULT, "pageweave_adapter_set_paging"), &ours) &&
-               found.dli_fbase == ours.dli_fbase &&
-               redirect_imports("", MATERIALIZE_SYMBOL, function);
+        void *function = find_symbol(symbol);
+        TORCH_CHECK(dladdr(function, &found) &&
+                        dladdr(find_symbol("pageweave_adapter_services"), &ours) &&
+                        found.dli_fbase == ours.dli_fbase,
+                    "another library's definition comes before ours");
+        return imports("", symbol, function);
+    });
 #endif
-    }
+
+inline bool can_repoint() {
+    c10::DataPtr trial(nullptr, c10::Device(c10::kCPU));
+    repoint(trial, nullptr, &trial);
+    return trial.get() == &trial;
+}
+
+template <void (*on_death)(void *watcher)> struct PointerWatch {
+    static constexpr bool CLEARS_ITSELF = HAS_MATERIALIZER_API;
 
     /* The watcher takes over the memory. Returns the context that the pointer has from now on. */
     static void *begin(c10::StorageImpl &storage, void *watcher) {

@@ -63,6 +63,14 @@ inline Object share(PyObject *borrowed) {
     return Object(borrowed);
 }
 
+template <typename Name> Object attribute(PyObject *object, Name name) {
+    static PyObject *interned = PyUnicode_InternFromString(name());
+    return Object(PyObject_GetAttr(object, interned));
+}
+
+/* Each use has a type of its own, and so interns its name once. */
+#define PYTHON_ATTRIBUTE(object, name) python::attribute(object, [] { return #name; })
+
 /* Empty, perhaps with an error set, for what is not a string. */
 inline std::string text_of(PyObject *string) {
     Object bytes(string ? PyUnicode_EncodeFSDefault(string) : nullptr);

@@ -2,6 +2,7 @@
 
 #include <ATen/TensorIterator.h>
 #include <ATen/ops/empty.h>
+#include <c10/util/ScopeExit.h>
 #include <c10/util/Type.h>
 #include <c10/util/python_stub.h>
 #include <dlfcn.h>
@@ -12,7 +13,7 @@
 #include <cstring>
 #include <string_view>
 
-#include "compat/import_slots.h"
+#include "compat/patches.h"
 
 namespace torch {
 __attribute__((visibility("default"))) c10::Storage createStorage(PyObject *object);
@@ -72,23 +73,35 @@ template <typename Result> struct StorageAccessor {
 
     /* In the Itanium ABI a pointer to a virtual function starts with its offset in the table, which
      * on x86 is marked by adding one. The table's symbol lies two entries before its functions. */
-    static bool replace(const char *table_symbol, Result (c10::TensorImpl::*member)() const) {
+    static Write replacement(void **table, Result (c10::TensorImpl::*member)() const) {
         uintptr_t offset = 0;
         std::memcpy(&offset, &member, sizeof offset);
-        auto *table = static_cast<void **>(dlsym(RTLD_DEFAULT, table_symbol));
-        if (!table)
-            return false;
         void **slot = table + 2 + offset / sizeof *table;
         if (!original)
             original = reinterpret_cast<decltype(original)>(*slot);
-        return overwrite_pointer(slot, reinterpret_cast<void *>(observed));
+        return {slot, reinterpret_cast<void *>(observed)};
     }
 };
 
-bool replace_storage_accessors(const char *table) {
-    return StorageAccessor<bool>::replace(table, &c10::TensorImpl::has_storage) &&
-           StorageAccessor<const c10::Storage &>::replace(table, &c10::TensorImpl::storage);
+std::vector<Write> stage_accessors(const char *symbol, PyObject * /*holder*/) {
+    auto *table = static_cast<void **>(find_symbol(symbol));
+    return {StorageAccessor<bool>::replacement(table, &c10::TensorImpl::has_storage),
+            StorageAccessor<const c10::Storage &>::replacement(table, &c10::TensorImpl::storage)};
 }
+
+void *find_in_python_library(const char *symbol) {
+    return dlsym(dlopen("libtorch_python.so", RTLD_NOW | RTLD_NOLOAD), symbol);
+}
+
+const Patch storage_access_patches[] = {
+    {"c10::TensorImpl::storage", stage_accessors},
+    {"at::QTensorImpl::storage", stage_accessors},
+    {"at::native::NestedTensorImpl::storage", stage_accessors},
+    /* Extensions that are loaded later find the definition below by themselves. */
+    {"torch::createStorage", [](const char *symbol, PyObject *) {
+         TORCH_CHECK(find_in_python_library(symbol), "libtorch_python does not define it");
+         return any_imports("", symbol, find_symbol(symbol));
+     }}};
 
 thread_local bool has_seen_accessor;
 
@@ -96,12 +109,6 @@ template <typename Action> bool is_seen_as_accessor(Action action) {
     has_seen_accessor = false;
     action();
     return has_seen_accessor;
-}
-
-bool sees_accessors() {
-    at::Tensor tensor = at::empty({1}, at::TensorOptions(at::kFloat));
-    return is_seen_as_accessor([&] { (void)tensor.const_data_ptr<float>(); }) &&
-           is_seen_as_accessor([&] { at::TensorIteratorConfig().add_const_input(tensor).build(); });
 }
 
 } // namespace
@@ -133,19 +140,18 @@ std::string name_foreign_caller() {
     return "";
 }
 
-bool observe_storage_access(void (*observer)(c10::StorageImpl &, const void *)) {
+bool sees_accessors() {
+    at::Tensor tensor = at::empty({1}, at::TensorOptions(at::kFloat));
     storage_observer = [](c10::StorageImpl &, const void *site) {
         has_seen_accessor |= kind_of_call_site(site) == CallSite::PYTORCH;
     };
-    bool works = replace_storage_accessors("_ZTVN3c1010TensorImplE") &&
-                 replace_storage_accessors("_ZTVN2at11QTensorImplE") &&
-                 replace_storage_accessors("_ZTVN2at6native16NestedTensorImplE") &&
-                 sees_accessors();
-    storage_observer = works ? observer : ignore_access;
-    /* Extensions that are loaded later find the definition below by themselves. */
-    if (works)
-        redirect_imports("", CREATE_STORAGE, dlsym(RTLD_DEFAULT, CREATE_STORAGE));
-    return works;
+    auto restore = c10::make_scope_exit([] { storage_observer = ignore_access; });
+    return is_seen_as_accessor([&] { (void)tensor.const_data_ptr<float>(); }) &&
+           is_seen_as_accessor([&] { at::TensorIteratorConfig().add_const_input(tensor).build(); });
+}
+
+void observe_storage_access(void (*observer)(c10::StorageImpl &, const void *)) {
+    storage_observer = observer;
 }
 
 } // namespace pageweave
@@ -153,7 +159,7 @@ bool observe_storage_access(void (*observer)(c10::StorageImpl &, const void *)) 
 /* An extension calls this to unwrap a storage that Python has passed to it. */
 c10::Storage torch::createStorage(PyObject *object) {
     static const auto original = reinterpret_cast<decltype(&createStorage)>(
-        dlsym(dlopen("libtorch_python.so", RTLD_NOW | RTLD_NOLOAD), pageweave::CREATE_STORAGE));
+        pageweave::find_in_python_library(pageweave::CREATE_STORAGE));
     c10::Storage storage = original(object);
     if (storage)
         pageweave::storage_observer(*storage.unsafeGetStorageImpl(), __builtin_return_address(0));

@@ -26,7 +26,10 @@ CallSite kind_of_call_site(const void *return_address);
 /* The innermost foreign code on this thread's stack, for a message. Empty if there is none. */
 std::string name_foreign_caller();
 
-/* Returns whether the observer does see PyTorch's accessors. It may throw to their caller. */
-bool observe_storage_access(void (*observer)(c10::StorageImpl &, const void *return_address));
+/* Whether the patches, once committed, do see PyTorch's accessors. Ask before observing. */
+bool sees_accessors();
+
+/* The observer may throw to the accessor's caller. */
+void observe_storage_access(void (*observer)(c10::StorageImpl &, const void *return_address));
 
 } // namespace pageweave

@@ -1,3 +1,3 @@
 #pragma once
 
-#include "cuda_runtime_api.h"
+#include <cuda_runtime_api.h>

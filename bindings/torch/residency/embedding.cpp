@@ -1,5 +1,4 @@
-#include "residency/embedding.h"
-
+/* A lookup of a few rows reads them on the host, so that the table need not come back. */
 #include <ATen/ops/embedding_native.h>
 #include <ATen/ops/empty.h>
 #include <torch/library.h>
@@ -55,11 +54,14 @@ at::Tensor embedding(const at::Tensor &table, const at::Tensor &indices, c10::Sy
 
 } // namespace
 
-/* As the device's kernel it lies below autograd, tracing and every mode. */
-void install_embedding() {
-    static auto &library = *new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA,
-                                               __FILE__, __LINE__);
-    library.impl("embedding", TORCH_FN(embedding));
+/* As the GPU's kernel it lies below autograd, tracing and every mode. Returns NULL, or what went
+ * wrong. */
+ADAPTER_EXPORT const char *pageweave_paging_gather_embeddings() {
+    return reason_for_failure([] {
+        static auto &library = *new torch::Library(torch::Library::IMPL, "aten",
+                                                   c10::DispatchKey::CUDA, __FILE__, __LINE__);
+        library.impl("embedding", TORCH_FN(embedding));
+    });
 }
 
 } // namespace pageweave::paging

@@ -17,6 +17,12 @@ auto &storage_changed = *new std::condition_variable_any; /* NOLINT(bugprone-unh
  * something. A mover may have to wait for the GPU, and evict. */
 constexpr std::chrono::seconds PATIENCE_WITH_HOLDERS{2}, PATIENCE_WITH_A_MOVER{600};
 
+void check_placement(pageweave_status status) {
+    TORCH_CHECK_WITH(OutOfMemoryError, status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY,
+                     allocator_services()->explain_shortage(pageweave_last_error()));
+    check(status);
+}
+
 } // namespace
 
 /* The thread that is waited for may need Python's lock, which is never taken under ours. */
@@ -170,7 +176,8 @@ void Paged::expose(const Exposure &how, c10::function_ref<const char *()> name_t
     });
     guard.unlock();
     access(how.site, how.stream, how.flags);
-    bool is_lent = how.until_graphs_end && after_graphs(how.stream, end_loan, this);
+    bool is_lent =
+        how.until_graphs_end && allocator_services()->after_graphs(how.stream, end_loan, this);
     if (is_lent)
         c10::raw::intrusive_ptr::incref(this);
     guard.lock();

@@ -8,7 +8,7 @@
 #include "compat/python.h"
 #include "compat/storage_access.h"
 #include "compat/versions.h"
-#include "residency/takers.h"
+#include "residency/callers.h"
 #include "translate.h"
 
 namespace pageweave::paging {
@@ -21,13 +21,13 @@ thread_local struct HoldsReaper {
     ~HoldsReaper() { delete std::exchange(own_holds, nullptr); }
 } holds_reaper;
 
-bool is_on_card(const c10::StorageImpl *storage) {
+bool is_on_gpu(const c10::StorageImpl *storage) {
     return storage && storage->allocator() == caching::get() &&
            !storage->sym_nbytes().is_heap_allocated();
 }
 
 bool may_be_paged(const c10::StorageImpl &storage) {
-    return is_on_card(&storage) && storage.nbytes() >= SMALLEST_PAGED;
+    return is_on_gpu(&storage) && storage.nbytes() >= PAGEWEAVE_SMALLEST_MOVED;
 }
 
 } // namespace
@@ -41,7 +41,7 @@ Holds::PythonCall::~PythonCall() { holds_.python_call_ = outer_; }
 /* Unless trusted code has just made it, the pointer of a new storage may have been taken already.
  */
 Paged *Holds::paged_for(c10::StorageImpl &storage) {
-    if (storage.nbytes() < SMALLEST_PAGED)
+    if (storage.nbytes() < PAGEWEAVE_SMALLEST_MOVED)
         return nullptr;
     if (Paged *paged = Paged::of(storage))
         return paged;
@@ -87,7 +87,7 @@ void Holds::enter(const void *key, Trust trust, uint64_t site) {
 
 /* An external stream may be destroyed, so the library cannot ask it later what it has been given.
  */
-void Holds::cover(Hold &hold) noexcept {
+void Holds::announce_external_stream(Hold &hold) noexcept {
     if (!hold.announcements || !hold.stream.stream() || flags_for(hold.stream) ||
         is_capturing(hold.stream) || !hold.paged->buffer())
         return;
@@ -105,7 +105,7 @@ void Holds::leave() noexcept {
         return;
     for (Hold &each : holds_) {
         begin_on(each.paged->device());
-        cover(each);
+        announce_external_stream(each);
         each.paged->release(each.has_buffer, each.announcements, each.site, each.stream);
     }
     holds_.clear();
@@ -115,7 +115,7 @@ void Holds::leave() noexcept {
     devices_to_plan_ = 0;
 }
 
-/* Any tensor on the card counts, so that the clock does not depend on sizes. */
+/* Any tensor on the GPU counts, so that the clock does not depend on sizes. */
 void Holds::begin_on(c10::DeviceIndex device) {
     uint64_t bit = uint64_t{1} << device;
     pageweave_manager *manager =
@@ -159,7 +159,7 @@ void Holds::hold(Paged &paged, Use use) {
         if (held->stream != stream && !held->has_buffer && awake_manager(paged.device()) &&
             !is_capturing(held->stream))
             held->stream.synchronize();
-        cover(*held);
+        announce_external_stream(*held);
         held->stream = stream;
         held->pending = true;
     }
@@ -169,13 +169,13 @@ void Holds::hold(Paged &paged, Use use) {
         expose(paged, PAGEWEAVE_ESCAPES, !is_taking_pointer_, true);
 }
 
-void Holds::glance(c10::StorageImpl *storage) {
-    if (is_on_card(storage))
+void Holds::note_storage(c10::StorageImpl *storage) {
+    if (is_on_gpu(storage))
         paged_for(*storage);
 }
 
 void Holds::use(c10::StorageImpl *storage, Use use) {
-    if (!is_on_card(storage))
+    if (!is_on_gpu(storage))
         return;
     begin_on(storage->device().index());
     tensors_++;
@@ -186,12 +186,12 @@ void Holds::use(c10::StorageImpl *storage, Use use) {
 }
 
 void Holds::created(c10::StorageImpl *storage) {
-    if (!is_on_card(storage))
+    if (!is_on_gpu(storage))
         return;
     if (site_ && storage->nbytes())
         begin_on(storage->device().index());
     tensors_++;
-    if (storage->nbytes() < SMALLEST_PAGED)
+    if (storage->nbytes() < PAGEWEAVE_SMALLEST_MOVED)
         return;
     if (Paged *known = Paged::of(*storage)) {
         Hold *held = frames_.back().trust == Trust::SCHEMA ? find(*known) : nullptr;
@@ -215,7 +215,7 @@ void Holds::returned(uintptr_t address) {
 
 void Holds::adopt_resized_arguments() {
     for (size_t i = frames_.back().first_argument; i < arguments_.size(); i++)
-        if (auto storage = arguments_[i].lock(); storage && is_on_card(storage.get()))
+        if (auto storage = arguments_[i].lock(); storage && is_on_gpu(storage.get()))
             paged_for(*storage);
 }
 
@@ -262,7 +262,7 @@ void Holds::expose(Paged &paged, unsigned flags, bool may_wait_for_python, bool 
 }
 
 void Holds::expose(c10::StorageImpl *storage, unsigned flags) {
-    if (Paged *paged = is_on_card(storage) ? paged_for(*storage) : nullptr)
+    if (Paged *paged = is_on_gpu(storage) ? paged_for(*storage) : nullptr)
         expose(*paged, flags, true);
 }
 
@@ -348,7 +348,7 @@ void note_storage_access(c10::StorageImpl &storage, const void *return_address) 
 }
 
 void note_allocation(void *block, size_t size) {
-    if (size >= SMALLEST_PAGED)
+    if (size >= PAGEWEAVE_SMALLEST_MOVED)
         Holds::of_this_thread().allocated(block);
 }
 

@@ -62,7 +62,7 @@ class Holds {
     void pass_unnoticed() { is_in_passing_ = !devices_begun_; }
 
     /* For a frame that touches no data: holds nothing, but notes a storage of unknown history. */
-    void glance(c10::StorageImpl *storage);
+    void note_storage(c10::StorageImpl *storage);
     void use(c10::StorageImpl *storage, Use use);
 
     /* What a frame returns, it has made or has been given. */
@@ -124,7 +124,7 @@ class Holds {
     bool is_argument(const Paged &paged) const;
     void hold(Paged &paged, Use use);
     void expose(Paged &paged, unsigned flags, bool may_wait_for_python, bool for_graph = false);
-    static void cover(Hold &hold) noexcept;
+    static void announce_external_stream(Hold &hold) noexcept;
     void begin_on(c10::DeviceIndex device);
     void renew_watches();
 
@@ -143,5 +143,10 @@ class Holds {
     std::array<uint64_t, 2> recent_{};
     uint64_t devices_begun_ = 0, devices_to_plan_ = 0;
 };
+
+/* What the patches report. The first returns false for a storage that is not paged. */
+bool note_pointer_taken(c10::StorageImpl &storage);
+void note_storage_access(c10::StorageImpl &storage, const void *return_address);
+void note_allocation(void *block, size_t size);
 
 } // namespace pageweave::paging

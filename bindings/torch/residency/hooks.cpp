@@ -5,12 +5,13 @@
 
 #include "adapter.h"
 #include "compat/engine_hooks.h"
+#include "compat/patches.h"
 #include "compat/versions.h"
 #include "residency/inputs.h"
 #include "residency/observers.h"
 #include "residency/owner.h"
 #include "residency/progress.h"
-#include "residency/streams.h"
+#include "residency/saved.h"
 #include "translate.h"
 
 namespace pageweave {
@@ -91,26 +92,22 @@ std::unique_ptr<autograd::SavedVariableHooks> hooks_under(const void *pack) {
                                                                : PAGEWEAVE_MOVE_WHEN_IDLE);
 }
 
-void install(const void *checkpoint, const void *activations, ptrdiff_t weak_list_offset) {
-    set_weak_list_offset(weak_list_offset);
-    name_spans_in_the_profiler();
-    checkpoint_marker = checkpoint;
-    activations_marker = activations;
-    TORCH_CHECK(provide_saved_tensor_hooks(hooks_under), "autograd's engine cannot be changed");
-    watch_streams();
-    watch_replaced_data();
-}
-
 } // namespace
 
 /* Those that return text return NULL, or what went wrong. */
 
+/* Call it once, with its patches staged. */
 ADAPTER_EXPORT const char *pageweave_offload_install(const void *checkpoint,
                                                      const void *activations,
                                                      ptrdiff_t weak_list_offset) {
     return reason_for_failure([&] {
-        [[maybe_unused]] static const bool once =
-            (install(checkpoint, activations, weak_list_offset), true);
+        set_weak_list_offset(weak_list_offset);
+        checkpoint_marker = checkpoint;
+        activations_marker = activations;
+        provide_saved_tensor_hooks(hooks_under);
+        commit_patches();
+        watch_replaced_data();
+        name_spans_in_the_profiler();
     });
 }
 

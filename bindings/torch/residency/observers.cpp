@@ -1,12 +1,11 @@
 #include "residency/observers.h"
 
 #include <ATen/record_function.h>
-#include <dlfcn.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <memory>
 
-#include "adapter.h"
+#include "residency/owner.h"
 
 namespace pageweave {
 namespace {
@@ -24,13 +23,12 @@ void *begin_span(const char *name) try {
 
 void end_span(void *span) { delete static_cast<at::RecordFunction *>(span); }
 
-decltype(&pageweave_adapter_label_one) label_tensor;
-
 void after_node(const at::RecordFunction & /*call*/, at::ObserverContext * /*context*/) {
     auto node = torch::autograd::get_current_node();
     const auto *accumulator = dynamic_cast<torch::autograd::AccumulateGrad *>(node.get());
     if (accumulator && accumulator->variable.grad().defined())
-        label_tensor(accumulator->variable.grad().unsafeGetTensorImpl(), PAGEWEAVE_GRADIENTS);
+        allocator_services()->label(accumulator->variable.grad().unsafeGetTensorImpl(),
+                                    PAGEWEAVE_GRADIENTS);
 }
 
 } // namespace
@@ -40,8 +38,6 @@ void name_spans_in_the_profiler() { pageweave_set_profiler(begin_span, end_span)
 /* Has autograd's thread label each gradient as it is made. No other thread may read one meanwhile.
  * It needs pageweave as PyTorch's allocator. */
 ADAPTER_EXPORT void pageweave_offload_label_gradients() {
-    label_tensor = reinterpret_cast<decltype(label_tensor)>(
-        dlsym(RTLD_DEFAULT, "pageweave_adapter_label_one"));
     at::addGlobalCallback(at::RecordFunctionCallback(nullptr, after_node)
                               .scopes({at::RecordScope::BACKWARD_FUNCTION}));
 }

@@ -5,14 +5,13 @@
 #include <ATen/core/ivalue.h>
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <dlfcn.h>
 
 #include "adapter.h"
-#include "compat/import_slots.h"
+#include "compat/patches.h"
+#include "compat/pointer_watch.h"
+#include "compat/storage_access.h"
 #include "compat/versions.h"
-#include "residency/embedding.h"
 #include "residency/observers.h"
-#include "residency/owner.h"
 #include "residency/schemas.h"
 #include "residency/takers.h"
 #include "translate.h"
@@ -86,7 +85,7 @@ void use_inputs(Holds &holds, const Behaviour &behaviour, c10::ArrayRef<const c1
             if (behaviour.exposes || behaviour.shares)
                 holds.expose(storage, wires ? PAGEWEAVE_WIRES : PAGEWEAVE_ESCAPES);
             if (!behaviour.site)
-                holds.glance(storage);
+                holds.note_storage(storage);
             else if (!behaviour.shares)
                 holds.use(storage, behaviour.uses[i]);
             else if (Paged *paged = storage ? Paged::of(*storage) : nullptr)
@@ -142,7 +141,7 @@ void after_operator(const at::RecordFunction &call, at::ObserverContext * /*cont
     Holds &holds = Holds::of_this_thread();
     if (!holds.is_innermost(&call))
         return;
-    /* An output that could not be adopted merely stays on the card. */
+    /* An output that could not be adopted merely stays on the GPU. */
     reason_for_failure([&] {
         for (const c10::IValue &output : call.outputs())
             each_storage(output, [&](c10::StorageImpl *made) { holds.created(made); });
@@ -157,48 +156,45 @@ void after_operator(const at::RecordFunction &call, at::ObserverContext * /*cont
 }
 
 /* A consumer of DLPack uses the memory unseen, for as long as it likes. */
-template <int> bool wire_before_export(const char *symbol) {
+template <int> std::vector<Write> wire_before_export(const char *symbol, PyObject * /*holder*/) {
     static void *(*original)(const at::Tensor &);
-    original = reinterpret_cast<decltype(original)>(dlsym(RTLD_DEFAULT, symbol));
+    original = reinterpret_cast<decltype(original)>(find_symbol(symbol));
     void *(*replacement)(const at::Tensor &) = [](const at::Tensor &tensor) {
         each_storage(*tensor.unsafeGetTensorImpl(), [](c10::StorageImpl *storage) {
             Holds::of_this_thread().expose(storage, PAGEWEAVE_WIRES);
         });
         return original(tensor);
     };
-    return !original ||
-           redirect_imports("libtorch_python", symbol, reinterpret_cast<void *>(replacement));
+    return imports("libtorch_python", symbol, reinterpret_cast<void *>(replacement));
 }
 
-void install_paging(PyObject *tensor_type, PyObject *storage_type, PyObject *classify) {
-    const char *start = "_ZN2at14RecordFunction17runStartCallbacksEv";
-    run_start_callbacks =
-        reinterpret_cast<decltype(run_start_callbacks)>(dlsym(RTLD_DEFAULT, start));
-    TORCH_CHECK(
-        run_start_callbacks && install_storages() &&
-            watch_python_methods(tensor_type, storage_type, classify) &&
-            wire_before_export<0>("_ZN2at8toDLPackERKNS_6TensorE") &&
-            wire_before_export<1>("_ZN2at17toDLPackVersionedERKNS_6TensorE") &&
-            redirect_imports("libtorch_cpu", start, reinterpret_cast<void *>(before_operator)),
-        "this build is linked so that its operators or pointers cannot be watched");
-    at::addGlobalCallback(at::RecordFunctionCallback(nullptr, after_operator)
-                              .needsInputs(true)
-                              .needsOutputs(true)
-                              .scopes({at::RecordScope::FUNCTION}));
-    install_embedding();
-    name_spans_in_the_profiler();
-    leave_saves_to_paging();
+std::vector<Write> stage_operators(const char *symbol, PyObject * /*holder*/) {
+    run_start_callbacks = reinterpret_cast<decltype(run_start_callbacks)>(find_symbol(symbol));
+    return imports("libtorch_cpu", symbol, reinterpret_cast<void *>(before_operator));
 }
+
+const Patch operator_patches[] = {{"at::RecordFunction::runStartCallbacks", stage_operators},
+                                  {"at::toDLPack", wire_before_export<0>},
+                                  {"at::toDLPackVersioned", wire_before_export<1>}};
 
 } // namespace
 
-/* Those that return text return NULL, or what went wrong. */
+/* Those that return text return NULL, or what went wrong. The first two are called with Python's
+ * lock. */
 
-/* The first two are called with Python's lock. */
-
-ADAPTER_EXPORT const char *pageweave_paging_install(PyObject *tensor_type, PyObject *storage_type,
-                                                    PyObject *classify) {
-    return reason_for_failure([&] { install_paging(tensor_type, storage_type, classify); });
+/* Call it once, with its patches staged. No storage is paged until nothing more can fail. */
+ADAPTER_EXPORT const char *pageweave_paging_install(PyObject *classify) {
+    return reason_for_failure([&] {
+        classify_takers_with(classify);
+        commit_patches([] { return can_repoint() && sees_accessors(); });
+        start_storages(note_pointer_taken, note_allocation);
+        observe_storage_access(note_storage_access);
+        at::addGlobalCallback(at::RecordFunctionCallback(nullptr, after_operator)
+                                  .needsInputs(true)
+                                  .needsOutputs(true)
+                                  .scopes({at::RecordScope::FUNCTION}));
+        name_spans_in_the_profiler();
+    });
 }
 
 /* The frame begins and ends in one call, so that no KeyboardInterrupt can come between the two. */

@@ -1,59 +1,67 @@
-/* PyTorch's storages as buffers: the one owner behind every kind of offload. The library decides
- * and orders; this swaps a storage's memory, which changes no reference count and so never needs
- * Python's lock. It works on any of PyTorch's allocators.
+/* The one owner of PyTorch's storages, behind every kind of offload. The library decides what moves
+ * and orders the copies, and the owner swaps a storage's memory when it is told to. That changes no
+ * reference count, and so never needs Python's lock.
  *
- * Data is copied only while it is idle. Nothing can then write to it, whether autograd would see
- * that or not. */
+ * Storages come from two feeds: what autograd saves (saved.h), and what operators use (paged.h).
+ * Those differ in how they know that a storage is idle, and in where they keep its memory. */
 #pragma once
 
-#include <ATen/core/Tensor.h>
+#include <mutex>
 
-#include <memory>
-
-#include "pageweave.h"
+#include "adapter.h"
 
 namespace pageweave {
 
-class Record;
-
-/* The same storage and version counter with no autograd history, so that a saved output makes no
- * cycle. */
-at::Tensor alias_of(const at::Tensor &tensor);
-
-/* One save of a storage, which is idle while nothing but such saves refers to it. */
-class Save {
-  public:
-    static bool can_move(const at::Tensor &tensor, pageweave_urgency urgency);
-
-    Save(const at::Tensor &tensor, pageweave_urgency urgency);
-
-    /* It has the tensor's shape and version counter, but no storage. */
-    const at::Tensor &description() const { return description_; }
-
-    /* A new alias, ready for the current stream. */
-    at::Tensor acquire();
-
-  private:
-    struct Forget {
-        void operator()(pageweave_buffer *buffer) const { pageweave_buffer_forget(buffer); }
-    };
-
-    at::Tensor description_;
-    std::shared_ptr<Record> record_;
-    std::unique_ptr<pageweave_buffer, Forget> counted_;
-};
+/* NULL unless pageweave is PyTorch's allocator. Saved tensors can be offloaded on any. */
+const AllocatorServices *allocator_services();
 
 /* Opens it on first use. */
 pageweave_manager *manager_of(c10::DeviceIndex device);
 
-/* Flushes the managers on which this thread has saved since it last did. Returns the devices that
- * have a checkpoint's input among those saves, a bit for each. */
-uint64_t flush_saves();
+/* Turns paging on, before any storage has a buffer. `wake` is called at a GPU's first shortage. */
+void start_paging(void (*wake)(int device));
+bool is_paging();
 
-/* From now on no save moves anything, since any storage can be paged. */
-void leave_saves_to_paging();
+/* A storage that may have a buffer. A memory is the address of a block of PyTorch's allocator. */
+class Owned {
+  public:
+    Owned(const Owned &) = delete;
+    Owned &operator=(const Owned &) = delete;
 
-/* Where Python's object for a storage keeps its weak references. Call it before the first save. */
-void set_weak_list_offset(ptrdiff_t offset);
+    c10::DeviceIndex device() const { return device_; }
+
+  protected:
+    using Guard = std::lock_guard<std::recursive_mutex>;
+    using Lock = std::unique_lock<std::recursive_mutex>;
+
+    explicit Owned(const c10::StorageImpl &storage)
+        : size_(storage.nbytes()), device_(storage.device().index()) {}
+    ~Owned() = default;
+
+    /* These three are called with the lock held. The first returns NULL if there is no memory that
+     * could move. The last returns a memory to free, or NULL. */
+    virtual void *memory() = 0;
+    virtual bool is_idle() = 0;
+    virtual void *replace_memory(void *memory) = 0;
+
+    pageweave_status open_buffer();
+
+    /* If this returns false, a transfer may still be using the memory, which must then be kept. */
+    bool close_buffer();
+
+    /* For a call that may have had to allocate. It throws the allocator's own error. */
+    static void check_fetch(pageweave_status status);
+    static void free_memory(void *memory);
+
+    const size_t size_;
+    const c10::DeviceIndex device_;
+
+    /* It is held across no call of the library's that could wait for another thread. */
+    std::recursive_mutex lock_;
+    pageweave_buffer *buffer_ = nullptr;
+
+  private:
+    friend struct Owner;
+};
 
 } // namespace pageweave

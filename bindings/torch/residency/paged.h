@@ -19,14 +19,12 @@
 #include <thread>
 #include <vector>
 
-#include "adapter.h"
+#include "residency/owner.h"
 
 namespace pageweave::paging {
 
-/* Below this, the calls cost more than the memory is worth. */
-constexpr size_t SMALLEST_PAGED = 64 << 10;
-
-bool install_storages();
+/* Call it once. Of the hooks, the caller gives those that the holds answer. */
+void start_storages(bool (*pointer_taken)(c10::StorageImpl &), void (*allocated)(void *, size_t));
 
 /* NULL until the device has been short. */
 pageweave_manager *awake_manager(c10::DeviceIndex device);
@@ -34,17 +32,7 @@ pageweave_manager *awake_manager(c10::DeviceIndex device);
 /* Readies a device for a stream capture, during which nothing can be evicted or moved. */
 void prepare_for_capture(c10::DeviceIndex device);
 
-/* As `check`, for pageweave_buffer_place, whose failure can be a shortage. */
-void check_placement(pageweave_status status);
-
-/* As the allocator's functions of these names, in adapter.h. */
-bool is_any_stream_captured();
-bool after_graphs(cudaStream_t stream, void (*action)(void *), void *argument);
-
-/* These are defined with the holds. The first returns false for a storage that is not paged. */
-bool note_pointer_taken(c10::StorageImpl &storage);
-void note_storage_access(c10::StorageImpl &storage, const void *return_address);
-void note_allocation(void *block, size_t size);
+inline bool is_any_stream_captured() { return allocator_services()->is_any_stream_captured(); }
 
 enum class Identity : uint8_t {
     ANY,      /* it is only tested for zero, or for alignment */
@@ -62,12 +50,12 @@ struct Exposure {
     bool until_graphs_end = false; /* only the graph that is being captured gets the address */
 };
 
-class Paged : public c10::intrusive_ptr_target {
+class Paged final : public c10::intrusive_ptr_target, public Owned {
   public:
     static Paged *of(const c10::DataPtr &data);
     static Paged *of(c10::StorageImpl &storage);
 
-    /* NULL if the storage is small, or its memory is not the card's heap. */
+    /* NULL if the storage is small, or its memory is not the GPU's heap. */
     static Paged *adopt(c10::StorageImpl &storage, bool escaped);
 
     explicit Paged(c10::StorageImpl &storage);
@@ -75,7 +63,6 @@ class Paged : public c10::intrusive_ptr_target {
     bool belongs_to(const c10::weak_intrusive_ptr<c10::StorageImpl> &storage) const {
         return storage == storage_;
     }
-    c10::DeviceIndex device() const { return device_; }
 
     /* A held storage is not evicted. Returns whether it has a buffer, to which the use must then be
      * announced; that ends with the hold. It gets none while it is held. */
@@ -109,12 +96,20 @@ class Paged : public c10::intrusive_ptr_target {
     void record_stream(c10::cuda::CUDAStream stream);
     void renew_watch();
 
+    /* Opens the buffers of a GPU's dormant storages. */
+    static void wake(int device);
+    static std::vector<c10::intrusive_ptr<Paged>> promised_while_dormant(c10::DeviceIndex device);
+
+    /* The storage's deleter. */
+    static void destroy(void *paged);
+
     /* A hint for the thread that last held it, which checks it. */
     std::atomic<uint32_t> hold_index{0};
 
   private:
-    friend struct Owner;
-    using Lock = std::unique_lock<std::recursive_mutex>;
+    void *memory() override { return memory_; }
+    bool is_idle() override;
+    void *replace_memory(void *memory) override;
 
     bool is_fixed() const { return exposure_ || graphs_; }
     void *placeholder();
@@ -135,13 +130,8 @@ class Paged : public c10::intrusive_ptr_target {
 
     /* Keeps the object, but not its data, alive. */
     const c10::weak_intrusive_ptr<c10::StorageImpl> storage_;
-    const size_t size_;
-    const c10::DeviceIndex device_;
 
-    /* It is held across no call of the library's that could wait for another thread. */
-    std::recursive_mutex lock_;
     void *memory_, *shown_, *placeholder_ = nullptr, *context_ = nullptr;
-    pageweave_buffer *buffer_ = nullptr;
     int holds_ = 0;
     unsigned exposure_ = 0;
     bool dead_ = false, has_known_taker_ = false;

@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cstdio>
 #include <mutex>
 #include <vector>
 
-#include "compat/stream_switches.h"
+#include "compat/libraries.h"
+#include "compat/patches.h"
 #include "compat/versions.h"
 #include "translate.h"
 
@@ -52,17 +54,50 @@ void note_current(CUDAStream stream) {
         streams.push_back(stream);
 }
 
-void note_switch(CUDAStream from, CUDAStream to) {
-    note_current(from);
-    note_current(to);
+/* Not called by its name, since this library's import is changed like any other's. */
+void (*original_set_stream)(CUDAStream);
+std::string &set_stream_symbol = *new std::string; /* NOLINT(bugprone-unhandled-*) */
+
+void set_stream(CUDAStream to) {
+    CUDAStream from = c10::cuda::getCurrentCUDAStream(to.device_index());
+    original_set_stream(to);
+    if (from != to) {
+        note_current(from);
+        note_current(to);
+    }
+}
+
+const Patch stream_patch("c10::cuda::setCurrentCUDAStream", [](const char *symbol, PyObject *) {
+    original_set_stream = reinterpret_cast<void (*)(CUDAStream)>(find_symbol(symbol));
+    set_stream_symbol = symbol;
+    return imports("libtorch_python", symbol, reinterpret_cast<void *>(set_stream));
+});
+
+/* Extends that patch to other libraries. Returns whether a switch may have gone unseen since the
+ * last call, which is always so once a library could not be patched. */
+bool watch_new_libraries() {
+    static std::atomic<bool> has_failed{false};
+    bool has_found = false;
+    for (const std::string &library : newly_loaded_libraries()) {
+        /* Collectives, which switch from there, record their streams on their tensors. */
+        if (library.rfind("/libtorch_cuda", 0) == 0)
+            continue;
+        auto writes = any_imports(library.c_str(), set_stream_symbol.c_str(),
+                                  reinterpret_cast<void *>(set_stream));
+        has_found |= !writes.empty();
+        if (!exchange_all(writes) && !has_failed.exchange(true))
+            std::fprintf(stderr,
+                         "pageweave: offload waits for the whole GPU, because the streams of %s "
+                         "cannot be watched\n",
+                         library.c_str() + 1);
+    }
+    return has_found || has_failed;
 }
 
 } // namespace
 
-void watch_streams() { observe_stream_switches<note_switch>(); }
-
 CUDAStream current_stream(c10::DeviceIndex device) {
-    if (observe_stream_switches<note_switch>())
+    if (watch_new_libraries())
         unwatched_devices = ~uint64_t{0};
     uint64_t bit = uint64_t{1} << device;
     if (unwatched_devices & bit && unwatched_devices.fetch_and(~bit) & bit) {

@@ -7,10 +7,8 @@
 
 namespace pageweave {
 
-/* From now on the library is told of each stream that becomes current. */
-void watch_streams();
-
-/* Also catches up on what the watch has missed: this stream, and libraries loaded since. */
+/* A patch tells the library of each stream that becomes current. This also catches up on what that
+ * has missed: this stream, and libraries loaded since. */
 c10::cuda::CUDAStream current_stream(c10::DeviceIndex device);
 
 /* As record_stream, for each of PyTorch's own streams that has ever been current. */

@@ -4,9 +4,8 @@
 
 #include <cstring>
 #include <map>
-#include <unordered_set>
 
-#include "compat/storage_access.h"
+#include "compat/patches.h"
 #include "residency/holds.h"
 
 namespace pageweave::paging {
@@ -27,21 +26,13 @@ PyObject *classify_frame;
 /* Under Python's lock. Their code objects are kept alive, so that no other gets one's address. */
 auto &known_callers = *new std::map<std::pair<PyObject *, long>, long>; /* NOLINT(bugprone-unha*) */
 
-template <typename Name> python::Object attribute(PyObject *object, Name name) {
-    static PyObject *interned = PyUnicode_InternFromString(name());
-    return python::Object(PyObject_GetAttr(object, interned));
-}
-
-/* Each use has a type of its own, and so interns its name once. */
-#define ATTRIBUTE(object, name) attribute(object, [] { return #name; })
-
 /* A line that compares addresses just before they escape would cost a copy each time. So it counts
  * how often that has happened, and then lets them escape itself. Lines may share a count. */
 constexpr unsigned MOST_WASTED_PROMISES = 4;
 std::array<std::atomic<unsigned>, 4093> wasted_promises;
 
 long flags_of(PyObject *frame, std::atomic<unsigned> *&wasted) {
-    python::Object code(PyFrame_GetCode(frame)), instruction = ATTRIBUTE(frame, f_lasti);
+    python::Object code(PyFrame_GetCode(frame)), instruction = PYTHON_ATTRIBUTE(frame, f_lasti);
     if (!instruction)
         return FAILED;
     std::pair key(code.get(), PyLong_AsLong(instruction.get()));
@@ -74,7 +65,7 @@ long flags_of_caller(std::atomic<unsigned> *&wasted) {
 void *implementation_of(PyObject *self) {
     auto before = at::impl::PythonTorchFunctionTLS::get_disabled_state();
     at::impl::PythonTorchFunctionTLS::set_disabled_state(at::impl::ALL_DISABLED);
-    python::Object address = ATTRIBUTE(self, _cdata);
+    python::Object address = PYTHON_ATTRIBUTE(self, _cdata);
     at::impl::PythonTorchFunctionTLS::set_disabled_state(before);
     return address ? PyLong_AsVoidPtr(address.get()) : nullptr;
 }
@@ -120,70 +111,29 @@ template <typename Implementation, bool is_const> struct PythonMethod {
         return original(self, nothing);
     }
 
-    /* Only newer releases have the second name. */
-    static bool replace(PyObject *type) {
+    /* The C function is replaced, so that no way of calling the method goes unseen. */
+    static std::vector<Write> stage(const char *name, PyObject *type) {
         auto *method = static_cast<PyMethodDef *>(PyType_GetSlot(type, Py_tp_methods));
-        for (; method && method->ml_name; method++) {
-            if (std::strcmp(method->ml_name, is_const ? "const_data_ptr" : "data_ptr") != 0)
-                continue;
-            if (method->ml_flags != METH_NOARGS)
-                return false;
-            original = std::exchange(method->ml_meth, watched);
-        }
-        return original || is_const;
+        while (method && method->ml_name && std::strcmp(method->ml_name, name) != 0)
+            method++;
+        TORCH_CHECK(method && method->ml_name && method->ml_flags == METH_NOARGS,
+                    "it is no longer a C function without arguments");
+        if (!original)
+            original = method->ml_meth;
+        return {{reinterpret_cast<void **>(&method->ml_meth), reinterpret_cast<void *>(watched)}};
     }
 };
 
-bool is_framework(PyObject *frame) {
-    python::Object globals = ATTRIBUTE(frame, f_globals);
-    std::string module = python::text_of(PyDict_GetItemString(globals.get(), "__name__"));
-    std::string package = module.substr(0, module.find('.'));
-    return package == "torch" ||
-           (package == "pageweave" && module.rfind("pageweave.selftest", 0) != 0);
-}
-
-/* The innermost line that is not PyTorch's. Needs Python's lock. */
-std::string name_python_line() {
-    PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
-    PyErr_Fetch(&type, &value, &traceback);
-    python::Object frame = python::share(PyEval_GetFrame());
-    while (frame && is_framework(frame.get()))
-        frame.reset(PyFrame_GetBack(frame.get()));
-    std::string name;
-    if (frame) {
-        python::Object code(PyFrame_GetCode(frame.get()));
-        name = python::text_of(ATTRIBUTE(code.get(), co_filename).get()) + ":" +
-               std::to_string(PyFrame_GetLineNumber(frame.get()));
-    }
-    PyErr_Restore(type, value, traceback);
-    return name;
-}
-
-#undef ATTRIBUTE
+const Patch method_patches[] = {
+    {"TensorBase.data_ptr", PythonMethod<c10::TensorImpl, false>::stage},
+    {"TensorBase.const_data_ptr", PythonMethod<c10::TensorImpl, true>::stage},
+    {"StorageBase.data_ptr", PythonMethod<c10::StorageImpl, false>::stage},
+    {"StorageBase.const_data_ptr", PythonMethod<c10::StorageImpl, true>::stage}};
 
 } // namespace
 
-bool watch_python_methods(PyObject *tensor_type, PyObject *storage_type, PyObject *classify) {
+void classify_takers_with(PyObject *classify) {
     classify_frame = python::share(classify).release();
-    return PythonMethod<c10::TensorImpl, false>::replace(tensor_type) &&
-           PythonMethod<c10::TensorImpl, true>::replace(tensor_type) &&
-           PythonMethod<c10::StorageImpl, false>::replace(storage_type) &&
-           PythonMethod<c10::StorageImpl, true>::replace(storage_type);
-}
-
-const char *name_taker(bool may_wait) {
-    static std::mutex lock;
-    static auto &names = *new std::unordered_set<std::string>;
-    std::string name;
-    if (Py_IsInitialized() && PyGILState_GetThisThreadState() && (may_wait || PyGILState_Check())) {
-        int state = PyGILState_Ensure();
-        name = name_python_line();
-        PyGILState_Release(state);
-    }
-    if (name.empty())
-        name = name_foreign_caller();
-    std::lock_guard<std::mutex> guard(lock);
-    return name.empty() ? nullptr : names.insert(std::move(name)).first->c_str();
 }
 
 } // namespace pageweave::paging

@@ -18,6 +18,8 @@ from typing import Any
 import torch
 
 from .. import _library, _setting
+from .._patches.applying import outcome
+from .._patches.table import LEAN, PAGING
 from . import census, holders
 
 _ATTENTION_FUNCTIONS = ("sdpa_attention_forward", "eager_attention_forward")
@@ -222,7 +224,7 @@ def _describe_transformers(job: Job, stack: _Stack, found: holders.Holders, size
     is_large = 32 * size >= torch.cuda.memory_reserved()
     job.request = kind = _kind_of_request(stack, size) if is_large else None
     _describe_generation(job, models[-1], stack)
-    if "pageweave._lean" in sys.modules or "unsloth" in sys.modules:
+    if outcome(LEAN) is not None or "unsloth" in sys.modules:
         return
     wants_logits = {"prediction_step", "generate"} & set(stack.names)
     is_language_model = any(
@@ -255,7 +257,7 @@ def _look_closer(job: Job, size: int) -> None:
 
 def describe(size: int) -> Job:
     """It takes a census first."""
-    can_page = not getattr(sys.modules.get("pageweave._paging.owner"), "has_failed", False)
+    can_page = outcome(PAGING) is not False
     job = Job(
         setting=_setting.current() or "backend:pageweave",
         can_page=can_page,

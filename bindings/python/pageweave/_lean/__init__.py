@@ -2,13 +2,21 @@
 
 import functools
 import sys
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
-from . import calls
+from .._patches import table
+from .._patches.applying import Patcher, apply, apply_on_import
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+
+
+def _intercept(patcher: Patcher) -> None:
+    # Not at the top, since it imports private names that a release of PyTorch may lack.
+    from . import calls
+
+    calls.intercept(patcher)
 
 
 def lean(model: Model) -> Model:
@@ -17,25 +25,26 @@ def lean(model: Model) -> Model:
         raise ValueError(
             f"pageweave.lean cannot be used on {type(model).__name__}: it is no module"
         )
+    if not apply(table.LEAN, _intercept):
+        return model
+    from . import calls
+
     kind = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ())
     for each in [each for each in model.modules() if isinstance(each, kind)] or [model]:
         vars(each)["_is_lean"] = True
-    calls.intercept()
     calls.mark(model)
     return model
 
 
+def _patch_models(patcher: Patcher) -> None:
+    if not apply(table.LEAN, _intercept):
+        return
+    from . import calls
+
+    patcher.replace("PreTrainedModel.post_init", calls.marking)
+    calls.lean_classes = (sys.modules["transformers.modeling_utils"].PreTrainedModel,)
+
+
 @functools.cache
 def apply_to_every_model() -> None:
-    kind = sys.modules["transformers.modeling_utils"].PreTrainedModel
-    calls.lean_classes = (kind,)
-    calls.intercept()
-    stock = kind.post_init
-
-    @functools.wraps(stock)
-    def post_init(self: Any, *args: Any, **kwargs: Any) -> None:
-        """For a script that calls `forward` itself, so that the model's own call is never seen."""
-        stock(self, *args, **kwargs)
-        calls.mark(self)
-
-    kind.post_init = post_init
+    apply_on_import(table.EVERY_MODEL, _patch_models)

@@ -12,6 +12,8 @@ import torch
 from torch._dynamo.eval_frame import skip_code
 from torch.nn import Module
 
+from .._patches import table
+from .._patches.applying import Patcher, apply_on_import
 from . import (
     attention,
     checkpoints,
@@ -98,6 +100,17 @@ def mark(root: Module) -> list[Module]:
     for kind in set(map(type, roles)):
         _patch_for(kind)
     return models
+
+
+def marking(stock: Any) -> Any:
+    """For a script that calls `forward` itself, so that the model's own call is never seen."""
+
+    @functools.wraps(stock)
+    def post_init(self: Any, *args: Any, **kwargs: Any) -> None:
+        stock(self, *args, **kwargs)
+        mark(self)
+
+    return post_init
 
 
 def _end_the_pass(models: list[Module], computed_a_loss: bool) -> None:
@@ -188,8 +201,7 @@ def _call(module: Module, /, *args: Any, **kwargs: Any) -> Any:
         return scope.within("is_lean", _call_marked, module, role, args, kwargs)
 
 
-@functools.cache
-def intercept() -> None:
+def intercept(patcher: Patcher) -> None:
     # The compiler may inline `_call`, but starts at a model's own code, as it would without lean.
     homes = (attention, eager, hooks, modules, notices, program, room, scope, vouched)
     for home in (sys.modules[__name__], *homes):
@@ -198,5 +210,6 @@ def intercept() -> None:
                 function, "__code__"
             ):
                 skip_code(function.__code__)
-    checkpoints.patch()
-    Module._call_impl = _call  # type: ignore[method-assign, assignment]
+    checkpoints.patch(patcher)
+    patcher.replace("Module._call_impl", lambda _: _call)
+    apply_on_import(table.ATTENTION, masks.patch_the_rules)

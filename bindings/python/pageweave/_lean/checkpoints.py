@@ -10,10 +10,8 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch.utils.checkpoint as stock
-
-from .._checkpoints import stock_function
-from .._identity import GENERATOR
+from .._patches.applying import Patcher
+from .._patches.checkpoints import reentrant_function, replace_generator
 from . import attention
 from .scope import FLAGS, Answers, thread
 
@@ -46,17 +44,17 @@ class _Region:
             return function(*args, **kwargs)
 
 
-def patch() -> None:
-    """For both modes. Scripts bind `checkpoint` early, so what it calls is replaced."""
-    generator, reentrant = getattr(stock, GENERATOR), stock_function()
-    forward = reentrant.forward
-
+def _recording_generator(generator: Any) -> Any:
     @functools.wraps(generator)
     def recording_generator(function: Any, /, *args: Any, **kwargs: Any) -> Iterator[Any]:
         region = _Region()
         with region.recording():
             yield from generator(functools.partial(region.repeat, function), *args, **kwargs)
 
+    return recording_generator
+
+
+def _recording_forward(forward: Any) -> Any:
     @functools.wraps(forward)
     def recording_forward(ctx: Any, *args: Any) -> Any:
         region = _Region()
@@ -65,5 +63,9 @@ def patch() -> None:
         ctx.run_function = functools.partial(region.repeat, ctx.run_function)
         return outputs
 
-    setattr(stock, GENERATOR, recording_generator)
-    reentrant.forward = staticmethod(recording_forward)
+    return staticmethod(recording_forward)
+
+
+def patch(patcher: Patcher) -> None:
+    replace_generator(patcher, _recording_generator)
+    patcher.replace("CheckpointFunction.forward", _recording_forward, reentrant_function())

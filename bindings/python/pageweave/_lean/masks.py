@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from .._patches.applying import Patcher
 from . import notices, reader, room, scope, tiles, vouched
 from .deferred import Deferred, computed, defer
 from .rows import Rows, Source, by_blocks, pick
@@ -171,18 +172,17 @@ def _from_positions(stock: Callable[..., Any]) -> Callable[..., Any]:
     return make
 
 
-@functools.cache
-def _patch_the_rules() -> None:
-    functions = sys.modules["transformers.masking_utils"].AttentionMaskInterface._global_mapping
-    for name in ("sdpa", "eager"):
-        if _is_transformers_own(functions[name]):
-            functions[name] = _from_a_rule(functions[name])
+def _deferring(builders: dict[str, Any]) -> dict[str, Any]:
+    names = (name for name in ("sdpa", "eager") if _is_transformers_own(builders[name]))
+    return builders | {name: _from_a_rule(builders[name]) for name in names}
+
+
+def patch_the_rules(patcher: Patcher) -> None:
+    patcher.replace("AttentionMaskInterface._global_mapping", _deferring)
 
 
 def patch(kind: type) -> None:
     """For a class of module that a lean model has."""
-    if "transformers.masking_utils" in sys.modules:
-        _patch_the_rules()
     builder = inspect.getattr_static(kind, _OLD_BUILDER, None)
     if isinstance(builder, staticmethod) and _is_transformers_own(builder.__func__):
         setattr(kind, _OLD_BUILDER, staticmethod(_from_positions(builder.__func__)))

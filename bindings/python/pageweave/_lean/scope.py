@@ -2,13 +2,10 @@
 
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
-
-if TYPE_CHECKING:
-    from .rows import Source
 
 # The attribute that marks a module of a lean model, and its values.
 ROLE = "_lean_role"
@@ -39,7 +36,7 @@ class _Thread(threading.local):
 
     def forget_the_pass(self) -> None:
         self.has_run_lean_code = False
-        self.sources: list[Source] = []  # of the logits that it deferred
+        self.sources: list[Any] = []  # each a rows.Source, of the logits that it deferred
         self.reasons: dict[str, str] = {}  # for what it left alone
         self.snapshots: Any = WeakIdKeyDictionary()  # of the masks that it was given
 

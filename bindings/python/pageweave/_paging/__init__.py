@@ -2,21 +2,35 @@
 
 import functools
 
-from .. import _addresses
-from .._library import say
-from . import ddp, foreach, launches, owner, pointers
+from .._adapter import check
+from .._patches import table
+from .._patches.applying import Patcher, apply, apply_on_import
+from . import ddp, foreach, launches, native, pointers
+from .takers import classify
+
+
+def _install(patcher: Patcher) -> None:
+    native.connect(patcher.unit)
+    pointers.watch(patcher)
+    check(native.install(classify))
+
+
+def _gather_embeddings(_: Patcher) -> None:
+    check(native.unit.pageweave_paging_gather_embeddings())
+
+
+def _skip_warm_up(patcher: Patcher) -> None:
+    """It allocates the size of the whole model, for the sake of PyTorch's own cache."""
+    patcher.replace("caching_allocator_warmup", lambda _: lambda *_, **__: None)
 
 
 @functools.cache
 def start() -> None:
-    try:
-        owner.install()
-    except (RuntimeError, OSError) as error:
-        owner.has_failed = True
-        say(f"offload:all is off, so the job has to fit on the GPU, because {error}")
+    if not apply(table.PAGING, _install):
         return
-    _addresses.is_left_to_paging = True
-    pointers.watch()
-    launches.watch()
-    foreach.split_lists()
+    apply(table.EMBEDDINGS, _gather_embeddings)
+    apply(table.DISPATCH, pointers.watch_past_the_dispatcher)
+    apply(table.LISTS, foreach.split_lists)
     ddp.divide_start()
+    launches.watch()
+    apply_on_import(table.WARM_UP, _skip_warm_up)

@@ -11,6 +11,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from .._patches import table
+from .._patches.applying import Patcher, apply
+
 _BUCKET = 1 << 20
 
 
@@ -54,10 +57,11 @@ def _dividing_first_bucket(assign: Callable[..., Any]) -> Callable[..., Any]:
     return divided
 
 
+def _patch(patcher: Patcher) -> None:
+    patcher.replace("_broadcast_coalesced", _broadcasting_copies)
+    patcher.replace("_compute_bucket_assignment_by_size", _dividing_first_bucket)
+
+
 def divide_start() -> None:
-    module: Any = dist
     if dist.is_available():
-        module._broadcast_coalesced = _broadcasting_copies(module._broadcast_coalesced)
-        module._compute_bucket_assignment_by_size = _dividing_first_bucket(
-            module._compute_bucket_assignment_by_size
-        )
+        apply(table.DDP, _patch)

@@ -10,13 +10,12 @@ from typing import Any
 
 import torch
 
-from . import owner
-
-_PREFIXES = ("_foreach_", "_amp_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+from .._patches.applying import Patcher
+from . import native
 
 
 def _portions(lists: Sequence[Sequence[Any]], device: torch.device) -> Iterator[slice]:
-    most = owner.native.pageweave_paging_portion(device.index)
+    most = native.unit.pageweave_paging_portion(device.index)
     start = size = 0
     for position, row in enumerate(zip(*filter(None, lists), strict=True)):
         more = sum(each.nbytes for each in row if each is not None and not each.is_sparse)
@@ -73,20 +72,23 @@ def _in_portions(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
     return type(results[0])(each for result in results for each in result)
 
 
-def _splitting(function: Callable[..., Any], in_place: bool) -> Callable[..., Any]:
+def _splitting(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def split(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_compiling():
             return function(*args, **kwargs)
-        if not owner.has_woken.value:
+        if not native.has_woken.value:
             try:
                 return function(*args, **kwargs)
             except torch.cuda.OutOfMemoryError:
                 # Its results were what first filled the GPU.
-                if in_place:
+                if function.__name__.endswith("_"):
                     raise
         return _in_portions(function, args, kwargs)
 
+    # TorchScript knows PyTorch's functions by identity.
+    if hasattr(torch.jit, "script"):
+        torch.jit._builtins._register_builtin(split, f"aten::{function.__name__}")
     return split
 
 
@@ -100,7 +102,7 @@ def _split_groups(group: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(group)
     def split(*args: Any, **kwargs: Any) -> Any:
         groups = group(*args, **kwargs)
-        if torch.compiler.is_compiling() or not owner.has_woken.value:
+        if torch.compiler.is_compiling() or not native.has_woken.value:
             return groups
         parts = {}
         for key, (lists, indices) in groups.items():
@@ -113,13 +115,9 @@ def _split_groups(group: Callable[..., Any]) -> Callable[..., Any]:
     return split
 
 
-def split_lists() -> None:
-    for name in dir(torch):
-        if name.startswith(_PREFIXES):
-            split = _splitting(getattr(torch, name), name.endswith("_"))
-            if hasattr(torch.jit, "script"):
-                torch.jit._builtins._register_builtin(split, f"aten::{name}")
-            setattr(torch, name, split)
-    optimizer: Any = torch.optim.Optimizer
-    grouping = _split_groups(optimizer._group_tensors_by_device_and_dtype)
-    optimizer._group_tensors_by_device_and_dtype = staticmethod(grouping)
+def split_lists(patcher: Patcher) -> None:
+    for patch in patcher.patches:
+        if patch.module == "torch":
+            patcher.replace(patch.name, _splitting)
+    grouping = "Optimizer._group_tensors_by_device_and_dtype"
+    patcher.replace(grouping, lambda group: staticmethod(_split_groups(group)))

@@ -1,4 +1,4 @@
-"""Functions that launch kernels on raw pointers, and keep none. trust.py lists them.
+"""Functions that launch kernels on raw pointers, and keep none. The table of patches lists them.
 
 While one runs, a tensor whose address it takes is held, and counts as written unless it has been
 declared as only read. Its address does not escape.
@@ -6,16 +6,19 @@ declared as only read. Its address does not escape.
 
 import functools
 import inspect
-import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from .._adapter import check
 from .._imports import after_import
-from . import owner
+from .._patches import table
+from .._patches.applying import Patcher, apply_on_import
+from .._patches.probes import was_checked
+from . import native
 from .kernel_source import only_read
-from .trust import LIBRARIES, was_checked
+from .trust import LIBRARIES
 
 # Given a call's arguments, yields some of its tensors, and whether each is written.
 Declare = Callable[..., Iterable[tuple[Any, bool]]]
@@ -26,14 +29,14 @@ def launching(function: Callable[..., Any], declare: Declare | None = None) -> A
 
     def declare_and_call(args: Any, kwargs: Any) -> Any:
         for value, writes in declare(*args, **kwargs) if declare else ():
-            owner.check(owner.native.pageweave_paging_declare(owner.storage_of(value), writes))
+            check(native.unit.pageweave_paging_declare(native.storage_of(value), writes))
         return function(*args, **kwargs)
 
     @functools.wraps(function)
     def launch(*args: Any, **kwargs: Any) -> Any:
         if torch.compiler.is_dynamo_compiling():
             return function(*args, **kwargs)
-        return owner.launch(site, functools.partial(declare_and_call, args, kwargs))
+        return native.launch(site, functools.partial(declare_and_call, args, kwargs))
 
     return launch
 
@@ -43,7 +46,7 @@ def _reads_all_but_out(function: Callable[..., Any]) -> Declare:
 
     def declare(*args: Any, **kwargs: Any) -> Iterable[tuple[Any, bool]]:
         # Until then nothing is clean, so there is nothing to save.
-        if not owner.has_woken.value:
+        if not native.has_woken.value:
             return
         for name, value in (*zip(names, args, strict=False), *kwargs.items()):
             # A quantisation state has the scales.
@@ -56,7 +59,7 @@ def _reads_all_but_out(function: Callable[..., Any]) -> Declare:
 
 def _generated_kernel(tuner: Any, *args: Any, **kwargs: Any) -> Iterable[tuple[Any, bool]]:
     """A descriptor or a tuple could hold a tensor that another argument only reads."""
-    source = getattr(tuner.fn, "src", None) if owner.has_woken.value else None
+    source = getattr(tuner.fn, "src", None) if native.has_woken.value else None
     is_plain = all(isinstance(each, torch.Tensor | int | float) for each in args)
     if not source or not is_plain or any(map(torch.is_tensor, kwargs.values())):
         return
@@ -71,26 +74,27 @@ def _generated_kernel(tuner: Any, *args: Any, **kwargs: Any) -> Iterable[tuple[A
             yield value, not is_aligned or name not in only_read(source)
 
 
-def _wrap(module: str, path: str, is_reader: bool) -> None:
-    holder: Any = sys.modules[module]
-    kind, _, name = path.rpartition(".")
-    holder = getattr(holder, kind, None) if kind else holder
-    if function := getattr(holder, name, None):
-        declare = _generated_kernel if kind == "CachingAutotuner" else None
-        if is_reader and was_checked(module.partition(".")[0]):
-            declare = _reads_all_but_out(function)
-        setattr(holder, name, launching(function, declare))
+def _launching_reader(function: Callable[..., Any]) -> Any:
+    return launching(function, _reads_all_but_out(function))
+
+
+def _wrap(patcher: Patcher) -> None:
+    for patch in patcher.patches:
+        if patch in table.READERS.patches and was_checked(patch.package):
+            patcher.replace(patch.name, _launching_reader)
+        else:
+            declare = _generated_kernel if patch.name == "CachingAutotuner.run" else None
+            patcher.replace(patch.name, functools.partial(launching, declare=declare))
 
 
 def _trust_declared_writes(package: str) -> None:
     if was_checked(package):
-        owner.native.pageweave_paging_trust_writes(package.encode())
+        native.unit.pageweave_paging_trust_writes(package.encode())
 
 
 def watch() -> None:
+    apply_on_import(table.LAUNCHERS, _wrap)
+    apply_on_import(table.READERS, _wrap)
     for package, library in LIBRARIES.items():
-        for target in (*library.launchers, *library.readers):
-            module, path = target.split(":")
-            after_import(module, functools.partial(_wrap, module, path, target in library.readers))
         if library.declares_writes:
             after_import(package, functools.partial(_trust_declared_writes, package))

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from .._imports import after_import
-from . import owner
+from .._adapter import check
+from .._patches.applying import Patcher
+from . import native
 from .launches import launching
 
 
@@ -16,7 +17,7 @@ def _wiring(function: Callable[..., Any], when: Callable[..., bool] = lambda *_:
     @functools.wraps(function)
     def wired(self: Any, *args: Any, **kwargs: Any) -> Any:
         if when(*args):
-            owner.check(owner.native.pageweave_paging_wire(owner.storage_of(self)))
+            check(native.unit.pageweave_paging_wire(native.storage_of(self)))
         return function(self, *args, **kwargs)
 
     return wired
@@ -26,79 +27,61 @@ def _creating(function: Callable[..., Any]) -> Any:
     @functools.wraps(function)
     def creating(*args: Any, **kwargs: Any) -> Any:
         made = function(*args, **kwargs)
-        owner.native.pageweave_paging_created(owner.storage_of(made))
+        native.unit.pageweave_paging_created(native.storage_of(made))
         return made
 
     return creating
 
 
-def _watch_storages() -> None:
-    storage: Any = torch.UntypedStorage
-    storage.__init__ = lambda self, *_, **__: owner.native.pageweave_paging_created(self._cdata)
-    storage._share_cuda_ = _wiring(storage._share_cuda_)
-    # A slice is another storage on the same bytes.
-    storage.__getitem__ = _wiring(storage.__getitem__, lambda index: isinstance(index, slice))
-    storage._write_file = launching(storage._write_file, lambda self, *_: [(self, False)])
-    storage._set_from_file = launching(storage._set_from_file)
-    storage.resize_ = launching(
-        _creating(storage.resize_), lambda self, size: [(self, False)] if size else []
-    )
+def _adopting(_initialize: Any) -> Any:
+    return lambda self, *_, **__: native.unit.pageweave_paging_created(self._cdata)
 
 
-def _watch_graphs() -> None:
-    begin = torch.cuda.CUDAGraph.capture_begin
-
+def _preparing(begin: Callable[..., None]) -> Any:
     @functools.wraps(begin)
     def capture_begin(*args: Any, **kwargs: Any) -> None:
-        owner.check(owner.native.pageweave_paging_prepare_for_capture(torch.cuda.current_device()))
+        check(native.unit.pageweave_paging_prepare_for_capture(torch.cuda.current_device()))
         begin(*args, **kwargs)
 
-    torch.cuda.CUDAGraph.capture_begin = capture_begin  # type: ignore[method-assign]
+    return capture_begin
 
 
-def _dispatch_custom_operators() -> None:
-    """Newer releases call a Python operator without the dispatcher, where it would not be seen, and
-    its arguments would escape."""
-    overload: Any = torch._ops.OpOverload
-    if not hasattr(overload, "_can_enable_pyobj_dispatch"):
-        return
-    overload._can_enable_pyobj_dispatch = lambda _: False
-    defined: Any = sys.modules["torch._library.custom_ops"]
-    for operator in list(defined.OPDEFS.values()):
-        operator._opoverload._enable_pyobj_dispatch(False)
+def watch(patcher: Patcher) -> None:
+    patcher.replace("Tensor.__cuda_array_interface__", lambda old: property(_wiring(old.fget)))
+    patcher.replace("cuda.CUDAGraph.capture_begin", _preparing)
+    changes: dict[str, Callable[[Any], Any]] = {
+        "__init__": _adopting,
+        "_share_cuda_": _wiring,
+        # A slice is another storage on the same bytes.
+        "__getitem__": lambda old: _wiring(old, lambda index: isinstance(index, slice)),
+        "_write_file": lambda old: launching(old, lambda self, *_: [(self, False)]),
+        "_set_from_file": launching,
+        "resize_": lambda old: launching(
+            _creating(old), lambda self, size: [(self, False)] if size else []
+        ),
+    }
+    for name, change in changes.items():
+        patcher.replace(f"UntypedStorage.{name}", change)
 
 
-def _trust_overridden_kernels() -> None:
+def _trusting_builtins(call: Callable[..., Any]) -> Any:
     """Python that overrides one of PyTorch's operators may fall back on the original kernel, which
     keeps no pointer. Newer releases override `bmm` and others in this way themselves."""
-    kernel: Any = getattr(torch._C, "_SafeKernelFunction", None)
-    if kernel is None:
-        return
-    call = kernel.call_boxed
     launch = launching(call)
 
     def call_boxed(self: Any, *args: Any, **kwargs: Any) -> Any:
         is_builtin = self.op_handle.schema().name.startswith("aten::")
         return (launch if is_builtin else call)(self, *args, **kwargs)
 
-    kernel.call_boxed = call_boxed
+    return call_boxed
 
 
-def _skip_warm_up() -> None:
-    """It allocates the size of the whole model, for the sake of PyTorch's own cache."""
-    module: Any = sys.modules["transformers.modeling_utils"]
-    if hasattr(module, "caching_allocator_warmup"):
-        module.caching_allocator_warmup = lambda *_, **__: None
-
-
-def watch() -> None:
-    tensor: Any = torch.Tensor
-    tensor.__cuda_array_interface__ = property(_wiring(tensor.__cuda_array_interface__.fget))
+def watch_past_the_dispatcher(patcher: Patcher) -> None:
     # What compiled code allocates with.
-    guards: Any = torch._C._dynamo.guards
-    guards._empty_strided_cuda = _creating(guards._empty_strided_cuda)
-    _watch_storages()
-    _watch_graphs()
-    _dispatch_custom_operators()
-    _trust_overridden_kernels()
-    after_import("transformers.modeling_utils", _skip_warm_up)
+    patcher.replace("_dynamo.guards._empty_strided_cuda", _creating)
+    patcher.replace("_SafeKernelFunction.call_boxed", _trusting_builtins)
+    # Newer releases call a Python operator without the dispatcher, so its arguments would escape.
+    if patcher.has(shortcut := "OpOverload._can_enable_pyobj_dispatch"):
+        patcher.replace(shortcut, lambda _: lambda _: False)
+        for operator in list(sys.modules["torch._library.custom_ops"].OPDEFS.values()):
+            operator._opoverload._enable_pyobj_dispatch(False)

@@ -10,6 +10,7 @@ import enum
 import functools
 from types import CodeType, FrameType
 
+from .._patches.table import LAUNCHERS
 from .trust import LIBRARIES, Library
 
 # Every block is aligned to this, so a test of no more bits has the same result anywhere.
@@ -17,6 +18,7 @@ _ALIGNMENT = 512
 _METHODS = ("data_ptr", "const_data_ptr", "_data_ptr")
 _CALLS = ("PRECALL", "CALL", "CALL_METHOD")
 _LONGEST_EXPRESSION = 32
+_LAUNCHING = {patch.package for patch in LAUNCHERS.patches}
 _FILLERS = ("EXTENDED_ARG", "NOP")
 
 
@@ -120,7 +122,7 @@ def classify(frame: FrameType) -> int:
     if not isinstance(module, str):
         return Use.PASSES_ON
     package = module.partition(".")[0]
-    library = LIBRARIES.get(package, Library(("", "")))
+    library = LIBRARIES.get(package, Library())
     names, use = _names(frame, module), _use_by_bytecode(frame)
     # Between any other function and its caller there may be C code that keeps the result.
     if use == Use.PASSES_ON and package not in LIBRARIES:
@@ -129,4 +131,4 @@ def classify(frame: FrameType) -> int:
         use = Use.PASSES_ON
     elif use in (Use(0), Use.COMPARES) and not names.isdisjoint(library.keys):
         use = Use.KEEPS_AS_KEY
-    return use | Use.LAUNCHES if library.launchers else use
+    return use | Use.LAUNCHES if package in _LAUNCHING else use

@@ -3,17 +3,18 @@
 import json
 from typing import Any
 
-from . import machine, stack, traps
+from . import machine, patches, stack, traps
 
 _GIB = 2**30
 
 
 def examine(assumed_card: str | None = None) -> dict[str, Any]:
-    report = {**machine.describe(), "stack": stack.describe()}
+    report = {**machine.describe(), "stack": stack.describe(), "patches": patches.describe()}
     cards = {card["name"]: tuple(card["capability"]) for card in report["cards"]}
     if assumed_card:
         cards = {assumed_card.upper(): traps.CARDS[assumed_card]}
     report["problems"] = traps.of_machine(report) + traps.of_cards(cards, report["stack"])
+    report["problems"] += patches.problems(report["patches"])
     if not cards:
         old = {name.upper(): traps.CARDS[name] for name in ("m40", "p40")}
         report["problems_on_old_cards"] = traps.of_cards(old, report["stack"])
@@ -64,6 +65,7 @@ def run(as_json: bool, assumed_card: str | None) -> None:
         return
     for name, fact in _facts(report).items():
         print(f"{name + ':':15}{fact}")
+    patches.show(report["patches"])
     _print_problems("Problems:", report["problems"])
     if "problems_on_old_cards" in report:
         _print_problems("Problems if this were an M40 or a P40:", report["problems_on_old_cards"])

@@ -7,9 +7,7 @@ from typing import Any
 
 import torch
 
-from .. import _adapter
-from .._library import Signatures
-from .takers import classify
+from .._library import Signatures, declare
 
 _SIGNATURES: Signatures = {
     "pageweave_paging_trust_writes": (None, c_char_p),
@@ -17,37 +15,29 @@ _SIGNATURES: Signatures = {
     "pageweave_paging_created": (None, c_void_p),
     "pageweave_paging_wire": (c_char_p, c_void_p),
     "pageweave_paging_storage": (c_void_p, c_void_p),
+    "pageweave_paging_gather_embeddings": (c_char_p,),
     "pageweave_paging_portion": (c_size_t, c_int),
     "pageweave_paging_prepare_for_capture": (c_char_p, c_int),
 }
 
-native: ctypes.CDLL
+unit: ctypes.CDLL
+install: Callable[[Callable[..., int]], bytes | None]
 # Calls a function as a launch, given a number for its place in the program.
 launch: Callable[[int, Callable[[], Any]], Any]
-has_failed = False
 # Whether any GPU has been short of memory.
 has_woken: ctypes.c_bool
 
 
-def check(reason: bytes | None) -> None:
-    if reason:
-        is_full = reason.startswith(b"CUDA out of memory")
-        raise (torch.cuda.OutOfMemoryError if is_full else RuntimeError)(
-            reason.decode(errors="replace")
-        )
-
-
-def install() -> None:
-    global native, has_woken, launch
-    native = _adapter.load("offload", _SIGNATURES)
-    has_woken = ctypes.c_bool.in_dll(native, "pageweave_paging_has_woken")
+def connect(loaded: ctypes.CDLL) -> None:
+    global unit, has_woken, install, launch
+    unit = declare(loaded, _SIGNATURES)
+    has_woken = ctypes.c_bool.in_dll(unit, "pageweave_paging_has_woken")
     # These two keep Python's lock.
-    launch = ctypes.PYFUNCTYPE(py_object, c_uint64, py_object)(("pageweave_paging_launch", native))
-    start = ctypes.PYFUNCTYPE(c_char_p, *[py_object] * 3)(("pageweave_paging_install", native))
-    check(start(torch._C.TensorBase, torch._C.StorageBase, classify))
+    launch = ctypes.PYFUNCTYPE(py_object, c_uint64, py_object)(("pageweave_paging_launch", unit))
+    install = ctypes.PYFUNCTYPE(c_char_p, py_object)(("pageweave_paging_install", unit))
 
 
 def storage_of(value: torch.Tensor | torch.UntypedStorage) -> int | None:
     if isinstance(value, torch.Tensor):
-        return native.pageweave_paging_storage(value._cdata)  # type: ignore[no-any-return]
+        return unit.pageweave_paging_storage(value._cdata)  # type: ignore[no-any-return]
     return int(value._cdata)

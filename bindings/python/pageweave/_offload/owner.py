@@ -6,9 +6,11 @@ from ctypes import c_char_p, c_int, c_size_t, c_ssize_t, c_uint64, c_void_p
 
 import torch
 
-from . import _adapter, _addresses, _identity
-from ._library import Signatures, say
-from ._plain_copies import Saved, watch_replaced_data
+from .. import _adapter
+from .._library import Signatures, declare
+from .._patches import table
+from .._patches.applying import Patcher, apply
+from .plain_copies import Saved, watch_replaced_data
 
 # Autograd calls these only where there is no owner. Otherwise they just mark a block.
 CHECKPOINT, ACTIVATIONS = functools.partial(Saved), functools.partial(Saved)
@@ -24,27 +26,17 @@ _SIGNATURES: Signatures = {
 }
 
 
-def check(reason: bytes | None) -> None:
-    if reason:
-        raise RuntimeError(reason.decode(errors="replace"))
+def _install(patcher: Patcher) -> None:
+    install = declare(patcher.unit, _SIGNATURES).pageweave_offload_install
+    weak_list = torch.UntypedStorage.__weakrefoffset__
+    _adapter.check(install(id(CHECKPOINT), id(ACTIVATIONS), weak_list))
 
 
 @functools.cache
 def load() -> ctypes.CDLL | None:
     """None if there can be no owner, which is said once."""
-    _addresses.watch()
-    _identity.preserve()
-    if not torch.version.cuda:
-        return None
-    try:
-        owner = _adapter.load("offload", _SIGNATURES)
-        weak_list = torch.UntypedStorage.__weakrefoffset__
-        check(owner.pageweave_offload_install(id(CHECKPOINT), id(ACTIVATIONS), weak_list))
-    except (RuntimeError, OSError) as error:
-        say(
-            "offload's copies will not overlap with compute, and offload:auto is off, because its "
-            f"C++ part cannot be used with this PyTorch: {error}"
-        )
+    if torch.version.cuda and apply(table.OVERLAP, _install):
+        return _adapter.load("offload")
+    if torch.version.cuda:
         watch_replaced_data()
-        return None
-    return owner
+    return None

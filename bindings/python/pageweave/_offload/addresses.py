@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from . import _library
-from ._imports import after_import
+from .._imports import after_import
+from .._patches.applying import Patcher
 
 # These take addresses to launch a kernel or to compare them. Where they keep one, they keep its
 # tensor too. Any other caller is assumed to keep it.
@@ -36,8 +36,6 @@ _KEEP_NO_ADDRESS = frozenset(
 _PASS_IT_ON = frozenset(["_data_ptr", "data_ptr", "get_ptr", "storage_ptr"])
 
 _staying: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
-# Paging keeps such an address valid in its own way, and it too needs to see who asks.
-is_left_to_paging = False
 
 
 def _keep_in_place(value: Any) -> None:
@@ -75,27 +73,18 @@ def _hide_from_the_compiler() -> None:
         sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
 
 
-def watch() -> None:
-    """It loads no library, since the script may yet name one."""
-    if not is_left_to_paging and not (_library.is_loaded() and _library.offload_mode() == "off"):
-        _install()
-
-
-@functools.cache
-def _install() -> None:
-    tensor: Any = torch.Tensor
-    storage: Any = torch.UntypedStorage
-    for kind in (tensor, storage):
-        for name in filter(functools.partial(hasattr, kind), ("const_data_ptr", "data_ptr")):
-            setattr(kind, name, _watched(getattr(kind, name)))
+def watch(patcher: Patcher) -> None:
+    for kind in ("Tensor", "UntypedStorage"):
+        patcher.replace(f"{kind}.data_ptr", _watched)
+        patcher.replace(f"{kind}.const_data_ptr", _watched)
     # These exist to hand the memory to other code.
-    for kind, name in ((tensor, "__dlpack__"), (storage, "_share_cuda_"), (storage, "_weak_ref")):
-        setattr(kind, name, _watched(getattr(kind, name), by_anyone=True))
-    interface = tensor.__cuda_array_interface__.fget
-    tensor.__cuda_array_interface__ = property(_watched(interface, by_anyone=True))
+    handing_over = functools.partial(_watched, by_anyone=True)
+    for name in ("Tensor.__dlpack__", "UntypedStorage._share_cuda_", "UntypedStorage._weak_ref"):
+        patcher.replace(name, handing_over)
+    patcher.replace("Tensor.__cuda_array_interface__", lambda old: property(handing_over(old.fget)))
     after_import("torch._dynamo.eval_frame", _hide_from_the_compiler)
 
     # The address of anything that exists already may have been taken.
     for each in gc.get_objects() if torch.cuda.is_initialized() else ():
-        if issubclass(type(each), (tensor, storage)):
+        if issubclass(type(each), torch.Tensor | torch.UntypedStorage):
             _keep_in_place(each)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from ._library import say
+from .._library import say
 
 
 def expect_by_first_step(count: Callable[[], int], warning: str) -> None:

@@ -8,14 +8,30 @@ from ctypes import byref, c_void_p, sizeof
 
 import torch
 
-from . import _addresses, _identity, _library, _owner
-from ._plain_copies import Saved, evict_idle
-from ._watchdog import expect_by_first_step
+from .. import _adapter, _library
+from .._patches import table
+from .._patches.applying import Patcher, apply, outcome
+from . import addresses, identity, owner
+from .plain_copies import Saved, evict_idle
+from .watchdog import expect_by_first_step
 
 checkpoints_seen = 0
 
+
+def _patch(patcher: Patcher) -> None:
+    identity.preserve(patcher)
+    addresses.watch(patcher)
+
+
+def is_on() -> bool:
+    """Whether saved tensors are offloaded. Where any tensor can be paged, there is no need. It
+    loads no library, since the script may yet name one."""
+    is_off = _library.is_loaded() and _library.offload_mode() == "off"
+    return not is_off and not outcome(table.PAGING) and apply(table.SAVED_TENSORS, _patch)
+
+
 # As early as possible, since whatever is on the GPU by then has to stay there.
-_addresses.watch()
+is_on()
 
 
 def _steps_aside() -> bool:
@@ -39,10 +55,10 @@ def _has_saved_tensor_hooks() -> bool:
 
 @contextmanager
 def _offloading(pack: "functools.partial[Saved]", first: Iterable[object] = ()) -> Iterator[None]:
-    owner = _owner.load()
-    inputs = [each for each in first if owner and isinstance(each, torch.Tensor)]
-    if owner:
-        owner.pageweave_offload_begin()
+    unit = owner.load()
+    inputs = [each for each in first if unit and isinstance(each, torch.Tensor)]
+    if unit:
+        unit.pageweave_offload_begin()
     else:
         evict_idle()
     started = (c_void_p * len(inputs))()
@@ -50,20 +66,20 @@ def _offloading(pack: "functools.partial[Saved]", first: Iterable[object] = ()) 
     is_finalizing = sys.is_finalizing
     hooks = torch.autograd.graph.saved_tensors_hooks(pack, Saved.unpack)
     hooks.__enter__()
-    _identity.reasons.append(hooks)
+    identity.reasons.append(hooks)
     try:
         for index, each in enumerate(inputs):
-            assert owner
+            assert unit
             place = byref(started, index * sizeof(c_void_p))
-            _owner.check(owner.pageweave_offload_start(each._cdata, place))
+            _adapter.check(unit.pageweave_offload_start(each._cdata, place))
         inputs.clear()
         yield
     finally:
         if not is_finalizing():
             hooks.__exit__()
-            _identity.reasons.remove(hooks)
-            if owner:
-                _owner.check(owner.pageweave_offload_finish(started, len(started)))
+            identity.reasons.remove(hooks)
+            if unit:
+                _adapter.check(unit.pageweave_offload_finish(started, len(started)))
             else:
                 evict_idle()
 
@@ -81,7 +97,8 @@ def checkpoint_inputs(inputs: Iterable[object] = ()) -> Iterator[None]:
         return
     checkpoints_seen += 1
     # A script counts on its hooks, such as save_on_cpu's, to get a checkpoint's inputs.
-    with nullcontext() if _has_saved_tensor_hooks() else _offloading(_owner.CHECKPOINT, inputs):
+    offloads = is_on() and not _has_saved_tensor_hooks()
+    with _offloading(owner.CHECKPOINT, inputs) if offloads else nullcontext():
         yield
 
 
@@ -91,20 +108,20 @@ def offload_activations() -> Iterator[None]:
 
     Nothing is recomputed. Parameters, and whatever else the script still refers to, stay.
     """
-    if torch.compiler.is_compiling() or _library.offload_mode() == "off":
+    if torch.compiler.is_compiling() or _library.offload_mode() == "off" or not is_on():
         yield
         return
-    with _offloading(_owner.ACTIVATIONS):
+    with _offloading(owner.ACTIVATIONS):
         yield
 
 
 @functools.cache
 def offload_when_needed() -> None:
     """Turns on offload:auto."""
-    if owner := _owner.load():
-        owner.pageweave_offload_when_needed()
-        _identity.reasons.append("auto")
+    if is_on() and (unit := owner.load()):
+        unit.pageweave_offload_when_needed()
+        identity.reasons.append("auto")
         expect_by_first_step(
-            owner.pageweave_offload_saves_seen,
+            unit.pageweave_offload_saves_seen,
             "a training step passed and offload:auto saw no saved tensor, so it could free nothing",
         )

@@ -12,10 +12,8 @@ from typing import Any
 
 import torch
 
-from ._library import OUT_OF_HOST_MEMORY, check, library
+from .._library import OUT_OF_HOST_MEMORY, check, library
 
-# Below this, the calls cost more than the memory is worth.
-_SMALLEST = 64 * 1024
 # Kernels are chosen by the address modulo this, and a restored storage starts at a multiple.
 _ALIGNMENT = 256
 
@@ -35,7 +33,7 @@ def _is_worth_moving(tensor: torch.Tensor) -> bool:
     storage = tensor.untyped_storage()
     return (
         not (tensor if tensor._base is None else tensor._base).is_leaf
-        and _SMALLEST <= storage.nbytes() <= 2 * tensor.nbytes
+        and library().pageweave_smallest_moved() <= storage.nbytes() <= 2 * tensor.nbytes
         # Memory that is borrowed may be written by its lender.
         and storage.resizable()
         and storage.data_ptr() % _ALIGNMENT == 0

@@ -8,19 +8,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.utils.checkpoint as stock
-from torch.autograd.function import BackwardCFunction, FunctionCtx
 from torch.utils.weak import TensorWeakRef
 
-# What the non-reentrant mode runs, in recent releases and in older ones.
-GENERATOR = next(
-    name
-    for name in (
-        "_checkpoint_without_reentrant_generator_impl",
-        "_checkpoint_without_reentrant_generator",
-    )
-    if hasattr(stock, name)
-)
+from .._patches.applying import Patcher
+from .._patches.checkpoints import replace_generator
 
 # Nothing is remembered unless something is offloading.
 reasons: list[object] = []
@@ -83,26 +74,25 @@ def _restore(originals: dict[int, _Original], values: Sequence[Any]) -> tuple[An
     )
 
 
-def _preserve_for_functions() -> None:
-    save = FunctionCtx.save_for_backward
-    unpack = torch._C._FunctionBase.__dict__["saved_tensors"].__get__
-
+def _remembering(save: Any) -> Any:
     @functools.wraps(save)
     def save_for_backward(ctx: Any, *tensors: Any) -> None:
         save(ctx, *tensors)
         ctx._pageweave_originals = _remember(tensors, False)
 
+    return save_for_backward
+
+
+def _restoring(unpack: Any) -> property:
     def saved_tensors(ctx: Any) -> tuple[Any, ...]:
         # In forward mode the same name gives what save_for_forward was given.
         originals = {} if ctx.saved_for_forward else getattr(ctx, "_pageweave_originals", {})
-        return _restore(originals, unpack(ctx))
+        return _restore(originals, unpack.__get__(ctx))
 
-    FunctionCtx.save_for_backward = save_for_backward  # type: ignore[assignment, method-assign]
-    BackwardCFunction.saved_tensors = property(saved_tensors)  # type: ignore[assignment]
+    return property(saved_tensors)
 
 
-def _preserve_for_checkpoints() -> None:
-    generator = getattr(stock, GENERATOR)
+def _preserving(generator: Any) -> Any:
     signature = inspect.signature(generator)
 
     @functools.wraps(generator)
@@ -119,9 +109,10 @@ def _preserve_for_checkpoints() -> None:
 
         return generator(recompute if originals else function, *args, **kwargs)
 
-    setattr(stock, GENERATOR, preserving_generator)
+    return preserving_generator
 
 
-def preserve() -> None:
-    _preserve_for_functions()
-    _preserve_for_checkpoints()
+def preserve(patcher: Patcher) -> None:
+    patcher.replace("FunctionCtx.save_for_backward", _remembering)
+    patcher.replace("BackwardCFunction.saved_tensors", _restoring)
+    replace_generator(patcher, _preserving)

@@ -8,8 +8,11 @@ from typing import Any
 import torch
 import torch.utils.checkpoint as stock
 
-from . import _identity, _owner, _saving
-from ._watchdog import expect_by_first_step
+from .._patches import table
+from .._patches.applying import Patcher, apply
+from .._patches.checkpoints import reentrant_function, replace_generator
+from . import owner, saving
+from .watchdog import expect_by_first_step
 
 _OPTIONS = {
     name
@@ -18,18 +21,9 @@ _OPTIONS = {
 } | {"preserve_rng_state", "use_reentrant", "context_fn", "determinism_check", "debug"}
 
 
-def stock_function() -> Any:
-    """PyTorch's own reentrant checkpoint, even where another library has taken its name."""
-    return next(
-        each
-        for each in torch.autograd.Function.__subclasses__()
-        if (each.__module__, each.__name__) == (stock.__name__, "CheckpointFunction")
-    )
-
-
 def apply_offloaded(function_class: Any, *args: Any) -> Any:
     """Runs a reentrant checkpoint class, whether or not its own `apply` has been replaced."""
-    with _saving.checkpoint_inputs(args):
+    with saving.checkpoint_inputs(args):
         return super(function_class, function_class).apply(*args)
 
 
@@ -74,28 +68,33 @@ def checkpoint(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
     )
     # Unsloth replaces PyTorch's function with one that forces the reentrant mode.
     run = getattr(stock, "_unsloth_pristine_checkpoint", stock.checkpoint)
-    with _saving.checkpoint_inputs(tensors):
+    with saving.checkpoint_inputs(tensors):
         return run(functools.partial(_call, function, layout), *tensors, **options)
 
 
 def expect_checkpoints(hint: str) -> None:
     expect_by_first_step(
-        lambda: _saving.checkpoints_seen, f"a training step passed with no layer offloaded. {hint}"
+        lambda: saving.checkpoints_seen, f"a training step passed with no layer offloaded. {hint}"
     )
 
 
-@functools.cache
-def patch_pytorch() -> None:
-    """For offload:checkpoints. Scripts bind `checkpoint` early, so what it calls is replaced."""
-    function_class = stock_function()
-    function_class.apply = classmethod(apply_offloaded)
-    _owner.load()
-    generator = getattr(stock, _identity.GENERATOR)
-
+def _offloading(generator: Any) -> Any:
     @functools.wraps(generator)
     def offloading_generator(*args: Any, **kwargs: Any) -> Iterator[Any]:
-        with _saving.checkpoint_inputs():
+        with saving.checkpoint_inputs():
             yield from generator(*args, **kwargs)
 
-    setattr(stock, _identity.GENERATOR, offloading_generator)
+    return offloading_generator
+
+
+def _patch(patcher: Patcher) -> None:
+    offloaded: Any = classmethod(apply_offloaded)
+    patcher.replace("CheckpointFunction.apply", lambda _: offloaded, reentrant_function())
+    replace_generator(patcher, _offloading)
     expect_checkpoints("offload:checkpoints needs gradient checkpointing to be turned on")
+
+
+def offload_all_checkpoints() -> None:
+    """Turns on offload:checkpoints."""
+    if saving.is_on() and apply(table.CHECKPOINTS, _patch):
+        owner.load()

@@ -1,0 +1,24 @@
+"""The two things that PyTorch's `checkpoint` calls. Scripts bind that name early, so these are what
+offload and lean patch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from .applying import Patcher
+from .table import GENERATORS
+
+
+def reentrant_function() -> Any:
+    """PyTorch's own class, even where another library has taken its name."""
+    return next(
+        each
+        for each in torch.autograd.Function.__subclasses__()
+        if (each.__module__, each.__name__) == ("torch.utils.checkpoint", "CheckpointFunction")
+    )
+
+
+def replace_generator(patcher: Patcher, change: Callable[[Any], Any]) -> None:
+    """It is what the non-reentrant mode runs."""
+    patcher.replace(next(each.name for each in GENERATORS if patcher.has(each.name)), change)

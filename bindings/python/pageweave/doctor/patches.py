@@ -1,0 +1,104 @@
+"""The table of patches, as probed against the installed libraries.
+
+That imports them, so it is done by a child process in a folder of its own. A library that crashes
+the child leaves the remaining rows unchecked.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+
+from .. import _adapter, _setting
+from .._patches import probes
+from .._patches.table import CHECKED, FEATURES, Feature, Patch
+
+Row = dict[str, str]
+
+# PyTorch's come first, since other libraries change it.
+_ROWS = sorted(
+    ((feature, patch) for feature in FEATURES for patch in feature.patches),
+    key=lambda row: row[1].package not in ("os", "torch"),
+)
+
+
+def _examine(feature: Feature, patch: Patch) -> Row:
+    if not importlib.util.find_spec(patch.package):
+        return {"status": "not installed"}
+    try:
+        # Unsloth's other package refuses to be imported before it.
+        importlib.import_module(patch.package.removesuffix("_zoo"))
+        with contextlib.suppress(ModuleNotFoundError):
+            importlib.import_module(patch.module or "torch")
+    except Exception as error:
+        return {"status": "not checked", "reason": f"it cannot be imported here: {error}"}
+    try:
+        unit = _adapter.load(feature.unit) if patch.symbol else None
+        return {"status": "ok" if probes.probe(patch, unit) else "not needed"}
+    except (RuntimeError, OSError) as error:
+        return {"status": "failed", "reason": str(error)}
+
+
+def describe() -> list[Row]:
+    variables = {k: v for k, v in os.environ.items() if k not in _setting.VARIABLES}
+    with tempfile.TemporaryDirectory() as folder, open(f"{folder}/rows", "w+") as rows:
+        command = [sys.executable, "-m", __name__, rows.name]
+        subprocess.run(command, env=variables, cwd=folder, capture_output=True, check=False)
+        found = dict(zip(_ROWS, map(json.loads, rows), strict=False))
+    return [
+        {
+            "feature": feature.name,
+            "target": patch.target,
+            "checked": " to ".join(CHECKED.get(patch.package, ())),
+            "without": feature.without,
+            **found.get((feature, patch), {"status": "not checked", "reason": "a library crashed"}),
+        }
+        for feature in FEATURES
+        for patch in feature.patches
+    ]
+
+
+def problems(rows: list[Row]) -> list[Row]:
+    failed = {row["feature"]: row for row in rows if row["status"] == "failed"}
+    return [
+        {
+            "id": "patch",
+            "cause": f"If you use {name}: {row['without']}, because {row['reason']}.",
+            "cure": f"Install a release from {row['checked']}, or a newer pageweave.",
+        }
+        for name, row in failed.items()
+    ]
+
+
+def show(rows: list[Row]) -> None:
+    targets: dict[str, dict[str, list[str]]] = {}
+    for row in rows:
+        name = (
+            row["target"].partition(".")[0] if row["status"] == "not installed" else row["target"]
+        )
+        targets.setdefault(row["feature"], {}).setdefault(row["status"], []).append(name)
+    print("\nPatches:")
+    for feature, by_status in targets.items():
+        print(f"- {feature}")
+        for status, names in by_status.items():
+            first, rest = f"    {status + ':':15}", " " * 19
+            print(
+                textwrap.fill(
+                    ", ".join(dict.fromkeys(names)),
+                    100,
+                    initial_indent=first,
+                    subsequent_indent=rest,
+                    break_long_words=False,
+                )
+            )
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1], "w", buffering=1) as answers:
+        for each in _ROWS:
+            print(json.dumps(_examine(*each)), file=answers)
