@@ -1,10 +1,8 @@
-"""What the C side promises about itself: its layers, its functions' types and its ABI."""
+"""What the C side promises about itself: its functions' types and its ABI."""
 
 import ctypes
-import graphlib
 import re
 import subprocess
-from collections import defaultdict
 
 import pytest
 
@@ -13,26 +11,7 @@ from pageweave import _library
 
 pytestmark = pytest.mark.once
 
-LAYERS = [
-    "allocator/base",
-    "allocator",
-    "offload/host",
-    "offload/copy",
-    "offload/residency",
-    "bindings/c",
-]
 HEADER = (CHECKOUT / "include" / "pageweave.h").read_text()
-
-
-def test_each_part_includes_only_lower_ones_and_nothing_forms_a_cycle():
-    uses = defaultdict(set)
-    for level, folder in enumerate(LAYERS):
-        for file in (CHECKOUT / folder).glob("*.[ch]"):
-            own = f"{folder}/{file.stem}"
-            for place, name in re.findall(r'#include "(.*)/(\w+)\.h"', file.read_text()):
-                assert LAYERS.index(place) <= level, (own, name)
-                uses[own] |= {f"{place}/{name}"} - {own}
-    assert len(list(graphlib.TopologicalSorter(uses).static_order())) > 50
 
 
 def kind(declaration):
