@@ -119,6 +119,12 @@ def test_the_setting_follows_from_the_job(given, outlook, words):
     assert given.get("batch", 0) > 1 or "batch" not in error
 
 
+def test_a_host_with_no_room_is_not_given_a_limit_of_nothing():
+    error = error_for(host=account(other_processes=16 * GIB), layers=40, can_be_lean=True)
+    assert "provided that 0 bytes of RAM is enough" in error
+    assert "host_limit" not in error
+
+
 def test_the_driver_is_not_asked_to_pin_for_an_operator_that_fits():
     assert advice.choose(Shortage(**FULL), Job(OURS), pytest.fail).setting == EXACT[1:]
 

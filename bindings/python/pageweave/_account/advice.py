@@ -80,8 +80,8 @@ def _budgets(facts: Shortage, job: Job, room: int, operands: int) -> dict[str, s
     changes = {}
     if facts.overflow_option != AUTO and not _driver_refused(facts):
         changes["overflow"] = "auto"
-    # What is available changes a little from run to run.
-    if room > facts.host_limit * 9 // 8 or facts.host_limit > room * 9 // 8:
+    # What is available changes a little from run to run. A limit of 0 would turn offload off.
+    if room and (room > facts.host_limit * 9 // 8 or facts.host_limit > room * 9 // 8):
         changes["host_limit"] = f"{room // _MIB}M" if room % _GIB else f"{room // _GIB}G"
     needs_pinning = operands or not job.can_page
     if needs_pinning and not _driver_refused(facts) and facts.pinned_limit_option < room:
@@ -105,7 +105,7 @@ def choose(facts: Shortage, job: Job, can_pin: Callable[[int], bool]) -> Advice:
         cannot_pin = may_not_pin and not can_pin(facts.overflowed + facts.size)
 
     budgets = _budgets(facts, job, room, operands)
-    room = room if "host_limit" in budgets else facts.host_limit
+    room = room if "host_limit" in budgets or not room else facts.host_limit
     pages, has_more_room = job.can_page and not job.is_paged, room > facts.host_limit
     overflows_more = budgets.keys() - {"host_limit"} or (has_more_room and facts.overflow)
     helps = pages or (has_more_room if facts.host_was_full else overflows_more and not cannot_pin)
