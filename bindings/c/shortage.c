@@ -140,8 +140,8 @@ static void write_facts(pw_writer *out, const pageweave_shortage *facts) {
 
 PW_OFF_PATH pageweave_status pw_out_of_memory(pw_failed_request request) {
     last = request;
-    pageweave_shortage facts;
-    PW_TRY(pageweave_get_shortage(&facts, sizeof facts));
+    pageweave_shortage facts = {0};
+    pageweave_get_shortage(&facts, sizeof facts);
     char text[PW_MESSAGE_BYTES];
     pw_writer out = {text, sizeof text, 0};
     /* PyTorch's words come first, because callers match on them. */

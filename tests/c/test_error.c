@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "tests/c/paged.h"
 #include "tests/c/storage.h"
 
 static const char *error_for(size_t size) {
@@ -171,6 +172,17 @@ TEST_LOOP(other_gpus_and_processes_are_described, 2) {
     ck_assert_int_eq(facts.knows_own_share, !_i);
     ck_assert_uint_eq(facts.free_on[2], 128 * MIB);
     ck_assert_uint_eq(facts.free_on[3], 0);
+}
+END_TEST
+
+TEST(a_full_host_is_not_blamed_for_a_request_beyond_the_limit) {
+    start_small("", "headroom:0,offload:all,device_limit:16M,host_limit:10M");
+    OK(open_pager());
+    for (size_t i = 0; make_paged(&pageds[i], 4 * MIB, NULL) == PAGEWEAVE_OK; i++)
+        OK(use_paged(&pageds[i], 1, NULL, 0));
+    ck_assert(shortage().host_was_full);
+    error_for(20 * MIB);
+    ck_assert(!shortage().host_was_full);
 }
 END_TEST
 
