@@ -104,6 +104,10 @@ def compile_flags(target: Target) -> list[str]:
     return [
         "-std=c++20" if target.minor >= 14 else "-std=c++17",
         f"-DTORCH_MINOR={target.minor}",
+        *(
+            f"-DSINCE_2_{minor}(...)={'__VA_ARGS__' * (target.minor >= minor)}"
+            for minor in range(_OLDEST_MINOR, NEWEST_MINOR + 1)
+        ),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(target.new_abi)}",
         "-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE",
         "-DNDEBUG",

@@ -1,71 +1,11 @@
-/* Every difference between PyTorch versions. The build defines TORCH_MINOR. */
+/* Every difference between releases of PyTorch. The build defines TORCH_MINOR, and the macros
+ * SINCE_2_5 and so on, each of which keeps its text only from the release that it names. */
 #pragma once
 
 #include <c10/core/StorageImpl.h>
 #include <c10/core/impl/GPUTrace.h>
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDACachingAllocator.h>
-
-/* Each keeps its text only in the versions that it names. */
-#if TORCH_MINOR >= 5
-#define SINCE_2_5(...) __VA_ARGS__
-#else
-#define SINCE_2_5(...)
-#endif
-
-#if TORCH_MINOR >= 6
-#define SINCE_2_6(...) __VA_ARGS__
-#else
-#define SINCE_2_6(...)
-#endif
-
-#if TORCH_MINOR >= 7
-#define SINCE_2_7(...) __VA_ARGS__
-#else
-#define SINCE_2_7(...)
-#endif
-
-#if TORCH_MINOR >= 8
-#define SINCE_2_8(...) __VA_ARGS__
-#else
-#define SINCE_2_8(...)
-#endif
-
-#if TORCH_MINOR >= 10
-#define SINCE_2_10(...) __VA_ARGS__
-#else
-#define SINCE_2_10(...)
-#endif
-
-#if TORCH_MINOR >= 11
-#define SINCE_2_11(...) __VA_ARGS__
-#else
-#define SINCE_2_11(...)
-#endif
-
-#if TORCH_MINOR >= 12
-#define SINCE_2_12(...) __VA_ARGS__
-#else
-#define SINCE_2_12(...)
-#endif
-
-#if TORCH_MINOR >= 13
-#define SINCE_2_13(...) __VA_ARGS__
-#else
-#define SINCE_2_13(...)
-#endif
-
-#if TORCH_MINOR >= 14
-#define SINCE_2_14(...) __VA_ARGS__
-#else
-#define SINCE_2_14(...)
-#endif
-
-#if TORCH_MINOR >= 16
-#define SINCE_2_16(...) __VA_ARGS__
-#else
-#define SINCE_2_16(...)
-#endif
 
 #if TORCH_MINOR >= 11
 #define ONLY_2_6_AND_2_7(...)
