@@ -1,9 +1,9 @@
-/* Blocks on the card. The public functions of these names add overflow to them. */
+/* Blocks on the GPU. The public functions of these names add overflow to them. */
 #pragma once
 
 #include "allocator/types.h"
 
-/* With PAGEWEAVE_OPTIONAL it leaves headroom free. Running out of the card sets no last error:
+/* With PAGEWEAVE_OPTIONAL it leaves headroom free. Running out of the GPU sets no last error:
  * the caller decides what else to try and what to say. */
 pageweave_status pw_block_allocate(pw_device *device, size_t size, CUstream stream, unsigned flags,
                                    void **pointer);

@@ -1,4 +1,4 @@
-/* The public calls that act on a whole device. */
+/* The public calls that act on a whole GPU. */
 #include "allocator/device.h"
 #include "allocator/heap.h"
 #include "allocator/mappings.h"

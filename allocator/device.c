@@ -10,7 +10,7 @@ static pw_device *_Atomic devices[PW_MAX_DEVICES];
 static atomic_int ordinals_used;
 
 /* A job wastes some twenty pages that are partly used, and every page costs driver calls. With
- * about as many pages, a small card loses no larger a share than a large one. */
+ * about as many pages, a small GPU loses no larger a share than a large one. */
 static size_t choose_page_size(const pw_device *device) {
     enum { FEWEST_PAGES = 2800 };
     size_t size = device->options->page_size;
@@ -29,7 +29,7 @@ static pageweave_status reserve_heap(pw_device *device) {
     size_t count = needed * (device->ability == PW_STITCHING ? 2 : 4);
     if (device->options->offload == PAGEWEAVE_OFFLOAD_ALL)
         count += 4 * needed;
-    /* A growing tensor's two versions are live together, so each is at most half of the card. */
+    /* A growing tensor's two versions are live together, so each is at most half of the GPU. */
     size_t side_pages = device->ability == PW_STITCHING ? needed / 2 + 2 : 0;
     count += PW_MAIN_ZONE * side_pages;
     device->pages = calloc(count, sizeof *device->pages);

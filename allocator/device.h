@@ -1,21 +1,21 @@
-/* Opening devices, and finding the open ones. */
+/* Opening GPUs, and finding the open ones. */
 #pragma once
 
 #include "allocator/types.h"
 
-/* Opens the device on first use. Devices are never closed. */
+/* Opens the GPU on first use. GPUs are never closed. */
 pageweave_status pw_device_get(int ordinal, pw_device **device);
 
 /* NULL unless it is open. */
 pw_device *pw_device_peek(int ordinal);
 
-/* The first open device from *ordinal on, leaving *ordinal just past it; NULL at the end. */
+/* The first open GPU from *ordinal on, leaving *ordinal just past it; NULL at the end. */
 pw_device *pw_device_next(int *ordinal);
 
-/* Finds a live block. If it succeeds, the block's device is locked. */
+/* Finds a live block. If it succeeds, the lock of the block's GPU is held. */
 pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block **block);
 
-/* For whoever decides what to evict. A device that is not open has allocated nothing. */
+/* For whoever decides what to evict. A GPU that is not open has allocated nothing. */
 size_t pw_device_allocated(int ordinal);
 
 /* The most that was allocated since the last call. */

@@ -122,7 +122,7 @@ pageweave_status pageweave_export(const void *pointer, pageweave_export_info *in
     return status;
 }
 
-/* A card has more pages than a process usually may have files, so most are left to the program. */
+/* A GPU has more pages than a process usually may have files, so most are left to the program. */
 static bool keep_descriptor(const pw_device *device, pw_page *page) {
     struct rlimit files;
     if (page->has_descriptor || getrlimit(RLIMIT_NOFILE, &files) ||

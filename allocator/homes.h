@@ -2,7 +2,7 @@
  *
  * Most lie outside the heap, in reservations of their own. Small blocks share one, and so do blocks
  * of one size that would otherwise waste much of it. The whole pages of a heap block can also be
- * made a home where they are. These need the device's lock, and the context entered. */
+ * made a home where they are. These need the GPU's lock, and the context entered. */
 #pragma once
 
 #include "allocator/types.h"

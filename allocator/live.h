@@ -1,4 +1,4 @@
-/* A device's live blocks, by address. They are chained, not probed for as in a pw_table, so that
+/* A GPU's live blocks, by address. They are chained, not probed for as in a pw_table, so that
  * adding one neither fails nor waits for memory. */
 #pragma once
 

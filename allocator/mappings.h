@@ -27,7 +27,7 @@ bool pw_mapping_is_quiet(pw_device *device, const pw_mapping *mapping);
 
 void pw_mapping_leave(pw_device *device, const pw_block *block);
 
-/* May release the lock, to wait for the device. */
+/* May release the lock, to wait for the GPU. */
 void pw_mappings_enforce_budget(pw_device *device);
 
 /* Unmaps the marked pages from every mapping. They must be idle. */

@@ -1,5 +1,5 @@
 /* Putting blocks into homes, and moving homes between the GPU and the host. This is mechanism
- * alone: the residency manager decides when. All but the first take the device's lock themselves.
+ * alone: the residency manager decides when. All but the first take the GPU's lock themselves.
  * Those that are given a stream need the context entered. */
 #pragma once
 

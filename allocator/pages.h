@@ -5,7 +5,7 @@
 
 CUmemAllocationProp pw_page_properties(const pw_device *device);
 
-/* Opens mapped addresses to the device and its peers. */
+/* Opens mapped addresses to the GPU and its peers. */
 pageweave_status pw_grant_access(const pw_device *device, uintptr_t address, size_t size);
 pageweave_status pw_forbid_writes(const pw_device *device, uintptr_t address, size_t size);
 

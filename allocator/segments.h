@@ -1,4 +1,4 @@
-/* Plain driver allocations, for a card without virtual memory management. */
+/* Plain driver allocations, for a GPU without virtual memory management. */
 #pragma once
 
 #include "allocator/types.h"

@@ -35,7 +35,7 @@ bool pw_relies_on_stitching(const pw_device *device) {
 size_t pw_slack_for_lasting(const pw_device *device) {
     const pw_slack *slack = &device->slack;
     size_t allowed = slack->has_margin ? 0 : slack->needed + slack->needed / LASTING;
-    /* By what is known already, so that on a full card a new slab costs no driver call. */
+    /* By what is known already, so that on a full GPU a new slab costs no driver call. */
     size_t room = pw_min(pw_saturating_sub(device->ceiling, pw_reserved(device)),
                          pw_room_under_limit(device));
     return pw_min(pw_saturating_sub(allowed, pw_reserved_pages(device)), room / device->page_size);

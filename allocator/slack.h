@@ -2,7 +2,7 @@
  *
  * Stitching keeps reserved memory at what is needed, but costs driver calls whenever the layout
  * changes. A new page costs them once. So while headroom stays free, a job may have some slack.
- * None of it is lost: on a full card, every whole free page is stitched. */
+ * None of it is lost: on a full GPU, every whole free page is stitched. */
 #pragma once
 
 #include "allocator/types.h"

@@ -24,11 +24,11 @@ void pw_streams_share(pw_device *device, const pw_stream *except);
 /* Freed bytes that no event covers, and that only a synchronisation would give to `except`. */
 size_t pw_streams_unwatched_bytes(pw_device *device, const pw_stream *except);
 
-/* Gives `borrower` every hole, making it wait on the card for the streams that freed them. */
+/* Gives `borrower` every hole, making it wait on the GPU for the streams that freed them. */
 void pw_streams_borrow(pw_device *device, pw_stream *borrower);
 
 /* Returns whether every stream is past all of its frees, without waiting. */
 bool pw_streams_settle(pw_device *device);
 
-/* Waits for the whole device, with the lock released meanwhile. */
+/* Waits for the whole GPU, with the lock released meanwhile. */
 pageweave_status pw_streams_synchronize(pw_device *device);

@@ -107,7 +107,7 @@ PW_OFF_PATH void pw_trim_for_headroom(pw_device *device, bool may_wait) {
     if (pw_active(device) > comfortable || device->clock < device->next_trim ||
         pw_context_enter(device->context) != PAGEWEAVE_OK)
         return;
-    /* The driver itself waits for the device before it frees a segment. */
+    /* The driver itself waits for the GPU before it frees a segment. */
     if (may_wait || (!device->segments && pw_streams_settle(device))) {
         device->next_trim = device->clock + device->trim_interval;
         device->trim_interval = pw_min(2 * device->trim_interval + 1, LONGEST_TRIM_INTERVAL);

@@ -1,4 +1,4 @@
-/* Giving memory back to the driver. Both release the lock while they wait for the device. */
+/* Giving memory back to the driver. Both release the lock while they wait for the GPU. */
 #pragma once
 
 #include "allocator/types.h"

@@ -1,4 +1,4 @@
-/* The device allocator's state, and its vocabulary.
+/* The GPU allocator's state, and its vocabulary.
  *
  * page     One physical allocation, the unit of remapping.
  * heap     One reservation in which each page is mapped once and stays put.
@@ -16,7 +16,7 @@
  *          host. That memory is one driver allocation, its backing.
  * vacant   Said of a live block's heap addresses once their pages have been given back, because
  *          the block's home has other memory.
- * epoch    The device's count of frees. A stream has settled an epoch when all that it was given
+ * epoch    The GPU's count of frees. A stream has settled an epoch when all that it was given
  *          before that free has finished.
  *
  * pw_device.lock guards all of it. Functions outside device.h and blocks.h expect it held, and
@@ -235,7 +235,7 @@ typedef struct { /* NOLINT(clang-analyzer-optin.performance.Padding) */
     size_t granularity, page_size, total, limit, headroom;
     double fraction;
     size_t reserved_elsewhere; /* by another allocator under the same limit */
-    uint64_t peers;            /* a bit for each other device with access */
+    uint64_t peers;            /* a bit for each other GPU with access */
 
     pw_range *heap;
     pw_page *pages;

@@ -1,4 +1,4 @@
-/* Giving back a heap block's pages while it keeps its addresses. These need the device's lock. */
+/* Giving back a heap block's pages while it keeps its addresses. These need the GPU's lock. */
 #pragma once
 
 #include "allocator/types.h"

@@ -2,5 +2,5 @@
 
 #include "allocator/types.h"
 
-/* Recounts the device from scratch, and names the first mismatch. */
+/* Recounts the GPU from scratch, and names the first mismatch. */
 pageweave_status pw_device_validate(const pw_device *device);

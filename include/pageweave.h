@@ -80,7 +80,7 @@ typedef enum {
     PAGEWEAVE_KINDS
 } pageweave_kind;
 
-/* Device memory
+/* GPU memory
  *
  * A block belongs to the stream it was allocated on, and may be freed while that stream
  * still uses it. Use on any other stream needs pageweave_record_stream before the free. */
@@ -92,7 +92,7 @@ PAGEWEAVE_API void *pageweave_malloc(size_t size, int device, pageweave_stream s
 PAGEWEAVE_API void pageweave_free(void *pointer, size_t size, int device, pageweave_stream stream);
 
 /* Gives the function for that allocator's set_record_stream_fn. Until it has been asked for,
- * PyTorch cannot report other streams, so each of its frees waits for the device. */
+ * PyTorch cannot report other streams, so each of its frees waits for the GPU. */
 typedef void (*pageweave_stream_recorder)(void *pointer, pageweave_stream stream);
 PAGEWEAVE_API pageweave_stream_recorder pageweave_get_stream_recorder(void);
 
@@ -122,7 +122,7 @@ typedef struct {
     int device;
     pageweave_stream stream;
     int overflowed; /* it is mapped host memory */
-    int64_t serial; /* counts the device's blocks from 1; 0 if overflowed */
+    int64_t serial; /* counts the GPU's blocks from 1; 0 if overflowed */
     pageweave_kind kind;
 } pageweave_block_info;
 
@@ -204,19 +204,19 @@ typedef struct {
  * can label its blocks first. Pass sizeof the struct, whose fields are only ever appended. */
 PAGEWEAVE_API pageweave_status pageweave_get_shortage(pageweave_shortage *shortage, size_t size);
 
-/* Waits for every device in use, then gives all wholly free pages back to the driver. */
+/* Waits for every GPU in use, then gives all wholly free pages back to the driver. */
 PAGEWEAVE_API pageweave_status pageweave_empty_cache(void);
 
 /* Lets `peer` reach all present and future blocks of `device`. */
 PAGEWEAVE_API pageweave_status pageweave_enable_peer(int device, int peer);
 
-/* Caps growth at a share of the card, within device_limit. It starts as the options'
+/* Caps growth at a share of the GPU, within device_limit. It starts as the options'
  * per_process_memory_fraction, or 1. */
 PAGEWEAVE_API pageweave_status pageweave_set_memory_fraction(int device, double fraction);
 PAGEWEAVE_API pageweave_status pageweave_get_memory_fraction(int device, double *fraction);
 
 /* For another allocator under the same limit. Counts what that one now holds against the limit,
- * and gives the share of the card that it may hold in all: 1 where nothing limits it. */
+ * and gives the share of the GPU that it may hold in all: 1 where nothing limits it. */
 PAGEWEAVE_API pageweave_status pageweave_divide_limit(int device, size_t held_elsewhere,
                                                       double *fraction);
 
@@ -258,7 +258,7 @@ PAGEWEAVE_API int pageweave_is_ticket(const pageweave_ticket *ticket);
 PAGEWEAVE_API pageweave_status pageweave_import(void **pointer, const pageweave_ticket *ticket,
                                                 int device);
 
-/* Waits for the device and its peers first. */
+/* Waits for the GPU and its peers first. */
 PAGEWEAVE_API pageweave_status pageweave_close_import(void *pointer);
 
 /* Host memory
@@ -269,7 +269,7 @@ PAGEWEAVE_API pageweave_status pageweave_host_allocate(void **pointer, size_t si
 PAGEWEAVE_API pageweave_status pageweave_host_release(void *pointer);
 
 /* Call for each stream that copies to or from the block, before releasing it. The two differ as
- * those for device memory do. */
+ * those for GPU memory do. */
 PAGEWEAVE_API pageweave_status pageweave_host_record_stream(void *pointer, int device,
                                                             pageweave_stream stream);
 PAGEWEAVE_API pageweave_status pageweave_host_record_transient_stream(void *pointer, int device,
@@ -356,7 +356,7 @@ PAGEWEAVE_API pageweave_status pageweave_manager_advance(pageweave_manager *mana
                                                          pageweave_stream stream);
 
 /* Stands for any stream that is not permanent, or not known. Its work is waited for by
- * synchronising the device. */
+ * synchronising the GPU. */
 #define PAGEWEAVE_UNKNOWN_STREAM ((pageweave_stream)UINTPTR_MAX)
 
 /* Tells every manager that a thread leaves one permanent stream for another. Buffers then move only
@@ -370,7 +370,7 @@ PAGEWEAVE_API pageweave_status pageweave_buffer_open(pageweave_buffer **buffer,
                                                      void *storage);
 
 /* Afterwards the storage's memory may be freed, unless this fails: a transfer may then still be
- * using it. It waits for the card only if the driver fails, or if the buffer has been restored and
+ * using it. It waits for the GPU only if the driver fails, or if the buffer has been restored and
  * PAGEWEAVE_UNKNOWN_STREAM may be at work. */
 PAGEWEAVE_API pageweave_status pageweave_buffer_close(pageweave_buffer *buffer);
 
@@ -379,7 +379,7 @@ typedef enum {
      */
     PAGEWEAVE_MOVE_NOW,
     PAGEWEAVE_MOVE_WHEN_IDLE,  /* as soon as nothing else refers to it */
-    PAGEWEAVE_MOVE_WHEN_NEEDED /* when idle, and only if the card is short of memory */
+    PAGEWEAVE_MOVE_WHEN_NEEDED /* when idle, and only if the GPU is short of memory */
 } pageweave_urgency;
 
 typedef struct {
@@ -393,7 +393,7 @@ typedef struct {
 #define PAGEWEAVE_RECOMPUTED 2U /* saved during backward, which starts no new step */
 
 /* Notes that the data, which `stream` uses now, will be acquired later. Past host_limit it stays on
- * the card. Each save, even one that fails, is ended by a call to the second. */
+ * the GPU. Each save, even one that fails, is ended by a call to the second. */
 PAGEWEAVE_API pageweave_status pageweave_buffer_save(pageweave_buffer *buffer, pageweave_save save,
                                                      pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API void pageweave_buffer_forget(pageweave_buffer *buffer);
@@ -533,7 +533,7 @@ typedef struct {
 #define PAGEWEAVE_RESET_PEAKS 1U
 #define PAGEWEAVE_RESET_TOTALS 2U
 
-/* A device that has not been used reads as zeros. */
+/* A GPU that has not been used reads as zeros. */
 PAGEWEAVE_API void pageweave_get_device_stats(int device, pageweave_device_stats *stats,
                                               size_t size);
 PAGEWEAVE_API void pageweave_reset_device_stats(int device, unsigned what);
@@ -559,7 +559,7 @@ PAGEWEAVE_API pageweave_status pageweave_label_host(pageweave_kind kind, size_t 
 
 #define PAGEWEAVE_HOST (-1)
 
-/* Bytes by kind, on a device or on PAGEWEAVE_HOST. Pass PAGEWEAVE_KINDS as the count. A device's
+/* Bytes by kind, on a GPU or on PAGEWEAVE_HOST. Pass PAGEWEAVE_KINDS as the count. A GPU's
  * add up to its capacity, or to 0 if it has not been used. Where NVML cannot tell this process from
  * others, the runtime is counted among those. It takes time for each live block. */
 PAGEWEAVE_API void pageweave_get_account(int place, size_t *bytes, size_t count);

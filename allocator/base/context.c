@@ -54,7 +54,7 @@ pageweave_status pw_context_get(int ordinal, pw_context **context) {
     return PAGEWEAVE_OK;
 }
 
-/* Gives NULL if nothing in the process has started this device's context. */
+/* Gives NULL if nothing in the process has started this GPU's context. */
 static pageweave_status get_if_active(int ordinal, pw_context **context) {
     int active = is_open[ordinal];
     if (!active) {

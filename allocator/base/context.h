@@ -1,4 +1,4 @@
-/* Each device's primary context, and its free list of events. */
+/* Each GPU's primary context, and its free list of events. */
 #pragma once
 
 #include "allocator/base/driver.h"
@@ -23,7 +23,7 @@ typedef struct {
 /* Opens the driver and the context on first use. Contexts are never released. */
 pageweave_status pw_context_get(int ordinal, pw_context **context);
 
-/* A context that the process already has, so that pinning starts none on an unused card. */
+/* A context that the process already has, so that pinning starts none on an unused GPU. */
 pageweave_status pw_context_any(pw_context **context);
 
 /* Leave only what was entered. */

@@ -6,7 +6,7 @@
 
 #include "allocator/base/report.h"
 
-/* A size left to be worked out from the card or the machine. */
+/* A size left to be worked out from the GPU or the machine. */
 #define PW_AUTO SIZE_MAX
 
 enum { PW_REUSE_AFTER_EVENTS, PW_REUSE_AFTER_SYNC };

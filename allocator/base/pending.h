@@ -1,9 +1,9 @@
-/* Blocks that are freed but still in use by streams recorded on them. Device and host blocks
+/* Blocks that are freed but still in use by streams recorded on them. GPU and host blocks
  * both embed a pw_uses, and their pool keeps a pw_pending under its own lock.
  *
  * A transient stream may be destroyed, and its handle given to another, at any time. So it is
  * touched only during a call that names it. Its event is recorded at the first such call after the
- * free, and without one only a synchronisation of its device ends the use. */
+ * free, and without one only a synchronisation of its GPU ends the use. */
 #pragma once
 
 #include "allocator/base/context.h"

@@ -1,4 +1,4 @@
-/* Records device allocations in the file that the trace option names (docs/traces.md). */
+/* Records GPU allocations in the file that the trace option names (docs/traces.md). */
 #pragma once
 
 #include "allocator/base/report.h"

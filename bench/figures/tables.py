@@ -138,7 +138,7 @@ def _steps(results: Any) -> Rows:
 
 
 def _offload(results: Any) -> Rows:
-    yield ["Way", "Device, MiB", "Pinned / live", "Pageable / live", "Step, s", "Step / plain"]
+    yield ["Way", "GPU, MiB", "Pinned / live", "Pageable / live", "Step, s", "Step / plain"]
     ways = {name: found for name, found in results["offload"].items() if "error" not in found}
     plain = next(iter(ways.values()))["step_seconds"]
     for name, found in ways.items():

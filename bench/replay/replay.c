@@ -13,7 +13,7 @@ enum { MOST_THREADS = 16, TIMED_PASSES = 3 };
 static CUcontext context;
 static size_t free_at_start;
 
-/* NULL on a real card. */
+/* NULL on a real GPU. */
 static int64_t (*sim_counter)(const char *, int);
 static int64_t (*sim_own_time)(void);
 
@@ -109,7 +109,7 @@ static void note_step(int64_t *triple, int64_t steps_before) {
 static void raise_to(int64_t *peak, int64_t value) { *peak = value > *peak ? value : *peak; }
 
 bool replay_memory(const replay_plan *plan, int64_t *samples, size_t sample_count, int64_t *steps) {
-    /* Asking a card costs more than most calls, and only a slow call can have changed the answer.
+    /* Asking a GPU costs more than most calls, and only a slow call can have changed the answer.
      */
     enum { SLOW_NANOSECONDS = 5000 };
     player self = {.plan = plan};

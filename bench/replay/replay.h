@@ -25,7 +25,7 @@ typedef struct {
     CUstream (*stream_for)(int number); /* NULL for streams made by the driver */
 } replay_plan;
 
-/* Starts the driver. If `capacity` is not 0, takes all of the card but that much. */
+/* Starts the driver. If `capacity` is not 0, takes all of the GPU but that much. */
 REPLAY_API bool replay_start(size_t capacity);
 
 /* Fills `samples` with pairs of live and held bytes, each the peak of its stretch of the trace,

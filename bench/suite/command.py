@@ -102,7 +102,7 @@ def _heading(card: str | None, real: str | None) -> dict[str, Any]:
     packages = ", ".join(f"{name} {found}" for name, found in versions.items() if found)
     return {
         "format": 1,
-        "summary": f"{f'Simulated {card.upper()}, not a real card' if card else real}. {packages}.",
+        "summary": f"{f'Simulated {card.upper()}, not a real GPU' if card else real}. {packages}.",
         "simulated": bool(card),
         "versions": versions,
         "sources": {
@@ -144,7 +144,7 @@ def _tasks(
         work.update(peak_live=trace.peak_live, peak_blocks=trace.peak_blocks, steps=trace.steps)
         work.update(name=trace.name, largest_from=trace.largest[1], period=trace.period)
         if card and allocator.needs_card and not options.chosen:
-            raise ChildError("it needs a real card")
+            raise ChildError("it needs a real GPU")
         timed = not isinstance(source, str) or source in _TIMED
         return placement.measure(allocator, trace, card, options.threads, timed)
 

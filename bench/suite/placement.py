@@ -1,4 +1,4 @@
-"""One allocator on one trace: memory held, the smallest card, driver calls and host time."""
+"""One allocator on one trace: memory held, the smallest GPU, driver calls and host time."""
 
 import ctypes
 import dataclasses

@@ -48,7 +48,7 @@ def _memory_table(work: dict[str, Any], sources: dict[str, str]) -> Table:
         [
             "Allocator",
             "Held / live",
-            "Smallest card / live",
+            "Smallest GPU / live",
             "Driver calls",
             "Handles",
             "None from step",
@@ -147,7 +147,7 @@ def _offload_table(ways: dict[str, Any], sources: dict[str, str]) -> Table:
         "Host memory and offload",
         "The Llama 3.2 3B shape, batch 4; live is its 28 layer inputs at 2,048 tokens. "
         f"Pinned: {sources['pinned']}. Step: {sources['step_time']}. The rest: its own count.",
-        ["Way", "Device, MiB", "Pinned / live", "Pageable / live", "Step, s", "Step / plain"],
+        ["Way", "GPU, MiB", "Pinned / live", "Pageable / live", "Step, s", "Step / plain"],
         _rows(
             ways,
             lambda found: [

@@ -1,4 +1,4 @@
-/* Copy channels: each device has one to the host and one back, so that both directions of the link
+/* Copy channels: each GPU has one to the host and one back, so that both directions of the link
  * work at once. Their streams are non-blocking, and are never closed. */
 #pragma once
 
@@ -23,10 +23,10 @@ typedef struct {
     _Atomic uint64_t order_lost, order_restored; /* counts, kept in the first of the two */
 } pw_channel;
 
-/* Gives the device's two, indexed by direction. */
+/* Gives the GPU's two, indexed by direction. */
 pageweave_status pw_channels_open(int device, pw_channel **channels);
 
-/* When ordering by events has failed, the host has to see the device finish. Until that succeeds,
+/* When ordering by events has failed, the host has to see the GPU finish. Until that succeeds,
  * which the second tries again, no memory that a transfer was using may be freed. */
 void pw_channels_lose_order(pw_channel *channels);
 pageweave_status pw_channels_settle(pw_channel *channels);

@@ -110,7 +110,7 @@ pageweave_status pw_host_copy_make(pw_host_copy **made, pw_channel *channels, co
         status = start(copy, PW_TO_HOST, source, stream);
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY) {
         refusals++;
-        PW_SAY_ONCE("some tensors stay on the card, because %s", pageweave_last_error());
+        PW_SAY_ONCE("some tensors stay on the GPU, because %s", pageweave_last_error());
     }
     if (status == PAGEWEAVE_OK)
         *made = copy;

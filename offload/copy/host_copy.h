@@ -1,4 +1,4 @@
-/* A range of device memory's copy on the host, and the transfers that fill and read it. This is
+/* A range of GPU memory's copy on the host, and the transfers that fill and read it. This is
  * mechanism alone: the residency manager decides when.
  *
  * Calls on one host copy must not overlap, and need a scope open. A stream is touched only by the

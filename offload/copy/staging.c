@@ -96,7 +96,7 @@ static size_t chunk_size(const pw_task *task) {
     return pw_min(task->chunk_size, task->size - task->offset);
 }
 
-/* Between the pieces and the slot, or with no slot between the pieces and the device. */
+/* Between the pieces and the slot, or with no slot between the pieces and the GPU. */
 static pageweave_status move_pieces(pw_task *task, const pw_job *job) {
     for (size_t done = 0, size = 0; done < chunk_size(task); done += size) {
         size_t offset = task->offset + done;
@@ -226,7 +226,7 @@ static void *work(void *worker) {
     return NULL;
 }
 
-/* Gets the workers out of the driver before that is torn down, unless the card is stuck. */
+/* Gets the workers out of the driver before that is torn down, unless the GPU is stuck. */
 static void stop_at_exit(void) {
     if (pw_forked)
         return;

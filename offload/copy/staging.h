@@ -1,4 +1,4 @@
-/* The threads that move data between devices and pageable memory, so that the training thread need
+/* The threads that move data between GPUs and pageable memory, so that the training thread need
  * not. Each has a slot of the pinned ring, and serves one direction.
  *
  * A job is cut into chunks of a slot's size, which are dealt out in turn. One worker's share is a
@@ -39,7 +39,7 @@ pageweave_status pw_job_submit(pw_job *job);
 
 bool pw_job_is_queued(const pw_job *job);
 
-/* Returns once the job's last chunk is queued on the card, or it has failed. */
+/* Returns once the job's last chunk is queued on the GPU, or it has failed. */
 pageweave_status pw_job_wait(pw_job *job);
 
 /* Returns once a job to the host has filled its pieces, or has failed. */

@@ -1,7 +1,7 @@
 /* Where host copies lie: slabs leased from the pool, pinned while its budget lasts.
  *
  * A copy may lie in many pieces, so the store does not fragment. It reserves at most the most that
- * was ever stored at once, plus one slab. A pinned slab serves one device, whose channels' streams
+ * was ever stored at once, plus one slab. A pinned slab serves one GPU, whose channels' streams
  * order every reuse of it. */
 #pragma once
 

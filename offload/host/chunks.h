@@ -5,7 +5,7 @@
  * chunk that is outgrown falls idle whole, where it can be traded for a larger one. Small
  * blocks share chunks apart from the large, which they would otherwise keep from falling idle.
  *
- * pw_host_lock guards all of it. Pinning and unpinning may wait for the device, so those
+ * pw_host_lock guards all of it. Pinning and unpinning may wait for the GPU, so those
  * functions release the lock meanwhile. */
 #pragma once
 

@@ -6,7 +6,7 @@
 
 static pw_mutex lock = PW_MUTEX(PW_RANK_OVERFLOW);
 static pw_table blocks; /* of pageweave_block_info */
-static size_t in_use;   /* by all devices together */
+static size_t in_use;   /* by all GPUs together */
 static atomic_size_t peak;
 
 static void count(const pageweave_block_info *info, const void *pointer, bool made) {

@@ -1,5 +1,5 @@
 /* The last resort: a block that lies whole in pinned host memory, which kernels reach over the
- * link. Its address is in use, so it never moves to the card. */
+ * link. Its address is in use, so it never moves to the GPU. */
 #pragma once
 
 #include "allocator/types.h"
@@ -9,7 +9,7 @@ typedef struct {
     size_t in_use;
 } pw_overflow_refusal;
 
-/* The budget is for all devices together. A refusal gives PAGEWEAVE_OUT_OF_DEVICE_MEMORY, and sets
+/* The budget is for all GPUs together. A refusal gives PAGEWEAVE_OUT_OF_DEVICE_MEMORY, and sets
  * no last error. */
 pageweave_status pw_overflow_allocate(pw_device *device, size_t size, size_t budget,
                                       CUstream stream, unsigned flags, void **pointer,

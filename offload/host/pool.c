@@ -5,7 +5,7 @@
 #include "offload/host/arena.h"
 #include "offload/host/machine.h"
 
-/* Below this, growing is always better than making the host wait for the card. */
+/* Below this, growing is always better than making the host wait for the GPU. */
 #define GROWTH_WITHOUT_WAITING (16 * PW_MIB)
 
 #define LARGEST_RING (8 * PW_MIB)
@@ -112,8 +112,8 @@ static pageweave_status synchronize_unwatched(void) {
 /* What the pool aims to stay under: a fifth more than the most that was ever live. */
 static size_t fair_size(void) { return peak_demand + peak_demand / 5; }
 
-/* The host runs ahead of the card, so last step's blocks are often still being read. Waiting
- * for the oldest keeps the pool from reserving two steps' worth, and leaves the card busy. */
+/* The host runs ahead of the GPU, so last step's blocks are often still being read. Waiting
+ * for the oldest keeps the pool from reserving two steps' worth, and leaves the GPU busy. */
 static pageweave_status wait_for_room(host_block *block, size_t ceiling) {
     while (!block->address && pw_chunks.committed[block->tier] + block->chunk_size > ceiling) {
         if (unwatched) {

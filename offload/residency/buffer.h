@@ -1,5 +1,5 @@
 /* The steps of a buffer's life. Each keeps its state, its host copy and the order of its streams
- * in agreement, and leaves the device memory to the caller.
+ * in agreement, and leaves the GPU memory to the caller.
  *
  * All but the first two need the buffer leased and a scope open. `flags` are the public ones. */
 #pragma once
@@ -9,7 +9,7 @@
 pageweave_status pw_buffer_open(pageweave_buffer **buffer, pageweave_manager *manager, size_t size,
                                 void *storage);
 
-/* If it succeeds, the device memory may be freed. */
+/* If it succeeds, the GPU memory may be freed. */
 pageweave_status pw_buffer_close(pageweave_buffer *buffer);
 
 /* A block's kind passes to its buffer before a write-back, and back after a prefetch. */
@@ -18,7 +18,7 @@ void pw_buffer_keep_kind(pageweave_buffer *buffer, const void *block);
 /* Of a dirty buffer, after all that its anchor has been given. */
 pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source);
 
-/* Readies any other for eviction: the device memory may then be freed in the anchor's order. That
+/* Readies any other for eviction: the GPU memory may then be freed in the anchor's order. That
  * leaves it clean; evicted, if a prefetch had to be stopped; or dirty, if its write-back failed. */
 pageweave_status pw_buffer_quiesce(pageweave_buffer *buffer);
 

@@ -7,7 +7,7 @@ pw_forecast pw_forecast_for(int device) {
     return (pw_forecast){.device = device, .last_excess = SIZE_MAX};
 }
 
-/* Measuring anew would not do: only a full card shows how much partly used pages waste. */
+/* Measuring anew would not do: only a full GPU shows how much partly used pages waste. */
 static void follow_budget(pw_forecast *forecast, uint64_t round) {
     size_t budget = 0;
     forecast->checked = round;

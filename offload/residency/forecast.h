@@ -1,5 +1,5 @@
 /* How much a step will have to evict, learned from the last ones, so that the write-backs can start
- * early and overlap with compute. Until the card has once been short, it wants nothing moved.
+ * early and overlap with compute. Until the GPU has once been short, it wants nothing moved.
  *
  * The capacity is only a hint. It follows what other processes take and give back.
  *
@@ -13,7 +13,7 @@ typedef struct {
     size_t capacity;    /* as in pw_room */
     size_t budget;      /* what the allocator could have reserved, when that was last right */
     uint64_t checked;   /* the round of that */
-    size_t demand;      /* the most that this step would have had on a card with room */
+    size_t demand;      /* the most that this step would have had on a GPU with room */
     size_t last_excess; /* of the step before, over capacity */
     size_t quota;
     enum { PW_NO_PASS, PW_FORWARD, PW_BACKWARD } pass;

@@ -1,4 +1,4 @@
-/* A residency manager: one owner's buffers on one device.
+/* A residency manager: one owner's buffers on one GPU.
  *
  * The manager's lock guards its queues and its forecast. A thread that works on a buffer leases it
  * instead, as a kernel marks a page busy, and may then wait for a transfer and call the owner. It
@@ -37,7 +37,7 @@ struct pageweave_buffer {
     pw_host_copy *copy; /* unless it is dirty */
     pw_users users;
     pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
-    size_t stuck;      /* of an escaped buffer: about what it keeps of the card for good */
+    size_t stuck;      /* of an escaped buffer: about what it keeps of the GPU for good */
     bool anchor_used_last; /* so that it need not wait for `settled` again */
     bool may_have_home;    /* it has escaped or been placed, so its block hears of accesses */
     bool restored;         /* its memory is no longer what the program made */
@@ -94,7 +94,7 @@ void pw_move(pageweave_buffer *buffer, pw_state state);
 /* It needs the buffer leased, or in use. */
 void pw_wire(pageweave_buffer *buffer);
 
-/* What these learn of the card and the host informs the policy. */
+/* What these learn of the GPU and the host informs the policy. */
 void pw_note_full_device(pageweave_manager *manager);
 void pw_note_full_host(pageweave_manager *manager);
 
@@ -119,14 +119,14 @@ enum { PW_MOST_TAKERS = 64 };
 
 typedef struct {
     size_t evicted[PAGEWEAVE_KINDS];
-    size_t spare;                                /* host copies of what is on the device too */
+    size_t spare;                                /* host copies of what is on the GPU too */
     size_t escaped;                              /* what escaped buffers have on the GPU */
     pw_taker takers[PW_MOST_TAKERS];             /* of their addresses, in no order */
     bool host_was_full;                          /* in the last shortage of a manager that pages */
     bool threads_were_busy, pinning_was_refused; /* so that escaped buffers could not migrate */
 } pw_whereabouts;
 
-/* Adds those of all the device's managers. */
+/* Adds those of all the GPU's managers. */
 void pw_tally_buffers(int device, pw_whereabouts *found);
 
 pageweave_status pw_managers_validate(void);

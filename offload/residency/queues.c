@@ -8,9 +8,9 @@
 
 /* Every state, and every way out of it. */
 static const unsigned transitions[PW_STATES] = {
-    /* On the device alone. */
+    /* On the GPU alone. */
     [PW_DIRTY] = TO(PW_WRITING), /* written back */
-    /* On the device, with a write-back in flight. */
+    /* On the GPU, with a write-back in flight. */
     [PW_WRITING] = TO(PW_CLEAN)    /* it has ended, or a stream waits for it */
                    | TO(PW_DIRTY), /* it failed, or the data may change */
     /* On both. */

@@ -4,7 +4,7 @@
 
 #include "allocator/base/pending.h"
 
-/* PyTorch's pools have 128 for each device. */
+/* PyTorch's pools have 128 for each GPU. */
 enum { MOST_WATCHED = 256 };
 
 typedef struct {

@@ -30,10 +30,10 @@ void pw_users_clear(pw_users *users, pw_context *context);
 pageweave_status pw_users_follow(const pw_users *users, pw_context *context, bool *capturing);
 
 /* The same for every stream that a thread has made current, and that has not been idle since. If
- * an unknown stream is among them, the host waits for the device. */
+ * an unknown stream is among them, the host waits for the GPU. */
 pageweave_status pw_streams_follow(CUstream anchor, pw_context *context, bool *capturing);
 
-/* Whether an unknown stream may be at work, and waiting for the device would spoil no capture. */
+/* Whether an unknown stream may be at work, and waiting for the GPU would spoil no capture. */
 bool pw_streams_may_await_unknown(const pw_context *context);
 
 /* A thread leaves one stream for another. Each is permanent, or PAGEWEAVE_UNKNOWN_STREAM. */

@@ -1,4 +1,4 @@
-/* The cards that can be simulated. Rates are nominal peaks, and context sizes assumptions. */
+/* The GPUs that can be simulated. Rates are nominal peaks, and context sizes assumptions. */
 #include "bench/simgpu/driver/state.h"
 
 #define TIB (1024 * PW_GIB)

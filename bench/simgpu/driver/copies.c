@@ -21,7 +21,7 @@ static bool is_reachable(uintptr_t address, size_t size, int device, bool by_cop
     return true;
 }
 
-/* Host pages behind a device address are on the far side of the link. */
+/* Host pages behind a GPU address are on the far side of the link. */
 static bool is_on_gpu(uintptr_t address) {
     sim_extent extent;
     return sim_resolve(address, &extent) && !extent.on_host;

@@ -5,7 +5,7 @@
 #pragma GCC diagnostic ignored "-Wmissing-prototypes"
 #pragma GCC visibility push(default)
 
-/* An assumption: enough that a card filled to the brim cannot start cuBLAS. */
+/* An assumption: enough that a GPU filled to the brim cannot start cuBLAS. */
 #define BLAS_HANDLE_BYTES (8 * PW_MIB)
 
 enum { BLAS_ALLOC_FAILED = 3, BLAS_EXECUTION_FAILED = 13 };

@@ -8,7 +8,7 @@
 enum { EXECUTION_FAILED = 6, WORKSPACE = 64 << 10 };
 
 /* Answers a question about the workspace, whose size goes where the nth argument points. The
- * routines for 64-bit sizes ask for one on the device and one on the host. */
+ * routines for 64-bit sizes ask for one on the GPU and one on the host. */
 static void report_workspace(va_list arguments, int nth, bool is_64_bit) {
     while (--nth)
         (void)va_arg(arguments, uintptr_t);

@@ -1,4 +1,4 @@
-/* Devices, their primary contexts, and the driver's answers about itself. */
+/* GPUs, their primary contexts, and the driver's answers about itself. */
 #include <dlfcn.h>
 #include <stdio.h>
 

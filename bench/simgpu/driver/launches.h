@@ -68,7 +68,7 @@ typedef struct {
     bool has_scalars_on_device;
 } sim_handle;
 
-/* The current device, or the first where this thread has no context yet. */
+/* The current GPU, or the first where this thread has no context yet. */
 int sim_device_in_use(void);
 sim_handle *sim_new_handle(void);
 
@@ -76,7 +76,7 @@ sim_handle *sim_new_handle(void);
  * left out, since they are passed in registers of their own.
  *
  *   r  an operand             n  an int; if it is 0, nothing is touched
- *   w  a result               s  a scalar, on the host or the device as the handle says
+ *   w  a result               s  a scalar, on the host or the GPU as the handle says
  *   .  anything else          b  a buffer, and its size_t after it
  *
  * Returns false after a hazard. */

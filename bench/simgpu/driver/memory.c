@@ -1,4 +1,4 @@
-/* Device memory. A device address is a host address, and a physical handle is a range of one
+/* GPU memory. A GPU address is a host address, and a physical handle is a range of one
  * sparse file: aliases share data, a stale address faults, and untouched pages cost no RAM.
  * Where NVIDIA's documents are silent, this takes the strict side. */
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-/* NVML. It sees all of the machine's cards. A card's handle is its PCI bus: its place, plus one. */
+/* NVML. It sees all of the machine's GPUs. A GPU's handle is its PCI bus: its place, plus one. */
 #include <stdio.h>
 #include <unistd.h>
 

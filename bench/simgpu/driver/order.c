@@ -6,7 +6,7 @@
 #include "allocator/base/table.h"
 #include "bench/simgpu/driver/state.h"
 
-/* Host addresses and offsets into device memory share one number line. */
+/* Host addresses and offsets into GPU memory share one number line. */
 #define HOST_SPACE ((uint64_t)1 << 62)
 
 /* A program may poll until an event passes, so even the latest schedule gives in. */

@@ -85,7 +85,7 @@ CUresult cudaGetDriverEntryPoint(const char *symbol, void **function, cuuint64_t
     return cuGetProcAddress(symbol, function, 0, flags, found);
 }
 
-/* Devices */
+/* GPUs */
 
 CUresult cudaGetDeviceCount(int *count) { WITH_DRIVER(cuDeviceGetCount(count)); }
 
@@ -435,7 +435,7 @@ typedef struct {
 } function_attributes;
 
 /* CUB refuses a PTX version that the build lacks. Builds name few minor versions, and those for
- * CUDA 13 none below 7.5, though the simulator lets them run on any card. */
+ * CUDA 13 none below 7.5, though the simulator lets them run on any GPU. */
 CUresult cudaFuncGetAttributes(function_attributes *attributes) {
     SIM_LOCK();
     static int oldest;

@@ -14,7 +14,7 @@ static int choice(pw_text value, const char *const *words) {
     return -1;
 }
 
-/* One size for each device, separated by '/'. */
+/* One size for each GPU, separated by '/'. */
 static bool read_others(pw_text value) {
     memset(sim.others, 0, sizeof sim.others);
     for (size_t device = 0; device < SIM_MAX_DEVICES; device++) {

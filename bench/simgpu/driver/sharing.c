@@ -1,4 +1,4 @@
-/* Device memory between processes. */
+/* GPU memory between processes. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -40,7 +40,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *pdptr, CUipcMemHandle handle, unsigned 
 }
 
 /* The descriptor's position says all: the offset, and in the bits that it leaves zero, the number
- * of granules and the device. */
+ * of granules and the GPU. */
 CUresult cuMemExportToShareableHandle(void *shareableHandle, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType handleType,
                                       unsigned long long flags) {

@@ -22,7 +22,7 @@ int64_t simgpu_own_nanoseconds(void);
  * too. An nth of 0 turns faults off. */
 void simgpu_fail(const char *function, unsigned nth, bool lasting, int error);
 
-/* The first thing that would have gone wrong on a card, or "". It makes later calls fail. */
+/* The first thing that would have gone wrong on a GPU, or "". It makes later calls fail. */
 const char *simgpu_hazard(void);
 
 typedef struct {

@@ -19,7 +19,7 @@ typedef struct {
     const char *name;
     int major, minor, multiprocessors, pcie_generation, pcie_lanes;
     size_t memory, context, addresses;
-    double flops, half_flops, bandwidth; /* each per second, at the card's nominal peak */
+    double flops, half_flops, bandwidth; /* each per second, at the GPU's nominal peak */
     double pinned_rate, pageable_rate;   /* bytes per second over its link */
 } sim_card;
 
@@ -44,7 +44,7 @@ extern sim_settings sim;
 
 void sim_read_environment(void);
 
-/* How many cards CUDA_VISIBLE_DEVICES shows, and which of the machine's has this ordinal. */
+/* How many GPUs CUDA_VISIBLE_DEVICES shows, and which of the machine's has this ordinal. */
 size_t sim_visible_count(void);
 size_t sim_card_at(int ordinal);
 
@@ -139,7 +139,7 @@ typedef struct {
     int64_t unmappings, host_waits, bytes_to_host, bytes_to_device, pageable_copies,
         workspace_convolutions;
     int64_t launches_checked, launches_unread;
-    double kernel_seconds; /* on the card's own memory */
+    double kernel_seconds; /* on the GPU's own memory */
 } sim_counters;
 
 extern sim_counters sim_count;
@@ -153,7 +153,7 @@ static inline void sim_level_add(sim_level *level, int64_t amount) {
 
 /* devices.c */
 
-/* The device of this thread's current context, or -1. */
+/* The GPU of this thread's current context, or -1. */
 int sim_current_device(void);
 bool sim_peer_enabled(int device, int owner);
 size_t sim_free_memory(int device);
@@ -161,12 +161,12 @@ CUresult sim_charge_overhead(int device, size_t bytes);
 
 /* memory.c */
 
-/* Device bytes that are contiguous both at `address` and physically. */
+/* GPU bytes that are contiguous both at `address` and physically. */
 typedef struct {
     uint64_t physical;
     size_t size;
     int device;
-    uint32_t access; /* a bit for each device that may touch them */
+    uint32_t access; /* a bit for each GPU that may touch them */
     bool plain;      /* from cuMemAlloc */
     bool on_host, read_only;
 } sim_extent;
@@ -194,7 +194,7 @@ typedef enum { SIM_PAGEABLE, SIM_PINNED, SIM_STRADDLING } sim_pinning;
 
 sim_pinning sim_pinning_of(uintptr_t address, size_t size);
 
-/* Host pages behind device addresses are pinned too, and count against the same cap. */
+/* Host pages behind GPU addresses are pinned too, and count against the same cap. */
 bool sim_can_pin(size_t size);
 
 /* timing.c: the cost model, in seconds. Each thread has a time of its own. */
@@ -219,7 +219,7 @@ enum { SIM_MAX_LANES = 256 };
 
 typedef struct {
     uint64_t at[SIM_MAX_LANES];
-    double ends, queued; /* when the card finishes all of that, and when a thread queued the last */
+    double ends, queued; /* when the GPU finishes all of that, and when a thread queued the last */
 } sim_clock;
 
 typedef struct sim_lane sim_lane;

@@ -169,7 +169,7 @@ CUresult cuEventQuery(CUevent hEvent) {
 }
 
 CUresult cuEventSynchronize(CUevent hEvent) {
-    /* As on a card, other threads run meanwhile. Each would otherwise book the link for all of its
+    /* As on a GPU, other threads run meanwhile. Each would otherwise book the link for all of its
      * copies before the next had asked. */
     sched_yield();
     SIM_CALL(SIM_NEEDS_CONTEXT);

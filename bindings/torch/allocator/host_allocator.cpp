@@ -68,7 +68,7 @@ template <typename Base> struct HostBlocks : Base {
         pools::RelaxedCapture relaxed;
         void *pointer = nullptr;
         check(pageweave_host_allocate(&pointer, size));
-        /* But start none on a card that the job has not used. */
+        /* But start none on a GPU that the job has not used. */
         thread_local bool first = true;
         if (pointer && std::exchange(first, false) &&
             c10::cuda::hasPrimaryContext(c10::cuda::current_device()))

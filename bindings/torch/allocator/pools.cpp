@@ -24,7 +24,7 @@ struct Pool {
     std::vector<std::function<void()>> at_end;
 };
 
-/* PyTorch's allocator on one card, as the library last heard of it and as we last limited it. */
+/* PyTorch's allocator on one GPU, as the library last heard of it and as we last limited it. */
 struct Share {
     size_t held = 0;
     double fraction = configured_memory_fraction();
@@ -51,7 +51,7 @@ bool is_captured(const Opening &opening) {
     return status != cudaStreamCaptureStatusNone;
 }
 
-/* Only for the current device, which PyTorch's call would otherwise change. */
+/* Only for the current GPU, which PyTorch's call would otherwise change. */
 void limit_to(c10::DeviceIndex device, double fraction) {
     Guard guard(state.lock);
     double before = std::exchange(state.shares[device].fraction, fraction);

@@ -23,7 +23,7 @@ void end(c10::DeviceIndex device, PoolId pool);
 void retain(c10::DeviceIndex device, PoolId pool);
 void release(c10::DeviceIndex device, PoolId pool);
 
-/* The pool of a capture that is under way on any thread. The library must then leave the card
+/* The pool of a capture that is under way on any thread. The library must then leave the GPU
  * alone: polling or waiting for a stream would spoil the capture. */
 std::optional<PoolId> capture();
 

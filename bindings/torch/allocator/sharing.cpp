@@ -29,7 +29,7 @@ auto &opened = *new std::map<std::string, std::weak_ptr<void>>; /* NOLINT(bugpro
 pageweave_export_info exported(void *pointer) {
     TORCH_CHECK(!describe(pointer)->overflowed,
                 "pageweave: this tensor has overflowed to host memory, so it cannot be sent to "
-                "another process as a CUDA tensor. Send tensor.cpu(), or make room on the card");
+                "another process as a CUDA tensor. Send tensor.cpu(), or make room on the GPU");
     pageweave_export_info info;
     check(pageweave_export(pointer, &info, sizeof info));
     return info;
@@ -55,7 +55,7 @@ std::optional<Trailer> trailer_of(const std::string &handle) {
 }
 
 void close_now(void *pointer) {
-    /* It fails only after an error on the card, which every later call reports. */
+    /* It fails only after an error on the GPU, which every later call reports. */
     pageweave_close_import(pointer);
 }
 

@@ -84,7 +84,7 @@ inline void trace_memory(void *pointer, bool allocated) {
 #endif
 }
 
-/* The share of the card that PyTorch's own options allow. */
+/* The share of the GPU that PyTorch's own options allow. */
 inline double configured_memory_fraction() {
 #if TORCH_MINOR >= 10
     return caching::CUDAAllocatorConfig::per_process_memory_fraction();

@@ -1,6 +1,6 @@
 /* PyTorch's storages as paged buffers.
  *
- * Until a device is first short its storages are dormant: they have no buffer, and only their holds
+ * Until a GPU is first short its storages are dormant: they have no buffer, and only their holds
  * are counted. Afterwards a storage shows its real address only while it is held, or once that has
  * escaped. Otherwise it shows a placeholder, so that a read which nobody announced faults.
  *
@@ -26,10 +26,10 @@ namespace pageweave::paging {
 /* Call it once. Of the hooks, the caller gives those that the holds answer. */
 void start_storages(bool (*pointer_taken)(c10::StorageImpl &), void (*allocated)(void *, size_t));
 
-/* NULL until the device has been short. */
+/* NULL until the GPU has been short. */
 pageweave_manager *awake_manager(c10::DeviceIndex device);
 
-/* Readies a device for a stream capture, during which nothing can be evicted or moved. */
+/* Readies a GPU for a stream capture, during which nothing can be evicted or moved. */
 void prepare_for_capture(c10::DeviceIndex device);
 
 inline bool is_any_stream_captured() { return allocator_services()->is_any_stream_captured(); }
@@ -146,7 +146,7 @@ class Paged final : public c10::intrusive_ptr_target, public Owned {
     std::thread::id mover_;
     int waiters_ = 0, parked_holds_ = 0; /* the second: of threads that wait for the mover */
 
-    /* Under the device's lock. */
+    /* Under the GPU's lock. */
     std::optional<std::list<Paged *>::iterator> among_dormant_;
 };
 

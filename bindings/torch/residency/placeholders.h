@@ -1,4 +1,4 @@
-/* Addresses with nothing behind them, on the host or on any device. Each is its holder's alone. */
+/* Addresses with nothing behind them, on the host or on any GPU. Each is its holder's alone. */
 #pragma once
 
 #include <c10/util/llvmMathExtras.h>

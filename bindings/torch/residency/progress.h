@@ -6,7 +6,7 @@
 
 namespace pageweave {
 
-/* Adds devices, a bit for each. The reports soon end by themselves. */
+/* Adds GPUs, a bit for each. The reports soon end by themselves. */
 void report_next_operators(uint64_t devices);
 
 void stop_reporting_operators();

@@ -41,7 +41,7 @@ class Save {
     std::unique_ptr<pageweave_buffer, Forget> counted_;
 };
 
-/* Flushes the managers on which this thread has saved since it last did. Returns the devices that
+/* Flushes the managers on which this thread has saved since it last did. Returns the GPUs that
  * have a checkpoint's input among those saves, a bit for each. */
 uint64_t flush_saves();
 
