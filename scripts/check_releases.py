@@ -81,8 +81,8 @@ class Trial:
         self.uv("venv", "--clear", self.home)
         pins, wanted = self.scratch / "pins.txt", self.scratch / "wanted.txt"
         before = set(pins.read_text().split()) if pins.exists() else set()
-        # Triton imports setuptools, and its older releases do not say so.
-        wanted.write_text(f"torch=={self.release}\nsetuptools\n")
+        # Triton imports these two, and its older releases do not say so.
+        wanted.write_text(f"torch=={self.release}\nsetuptools\nnumpy\n")
         python = f"--python={self.python}"
         pins.write_text(self.uv("pip", "compile", python, "--no-header", "--no-annotate", wanted))
         # Only what this release shares with the last is kept, so the disk holds one stack at most.

@@ -40,7 +40,7 @@ def test_bench_compares_allocators_on_a_pattern(tmp_path):
     found = work["allocators"]
     assert results["simulated"]
     assert "simulator" in results["sources"]["memory"]
-    assert found["cudaMallocAsync"] == {"error": "it needs a real card"}
+    assert found["cudaMallocAsync"] == {"error": "it needs a real GPU"}
     assert found["pageweave"]["handles_per_step"] == 0
     assert found["pageweave"]["handles_by_step"][0] > 1000
     assert found["pageweave"]["driver_ms"] > found["pageweave"]["driver_ms_per_step"] == 0

@@ -4,7 +4,6 @@ That imports them, so it is done by a child process in a folder of its own. A li
 the child leaves the remaining rows unchecked.
 """
 
-import contextlib
 import importlib
 import importlib.util
 import json
@@ -33,10 +32,12 @@ def _examine(feature: Feature, patch: Patch) -> Row:
     try:
         # Unsloth's other package refuses to be imported before it.
         importlib.import_module(patch.package.removesuffix("_zoo"))
-        with contextlib.suppress(ModuleNotFoundError):
-            importlib.import_module(patch.module or "torch")
+        importlib.import_module(patch.module or "torch")
     except Exception as error:
-        return {"status": "not checked", "reason": f"it cannot be imported here: {error}"}
+        # That the module itself is gone is for the probe to judge.
+        missing = error.name if isinstance(error, ModuleNotFoundError) else None
+        if not f"{patch.module}.".startswith(f"{missing}."):
+            return {"status": "not checked", "reason": f"it cannot be imported here: {error}"}
     try:
         unit = _adapter.load(feature.unit) if patch.symbol else None
         return {"status": "ok" if probes.probe(patch, unit) else "not needed"}
