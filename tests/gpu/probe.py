@@ -1,9 +1,8 @@
 """Asks the driver what its documents leave open, and compares the simulator with it.
 
-The probes are those of `pageweave selftest`'s package. These are the ones that the self-test leaves
-out, since they fill the GPU or only serve to correct the simulator. Wrong data fails the run, as
-does the lack of something that pageweave depends on. A feature that the driver cleanly refuses is
-only recorded.
+Each probe of `driver_probes` runs in a process of its own. Wrong data fails the run, as does the
+lack of something that pageweave depends on. A feature that the driver cleanly refuses is only
+recorded.
 """
 
 import argparse
@@ -12,18 +11,18 @@ import os
 import sys
 from pathlib import Path
 
+from driver_probes import PROBES, contract, full_name
+
 import simgpu
 from pageweave.selftest import processes
 from pageweave.selftest.machine import PROBE_SECONDS
-from pageweave.selftest.probes import contract, host_memory, measurements
-
-PROBES = {
-    probe.__name__: probe for probe in contract.PROBES + measurements.PROBES + host_memory.PROBES
-}
 
 
 def ask(name, environment=os.environ):
-    reply = processes.run("probes:run", {"name": name}, environment, PROBE_SECONDS)
+    # The process starts in another folder, and has to find the probes.
+    folders = [str(Path(__file__).resolve().parent), environment.get("PYTHONPATH")]
+    variables = {**environment, "PYTHONPATH": os.pathsep.join(filter(None, folders))}
+    reply = processes.run("probes:run", {"name": full_name(name)}, variables, PROBE_SECONDS)
     if reply.problem:
         print(reply.output, file=sys.stderr)
     return {"failed": reply.problem} if reply.problem else reply.answer

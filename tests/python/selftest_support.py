@@ -43,7 +43,7 @@ class ForkedMachine(machine.Machine):
         # A function that plants a defect in a job's process.
         self.plant = None
         self.variables = harness.environment(harness.NATIVE, card)
-        self.gpu = self.probe("identity", "calls").answer
+        self.gpu = self.probe("driver:identity", "calls").answer
 
     def ask(self, task, need, seconds, setting="", **arguments):
         if task == "probes:run" or not self.forks:

@@ -11,13 +11,14 @@ import pytest
 import simgpu
 from harness import CHECKOUT, MIB, NATIVE, in_child, python
 from pageweave.selftest import probes, problems
-from pageweave.selftest.probes import contract, driver, host_memory, measurements
+from pageweave.selftest.probes import driver, pages
 from simgpu.stand_ins import launch_probe_kernel
 
 PROBE = CHECKOUT / "tests" / "gpu" / "probe.py"
 sys.path.append(str(PROBE.parent))
 
 import probe  # noqa: E402
+from driver_probes import contract, full_name, host_memory, measurements  # noqa: E402
 
 on_real_data = in_child(conf=NATIVE, numerics=True)
 
@@ -90,14 +91,18 @@ def spoil(address):
     ctypes.c_ubyte.from_address(address).value ^= 0x40
 
 
+def run(name):
+    return probes.run(full_name(name))
+
+
 def is_wrong(name, message):
     with pytest.raises(problems.WrongAnswerError, match=message):
-        probes.run(name)
+        run(name)
 
 
 @on_real_data
 def test_a_mapping_must_outlive_its_handle():
-    written = contract.write = mock.Mock(wraps=driver.write)
+    written = driver.write = mock.Mock(wraps=driver.write)
     intercept("cuMemRelease", lambda real, handle: spoil(written.call_args[0][0]) or real(handle))
     is_wrong("odd_mappings", "lost its data")
     intercept("cuMemRelease", lambda *_: problems.NOT_SUPPORTED)
@@ -114,7 +119,7 @@ def test_an_accepted_copy_of_registered_memory_must_be_right():
 def test_a_thread_that_gives_no_answer_fails():
     contract._everyday_calls = mock.Mock(side_effect=OSError("no answer"))
     with pytest.raises(OSError, match="no answer"):
-        probes.run("without_a_context")
+        run("without_a_context")
 
 
 @on_real_data
@@ -127,8 +132,8 @@ def test_a_forked_child_must_not_read_other_data():
 
 @on_real_data
 def test_aliases_must_be_coherent():
-    measurements.ROUNDS, measurements.launch = 4, launch_probe_kernel
-    assert set(probes.run("alias_coherence").values()) == {0}
+    pages.ROUNDS, pages.launch = 4, launch_probe_kernel
+    assert set(run("alias_coherence").values()) == {0}
     simgpu.configure("alias:incoherent")
     is_wrong("alias_coherence", "unsafe on this GPU: 'small kernels' missed")
 
@@ -137,10 +142,10 @@ def test_aliases_must_be_coherent():
 def test_the_last_words_written_through_an_alias_must_be_right():
     def launch(name, threads, stream, words, value, count, overlapping):
         launch_probe_kernel(name, threads, stream, words, value, count)
-        if value == measurements.ROUNDS - 1:
+        if value == pages.ROUNDS - 1:
             spoil(words + 4 * threads - 1)
 
-    measurements.ROUNDS, measurements.launch = 4, launch
+    pages.ROUNDS, pages.launch = 4, launch
     is_wrong("alias_coherence", "left wrong words")
 
 
@@ -157,7 +162,7 @@ def test_operators_must_give_the_same_results_on_host_memory(name):
     import torch
 
     offer_host_pages()
-    assert "atomics" in json.dumps(probes.run(name))
+    assert "atomics" in json.dumps(run(name))
 
     def off_by_one(real):
         """At the first call, which is the one on host memory."""
@@ -188,7 +193,7 @@ def test_a_copy_across_host_pages_may_be_refused_but_not_wrong():
     host_memory._slowdowns = lambda *_: {}
     with mock.patch.object(driver, "function", driver.function):
         across(lambda last: 1)
-        assert probes.run("host_pages")["HOST"]["copy across"] == 1
+        assert run("host_pages")["HOST"]["copy across"] == 1
     across(lambda last: spoil(last) or 0)
     is_wrong("host_pages", "changed the data")
 
@@ -197,7 +202,7 @@ def test_a_copy_across_host_pages_may_be_refused_but_not_wrong():
 def test_a_fault_is_no_refusal():
     intercept("cuCtxSynchronize", lambda real: 700)
     with pytest.raises(problems.DriverError, match="cuCtxSynchronize gave 700"):
-        probes.run("host_pages")
+        run("host_pages")
 
 
 @in_child(conf=NATIVE)
@@ -205,7 +210,7 @@ def test_a_relaxed_thread_must_allocate_during_a_capture():
     # To the simulator, a call that spoils a capture is a hazard, which ends everything.
     del measurements.CAPTURES["global"], measurements.CAPTURES["thread-local"]
     intercept("cuMemFreeHost", lambda *_: 900)
-    probes.run("calls_during_capture")
+    run("calls_during_capture")
     intercept("cuEventQuery", lambda *_: 900)
     is_wrong("calls_during_capture", "cuEventQuery gave")
 
@@ -214,7 +219,7 @@ def test_a_relaxed_thread_must_allocate_during_a_capture():
 @in_child(conf=NATIVE, numerics=True, card="pinned:3M")
 def test_timed_copies_must_be_right(kind, sound_copies):
     measurements.TRANSFER = MIB
-    assert probes.run("pinning_and_copies")["pinned MiB"] == 3
+    assert run("pinning_and_copies")["pinned MiB"] == 3
     simgpu.configure("pinned:6M")
     sound = iter([True] * sound_copies)
 

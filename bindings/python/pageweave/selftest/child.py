@@ -2,8 +2,8 @@
 
 import faulthandler
 import gc
-import importlib
 import json
+import pkgutil
 import resource
 import signal
 import sys
@@ -15,10 +15,9 @@ from . import problems, simulation
 
 
 def answer(order: dict[str, Any]) -> dict[str, Any]:
-    module, _, function = order["task"].partition(":")
     try:
         with simulation.supply(order["simulation"]):
-            task = getattr(importlib.import_module(f"{__package__}.{module}"), function)
+            task = pkgutil.resolve_name(f"{__package__}.{order['task']}")
             return {"answer": task(**order["arguments"])}
     except Exception as error:
         traceback.print_exc()

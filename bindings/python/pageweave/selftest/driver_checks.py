@@ -1,6 +1,7 @@
 """The checks of the driver: each runs a probe, and says what its answer means for pageweave."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from .machine import Machine, failure
@@ -12,6 +13,7 @@ _Reader = Callable[[Any], dict[str, float]]
 
 _PAGEABLE = "pageweave uses pageable memory, which is slower, for what cannot be pinned"
 _PLAIN = "pageweave uses plain allocations, so memory can fragment"
+_UNSTITCHED = "pageweave runs without stitching, and reserves more memory"
 STAY_ON_GPU = "tensors whose addresses have been taken stay on the GPU"
 _MAPPING_STEPS = {
     "create": "create",
@@ -61,12 +63,8 @@ def _check(
     return Outcome(Status.PASSED, figures=figures)
 
 
-def pageable_copies(machine: Machine) -> Outcome:
-    return _check(machine, "pageable_copies", reader=_rates, unit="GB/s")
-
-
 def pinning(machine: Machine) -> Outcome:
-    reply = machine.probe("pinning", "calls")
+    reply = machine.probe("copies:pinning", "calls")
     if reply.problem:
         return failure(reply)
     pinned = reply.answer["pinned_bytes"] >> 20
@@ -76,29 +74,14 @@ def pinning(machine: Machine) -> Outcome:
     return Outcome(Status.PASSED, figures=[machine.count("pinned with no refusal", pinned, "MiB")])
 
 
-def pinned_copies(machine: Machine) -> Outcome:
-    return _check(machine, "pinned_copies", _PAGEABLE, _rates, "GB/s")
-
-
-def events(machine: Machine) -> Outcome:
-    return _check(machine, "events")
-
-
-def stream_waits(machine: Machine) -> Outcome:
-    return _check(machine, "stream_waits")
-
-
-def mapping(machine: Machine) -> Outcome:
-    return _check(machine, "mapping", _PLAIN, _mapping_costs, "us")
-
-
-def aliases(machine: Machine) -> Outcome:
-    return _check(machine, "aliases", "pageweave runs without stitching, and reserves more memory")
-
-
-def host_pages(machine: Machine) -> Outcome:
-    return _check(machine, "host_page_swaps", STAY_ON_GPU)
-
-
 def capture(machine: Machine) -> Outcome:
-    return _check(machine, "capture", _PLAIN, with_mapping=NO_VMM not in machine.options)
+    return _check(machine, "graphs:capture", _PLAIN, with_mapping=NO_VMM not in machine.options)
+
+
+pageable_copies = partial(_check, probe="copies:pageable_copies", reader=_rates, unit="GB/s")
+pinned_copies = partial(pageable_copies, probe="copies:pinned_copies", fallback=_PAGEABLE)
+events = partial(_check, probe="ordering:events")
+stream_waits = partial(_check, probe="ordering:stream_waits")
+mapping = partial(_check, probe="pages:mapping", fallback=_PLAIN, reader=_mapping_costs, unit="us")
+aliases = partial(_check, probe="pages:aliases", fallback=_UNSTITCHED)
+host_pages = partial(_check, probe="host_pages:host_page_swaps", fallback=STAY_ON_GPU)

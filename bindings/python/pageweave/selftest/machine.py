@@ -13,6 +13,7 @@ PROBE_SECONDS, JOB_SECONDS, COMPILING_SECONDS = 40, 120, 600
 # The jobs take up to 300 MiB, and PyTorch's libraries load kernels beside them.
 NEEDED_BYTES = 512 * 2**20
 BUSY = "End other programs on the GPU, or choose another with CUDA_VISIBLE_DEVICES."
+_PROBES = f"{__package__}.probes"
 
 
 def version_of(package: str) -> str | None:
@@ -61,7 +62,7 @@ class Machine:
         return processes.run(task, arguments, variables, self.time_limit or seconds, supplied)
 
     def probe(self, name: str, need: str = "data", **arguments: Any) -> processes.Reply:
-        return self.ask("probes:run", need, PROBE_SECONDS, name=name, **arguments)
+        return self.ask("probes:run", need, PROBE_SECONDS, name=f"{_PROBES}.{name}", **arguments)
 
     def probe_cost_model(self, name: str) -> tuple[str, Any]:
         """The GPU that is modelled, and the probe's answer there, or None if it cannot be had."""
@@ -70,7 +71,8 @@ class Machine:
             variables = simulation.environment_of_model(profile, self.variables)
         except (ImportError, FileNotFoundError):
             return "", None
-        reply = processes.run("probes:run", {"name": name}, variables, PROBE_SECONDS, "data")
+        arguments = {"name": f"{_PROBES}.{name}"}
+        reply = processes.run("probes:run", arguments, variables, PROBE_SECONDS, "data")
         return profile.upper(), reply.answer
 
     def count(self, name: str, value: float, unit: str) -> Figure:

@@ -25,7 +25,7 @@ def gpu(machine: Machine) -> Outcome:
         return Outcome(
             Status.FAILED, "there is no GPU: no NVIDIA driver was found", advice=_NO_DRIVER
         )
-    reply = machine.probe("identity", "calls")
+    reply = machine.probe("driver:identity", "calls")
     if reply.timed_out:
         return failure(reply, _NO_GPU)
     if "out of memory" in reply.problem:

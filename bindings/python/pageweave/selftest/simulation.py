@@ -10,7 +10,7 @@ import contextlib
 import ctypes
 from collections.abc import Iterator, Mapping
 
-from .probes import driver, measurements, words
+from .probes import driver, pages, words
 
 # The kernels of the probes run in Python there, and the simulator has no rare faults to wait for.
 _ROUNDS = 8
@@ -60,7 +60,7 @@ def supply(need: str | None) -> Iterator[None]:
     vars(words).update(launch=stand_ins.launch_probe_kernel)
     with contextlib.ExitStack() as modes:
         if need == "data":
-            vars(measurements).update(launch=stand_ins.launch_probe_kernel, ROUNDS=_ROUNDS)
+            vars(pages).update(launch=stand_ins.launch_probe_kernel, ROUNDS=_ROUNDS)
         elif need == "addresses":
             simgpu.configure("launches:checked")
             from .jobs.addresses import support

@@ -13,8 +13,8 @@ from typing import Any
 
 from ..problems import DriverError
 
-MIB, GIB = 2**20, 2**30
-DEVICE, HOST, HOST_NUMA = 1, 2, 3
+MIB = 2**20
+DEVICE, HOST_NUMA = 1, 3
 NOT_READY = 600
 CAPABILITY_MAJOR, CAPABILITY_MINOR, HAS_VIRTUAL_MEMORY = 75, 76, 102
 THREADS = 256
@@ -38,15 +38,12 @@ PARAMETERS: dict[str, list[type]] = {
     "cuInit": [c_uint],
     "cuLaunchKernel": [c_void_p, *[c_uint] * 7, c_void_p, c_void_p, c_void_p],
     "cuLaunchKernelEx": [c_void_p, c_void_p, c_void_p, c_void_p],
-    "cuMemAddressFree": [c_void_p, c_size_t],
     "cuMemAddressReserve": [c_void_p, c_size_t, c_size_t, c_void_p, c_uint64],
     "cuMemAlloc_v2": [c_void_p, c_size_t],
     "cuMemCreate": [c_void_p, c_size_t, c_void_p, c_uint64],
-    "cuMemFreeHost": [c_void_p],
     "cuMemGetAllocationGranularity": [c_void_p, c_void_p, c_int],
     "cuMemGetInfo_v2": [c_void_p, c_void_p],
     "cuMemHostAlloc": [c_void_p, c_size_t, c_uint],
-    "cuMemHostRegister_v2": [c_void_p, c_size_t, c_uint],
     "cuMemMap": [c_void_p, c_size_t, c_size_t, c_uint64, c_uint64],
     "cuMemRelease": [c_uint64],
     "cuMemSetAccess": [c_void_p, c_size_t, c_void_p, c_size_t],
@@ -59,7 +56,6 @@ PARAMETERS: dict[str, list[type]] = {
     "cuMemsetD8Async": [c_void_p, c_ubyte, c_size_t, c_void_p],
     "cuModuleGetFunction": [c_void_p, c_void_p, c_char_p],
     "cuModuleLoadData": [c_void_p, c_void_p],
-    "cuPointerGetAttribute": [c_void_p, c_int, c_void_p],
     "cuStreamBeginCapture_v2": [c_void_p, c_int],
     "cuStreamCreate": [c_void_p, c_uint],
     "cuStreamEndCapture": [c_void_p, c_void_p],
@@ -70,14 +66,9 @@ PARAMETERS: dict[str, list[type]] = {
 
 
 @functools.cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-@functools.cache
 def function(name: str) -> Any:
     """Looked up at its first call, since an older driver lacks some."""
-    found = getattr(library(), name)
+    found = getattr(ctypes.CDLL("libcuda.so.1"), name)
     found.restype, found.argtypes = c_int, PARAMETERS[name]
     return found
 
@@ -120,6 +111,20 @@ def attribute(number: int) -> int | str:
 
 def free_memory() -> int:
     return get("cuMemGetInfo_v2", byref(c_uint64()))
+
+
+def identity() -> dict[str, Any]:
+    version = get("cuDriverGetVersion")
+    return {
+        "name": gpu_name(),
+        "capability": [
+            get("cuDeviceGetAttribute", number, 0)
+            for number in (CAPABILITY_MAJOR, CAPABILITY_MINOR)
+        ],
+        "driver_cuda": f"{version // 1000}.{version % 1000 // 10}",
+        "memory_bytes": get("cuDeviceTotalMem_v2", 0),
+        "free_bytes": free_memory(),
+    }
 
 
 def seconds(action: Callable[..., object], *arguments: object) -> float:

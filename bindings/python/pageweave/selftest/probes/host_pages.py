@@ -2,10 +2,9 @@
 
 import ctypes
 import struct
-from collections.abc import Callable
 
 from ..problems import DriverError, RefusedError, cause_of, require
-from . import driver, measurements, words
+from . import copies, driver, words
 from .driver import DEVICE, HOST_NUMA, call, create, mapped, noise, read, write
 
 _READ_ONLY = struct.pack("iii", DEVICE, 0, 1)
@@ -51,7 +50,7 @@ def blocks(page: int) -> dict[str, int]:
 
 def _check_copies(kind: str, block: int, size: int) -> None:
     stream, on_gpu = driver.new_stream(), driver.get("cuMemAlloc_v2", size)
-    for host in (driver.pageable_memory(size), *measurements.pin_up_to(size, size)):
+    for host in (driver.pageable_memory(size), *copies.pin_up_to(size, size)):
         data = noise(size)
         ctypes.memmove(host, data, size)
         call("cuMemcpyHtoDAsync_v2", block, host, size, stream)
@@ -111,6 +110,3 @@ def host_page_swaps() -> None:
         _check_copies(kind, block, 4 * page)
         _check_kernels(kind, block, 4 * page)
     _check_swaps(page)
-
-
-PROBES: list[Callable[[], object]] = [host_page_swaps]

@@ -5,10 +5,8 @@ from ctypes import byref, c_int
 from types import SimpleNamespace
 from typing import Any
 
-from ..problems import DriverError, require
-from .driver import (
+from pageweave.selftest.probes.driver import (
     DEVICE,
-    HOST,
     HOST_NUMA,
     MIB,
     code,
@@ -21,7 +19,9 @@ from .driver import (
     seconds,
     write,
 )
+from pageweave.selftest.problems import DriverError, require
 
+HOST = 2
 OPERAND = 64 * MIB
 
 

@@ -12,15 +12,13 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_uint64
 
-from ..problems import require
-from .driver import (
+from pageweave.selftest.probes.driver import (
     MIB,
     READ_WRITE,
     call,
     code,
     create,
     get,
-    grant,
     granularity,
     mapped,
     new_stream,
@@ -28,32 +26,9 @@ from .driver import (
     properties,
     read,
     reserve,
-    write,
 )
-
-
-def map_twice() -> int:
-    page = granularity()
-    handle, second, data = create(page), reserve(page), noise(page)
-    first = mapped([handle], page)
-    result = code("cuMemMap", second, page, 0, handle, 0)
-    if not result:
-        grant(second, page)
-        write(second, data)
-        require(read(first, page) == data, "a write to one address was not seen at the other")
-    return result
-
-
-def release_while_mapped() -> int:
-    """Imported pages are held by their mappings alone."""
-    page = granularity()
-    handle, data = create(page), noise(page)
-    address = mapped([handle], page)
-    write(address, data)
-    result = code("cuMemRelease", handle)
-    require(not result, f"releasing a mapped handle gave {result}")
-    require(read(address, page) == data, "a mapping lost its data with its handle")
-    return result
+from pageweave.selftest.probes.pages import map_twice, release_while_mapped
+from pageweave.selftest.problems import require
 
 
 def odd_mappings() -> dict[str, int]:
@@ -92,14 +67,14 @@ def odd_mappings() -> dict[str, int]:
 def odd_pins() -> dict[str, int]:
     memory = mmap.mmap(-1, 4 * MIB, mmap.MAP_PRIVATE)
     start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    device, stream = get("cuMemAlloc_v2", 4 * MIB), new_stream()
+    on_gpu, stream = get("cuMemAlloc_v2", 4 * MIB), new_stream()
     call("cuMemHostRegister_v2", start, MIB, 0)
     call("cuMemHostRegister_v2", start + MIB, MIB, 0)
 
     def copy(offset: int, size: int) -> int:
         memory[offset : offset + size] = data = noise(size)
-        result = code("cuMemcpyHtoDAsync_v2", device, start + offset, size, stream)
-        require(result or read(device, size) == data, "a copy of registered memory changed it")
+        result = code("cuMemcpyHtoDAsync_v2", on_gpu, start + offset, size, stream)
+        require(result or read(on_gpu, size) == data, "a copy of registered memory changed it")
         return result
 
     return {
