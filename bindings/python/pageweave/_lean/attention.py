@@ -181,18 +181,16 @@ def scaled_dot_product_attention(
         if result is not None:
             return result
     # A subclass such as CausalBias knows the function by its public name.
-    with _named(STOCK if torch.overrides.has_torch_function_unary(attn_mask) else None):
+    has_override = torch.overrides.has_torch_function_unary(attn_mask)
+    with _stock_under_its_name() if has_override else contextlib.nullcontext():
         return STOCK(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, **more)
 
 
 @contextlib.contextmanager
-def _named(function: Any) -> Iterator[None]:
-    if not function:
-        yield
-        return
+def _stock_under_its_name() -> Iterator[None]:
     with _lock:
         before = torch.nn.functional.scaled_dot_product_attention
-        torch.nn.functional.scaled_dot_product_attention = function
+        torch.nn.functional.scaled_dot_product_attention = STOCK
         try:
             yield
         finally:

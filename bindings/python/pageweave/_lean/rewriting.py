@@ -71,9 +71,9 @@ class _Rewriter(ast.NodeTransformer):
         try:
             if isinstance(node, _HARMLESS):
                 return self.generic_visit(node)
-            if type(node) not in _RULES:
+            if f"visit_{type(node).__name__}" not in vars(_Rewriter):
                 raise _UnknownSyntaxError
-            return _RULES[type(node)](self, node)
+            return super().visit(node)
         except _UnknownSyntaxError:
             if not isinstance(node, ast.stmt | ast.expr):
                 raise
@@ -85,7 +85,7 @@ class _Rewriter(ast.NodeTransformer):
         setattr(node, field, _ask(question, getattr(node, field), *more))
         return node
 
-    def function(self, node: Any) -> Any:
+    def visit_FunctionDef(self, node: Any) -> Any:
         if getattr(node, "decorator_list", None):
             raise _UnknownSyntaxError
         node.returns = None
@@ -97,7 +97,7 @@ class _Rewriter(ast.NodeTransformer):
             node.body.insert(0, ast.Expr(_ask("own", ast.Name(node.args.kwarg.arg, ast.Load()))))
         return node
 
-    def call(self, node: ast.Call) -> Any:
+    def visit_Call(self, node: ast.Call) -> Any:
         if getattr(node.func, "id", None) == "super" and not node.args and self._first_parameter:
             node.args = [
                 ast.Name(each, ast.Load()) for each in ("__class__", self._first_parameter)
@@ -107,42 +107,42 @@ class _Rewriter(ast.NodeTransformer):
         guarded.keywords = node.keywords
         return guarded
 
-    def keyword(self, node: ast.keyword) -> Any:
+    def visit_keyword(self, node: ast.keyword) -> Any:
         return self.generic_visit(node) if node.arg else self._guarding(node, "value", "mapping")
 
-    def attribute(self, node: ast.Attribute) -> Any:
+    def visit_Attribute(self, node: ast.Attribute) -> Any:
         # Python would put the name of the class into a private name.
         if node.attr.startswith("__") and not node.attr.endswith("__"):
             raise _UnknownSyntaxError
         return _ask("attribute", self.visit(node.value), node.attr)
 
-    def subscript(self, node: ast.Subscript) -> Any:
+    def visit_Subscript(self, node: ast.Subscript) -> Any:
         return _ask("item", self.visit(node.value), self.visit(node.slice))
 
-    def binary(self, node: ast.BinOp) -> Any:
+    def visit_BinOp(self, node: ast.BinOp) -> Any:
         return _ask(
             "operate", type(node.op).__name__, self.visit(node.left), self.visit(node.right)
         )
 
-    def unary(self, node: ast.UnaryOp) -> Any:
+    def visit_UnaryOp(self, node: ast.UnaryOp) -> Any:
         if isinstance(node.op, ast.Not):
             return self._guarding(node, "operand", "testable")
         return _ask("operate", type(node.op).__name__, self.visit(node.operand))
 
-    def comparison(self, node: ast.Compare) -> Any:
+    def visit_Compare(self, node: ast.Compare) -> Any:
         left, *others = map(self.visit, [node.left, *node.comparators])
         if len(others) == 1:
             return _ask("operate", type(node.ops[0]).__name__, left, *others)
         return ast.Compare(_ask("inert", left), node.ops, [_ask("inert", each) for each in others])
 
-    def boolean(self, node: ast.BoolOp) -> Any:
+    def visit_BoolOp(self, node: ast.BoolOp) -> Any:
         *tested, last = map(self.visit, node.values)
         return ast.BoolOp(node.op, [*(_ask("testable", each) for each in tested), last])
 
-    def branch(self, node: Any) -> Any:
+    def visit_If(self, node: Any) -> Any:
         return self._guarding(node, "test", "testable")
 
-    def loop(self, node: Any) -> Any:
+    def visit_For(self, node: Any) -> Any:
         pattern, target = _pattern(node.target), node.target
         node.target = None
         self._guarding(node, "iter", "iterate", pattern).target = target
@@ -150,13 +150,13 @@ class _Rewriter(ast.NodeTransformer):
             node.ifs = [_ask("testable", each) for each in node.ifs]
         return node
 
-    def starred(self, node: ast.Starred) -> Any:
+    def visit_Starred(self, node: ast.Starred) -> Any:
         return self._guarding(node, "value", "iterate")
 
-    def formatted(self, node: ast.FormattedValue) -> Any:
+    def visit_FormattedValue(self, node: ast.FormattedValue) -> Any:
         return self._guarding(node, "value", "inert")
 
-    def container(self, node: Any) -> Any:
+    def visit_List(self, node: Any) -> Any:
         self.generic_visit(node)
         if isinstance(node, ast.Dict):
             for index, key in enumerate(node.keys):
@@ -170,7 +170,7 @@ class _Rewriter(ast.NodeTransformer):
             node.elts = [_ask("inert", each) for each in node.elts]
         return _ask("own", node)
 
-    def assignment(self, node: Any) -> Any:
+    def visit_Assign(self, node: Any) -> Any:
         targets = node.targets if isinstance(node, ast.Assign) else [node.target]
         if node.value is None:
             return ast.Pass()
@@ -184,69 +184,42 @@ class _Rewriter(ast.NodeTransformer):
             raise _UnknownSyntaxError
         return ast.Assign(targets, _ask("unpack", value, patterns[0]))
 
-    def update(self, node: ast.AugAssign) -> Any:
+    def visit_AugAssign(self, node: ast.AugAssign) -> Any:
         if not isinstance(node.target, ast.Name):
             raise _UnknownSyntaxError
         operands = ast.Name(node.target.id, ast.Load()), self.visit(node.value)
         return ast.Assign([node.target], _ask("update", type(node.op).__name__, *operands))
 
-    def deletion(self, node: ast.Delete) -> Any:
+    def visit_Delete(self, node: ast.Delete) -> Any:
         if not all(isinstance(each, ast.Name) for each in node.targets):
             raise _UnknownSyntaxError
         return node
 
-    def attempt(self, node: ast.Try) -> Any:
+    def visit_Try(self, node: ast.Try) -> Any:
         # It would run after a refusal too.
         if node.finalbody:
             raise _UnknownSyntaxError
         return self.generic_visit(node)
 
-    def handler(self, node: ast.ExceptHandler) -> Any:
+    def visit_ExceptHandler(self, node: ast.ExceptHandler) -> Any:
         self.generic_visit(node)
         node.body.insert(0, ast.Expr(_ask("caught")))
         return node
 
-    def raising(self, node: ast.Raise) -> Any:
+    def visit_Raise(self, node: ast.Raise) -> Any:
         """Only the error that `hasattr` relies on."""
         kind = getattr(node.exc, "func", node.exc)
         if kind and getattr(kind, "id", None) != "AttributeError":
             raise _UnknownSyntaxError
         return ast.Raise(kind, None)
 
-
-_RULES: dict[type, Any] = {
-    kind: rule
-    for rule, kinds in {
-        _Rewriter.assignment: (ast.AnnAssign, ast.Assign),
-        _Rewriter.attempt: (ast.Try,),
-        _Rewriter.attribute: (ast.Attribute,),
-        _Rewriter.binary: (ast.BinOp,),
-        _Rewriter.boolean: (ast.BoolOp,),
-        _Rewriter.branch: (ast.Assert, ast.If, ast.IfExp, ast.While),
-        _Rewriter.call: (ast.Call,),
-        _Rewriter.comparison: (ast.Compare,),
-        _Rewriter.container: (
-            ast.Dict,
-            ast.DictComp,
-            ast.GeneratorExp,
-            ast.List,
-            ast.ListComp,
-            ast.Set,
-        ),
-        _Rewriter.deletion: (ast.Delete,),
-        _Rewriter.formatted: (ast.FormattedValue,),
-        _Rewriter.function: (ast.FunctionDef, ast.Lambda),
-        _Rewriter.handler: (ast.ExceptHandler,),
-        _Rewriter.keyword: (ast.keyword,),
-        _Rewriter.loop: (ast.comprehension, ast.For),
-        _Rewriter.raising: (ast.Raise,),
-        _Rewriter.starred: (ast.Starred,),
-        _Rewriter.subscript: (ast.Subscript,),
-        _Rewriter.unary: (ast.UnaryOp,),
-        _Rewriter.update: (ast.AugAssign,),
-    }.items()
-    for kind in kinds
-}
+    # Other syntax that the same rules cover.
+    visit_Lambda = visit_FunctionDef  # noqa: N815
+    visit_Assert = visit_IfExp = visit_While = visit_If  # noqa: N815
+    visit_comprehension = visit_For
+    visit_Dict = visit_Set = visit_List  # noqa: N815
+    visit_DictComp = visit_GeneratorExp = visit_ListComp = visit_List  # noqa: N815
+    visit_AnnAssign = visit_Assign  # noqa: N815
 
 
 def _codes_in(code: CodeType) -> Iterator[CodeType]:
