@@ -1,10 +1,11 @@
 """Short programs that reach tensors under offload:all by other ways than PyTorch's operators.
 
-Each module has the cases of one kind of fault.
+Each module is about one kind of fault. Its public functions are the cases, and run in their order.
 """
 
 import gc
 import importlib
+import inspect
 from typing import Any
 
 import torch
@@ -22,13 +23,15 @@ def run(kinds: list[str], triton: bool, host_pages: bool) -> dict[str, Any]:
     driver.start()
     abilities = Abilities(triton, host_pages)
     for kind in kinds:
-        for case in importlib.import_module(f"{__name__}.{kind}").CASES:
+        module = importlib.import_module(f"{__name__}.{kind}")
+        for name, case in list(vars(module).items()):
+            if name.startswith("_") or inspect.getmodule(case) is not module:
+                continue
             try:
                 case(abilities)
                 torch.cuda.synchronize()
             except Exception as error:
-                name = case.__name__.replace("_", " ")
-                raise WrongAnswerError(f"{name}: {cause_of(error)}") from error
+                raise WrongAnswerError(f"{name.replace('_', ' ')}: {cause_of(error)}") from error
             gc.collect()
     counters = _library.counters()
     return {

@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from ...problems import require
 from . import support
-from .support import Abilities, Case, evict_all, filled, holds
+from .support import Abilities, evict_all, filled, holds
 
 _INTERRUPTS = 100
 _SECONDS_TO_WAIT = 0.05
@@ -64,6 +64,3 @@ def interrupted_launches(abilities: Abilities) -> None:
     evict_all()
     launch(target)
     require(support.computed(target, 2), "a later launch is wrong")
-
-
-CASES: list[Case] = [ddp_with_only_large_buffers, interrupted_launches]

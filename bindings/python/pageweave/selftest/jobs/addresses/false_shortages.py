@@ -12,7 +12,7 @@ from ...probes import words
 from ...problems import require
 from ...settings import ADDRESS_LIMIT
 from . import support
-from .support import MIB, Abilities, Case, advance, filled
+from .support import MIB, Abilities, advance, filled
 
 _COUNT = 5 * ADDRESS_LIMIT // 4 // MIB
 
@@ -56,11 +56,3 @@ def arguments_of_a_custom_operator(_: Abilities) -> None:
         torch.ops.pageweave_selftest.advance(tensors[-1], value)
     words.require_no_mismatch("the kernel read wrong words")
     support.require_values(tensors, 1, "the write was lost")
-
-
-CASES: list[Case] = [
-    results_of_reductions,
-    results_of_gather_and_sort,
-    results_in_deterministic_mode,
-    arguments_of_a_custom_operator,
-]

@@ -5,7 +5,7 @@ import torch
 from ...problems import require
 from ...settings import ADDRESS_LIMIT
 from . import support
-from .support import SIZE, Abilities, Case, evict_all, evicted, filled, holds
+from .support import SIZE, Abilities, evict_all, evicted, filled, holds
 
 
 def a_graph_over_evicted_tensors(_: Abilities) -> None:
@@ -59,10 +59,3 @@ def a_graph_larger_than_the_gpu(_: Abilities) -> None:
     del graph
     support.require_values(sources, 0, "a tensor changed")
     support.outgrow_the_gpu()
-
-
-CASES: list[Case] = [
-    a_graph_over_evicted_tensors,
-    the_operands_of_a_deleted_graph,
-    a_graph_larger_than_the_gpu,
-]

@@ -7,7 +7,7 @@ import torch
 from ...probes import words
 from ...problems import require
 from . import support
-from .support import Abilities, Case, advance, evict_all, evicted, filled, require_values
+from .support import Abilities, advance, evict_all, evicted, filled, require_values
 
 
 class _Tagged(torch.Tensor):
@@ -59,11 +59,3 @@ def more_addresses_than_the_gpu_holds(abilities: Abilities) -> None:
         advance(address, value)
     words.require_no_mismatch("the kernel read wrong words")
     require_values(tensors[: len(table)], 1, "the write was lost")
-
-
-CASES: list[Case] = [
-    the_address_of_a_subclass,
-    a_table_of_pointers,
-    a_jiterator_kernel,
-    more_addresses_than_the_gpu_holds,
-]

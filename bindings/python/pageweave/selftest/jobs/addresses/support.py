@@ -39,9 +39,6 @@ class Abilities:
         return None
 
 
-Case = Callable[[Abilities], None]
-
-
 def filled(value: int, size: int = SIZE) -> torch.Tensor:
     return torch.full((size // 4,), value, dtype=torch.int32).cuda()
 

@@ -9,14 +9,16 @@ import torch
 from ...probes import driver, words
 from ...problems import require
 from . import support
-from .support import SIZE, Abilities, Case, advance, evict_all, evicted, filled, holds
+from .support import SIZE, Abilities, advance, evict_all, evicted, filled, holds
 
 # at::TensorBase::const_data_ptr<int>(), whose template has changed between versions.
 _CONST_DATA_PTR = [f"_ZNK2at10TensorBase14const_data_ptrIi{part}EEPKT_v" for part in ("Li0E", "")]
 
 
 def a_const_pointer_from_before_a_shortage(abilities: Abilities) -> None:
-    """As a C++ extension that takes its input's pointer, and then allocates its output."""
+    """As a C++ extension that takes its input's pointer, and then allocates its output.
+
+    It comes first, since it needs a GPU that has never been full."""
     library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"))
     found = [library[name] for name in _CONST_DATA_PTR if hasattr(library, name)]
     if not found:
@@ -86,13 +88,3 @@ def a_write_by_triton(abilities: Abilities) -> None:
             increment(tensor)
             evict_all()
         require(support.computed(tensor, 3), "the write was lost")
-
-
-# The first needs a GPU that has never been full.
-CASES: list[Case] = [
-    a_const_pointer_from_before_a_shortage,
-    an_address_as_a_key,
-    a_write_inside_torch_dispatch,
-    a_write_long_after_the_address_was_taken,
-    a_write_by_triton,
-]
