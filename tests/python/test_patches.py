@@ -230,7 +230,7 @@ def test_doctor_names_a_patch_that_fails_and_survives_a_library_that_crashes(tmp
     assert " failed: bitsandbytes.functional.batched_igemm, " in text
     assert "not checked: unsloth.kernels.utils._fast_dequantize_ctypes" in text
     assert "cannot be patched in bitsandbytes 0.51.0" in text
-    assert "Cure: Install a release from 0.45 to 0.51" in text
+    assert "Fix: Install a release from 0.45 to 0.51" in text
 
 
 @pytest.mark.once

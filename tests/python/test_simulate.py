@@ -35,7 +35,7 @@ def test_simulate_says_what_fits_and_what_it_cannot_know_and_spares_real_weights
         "simulate", "--card", "M40", "--", sys.executable, "train.py", 8, cwd=tmp_path
     ).stdout
     assert "it fits" in text
-    assert "Peak device memory, GPU 0: 9.0" in text
+    assert "Peak memory of GPU 0: 9.0" in text
     assert "8.00 GiB  temporaries: float32 [1, 8, 16384, 16384], from empty at" in text
     assert "attention matrices" in text
     assert "pageweave.lean" in text

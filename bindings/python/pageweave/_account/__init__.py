@@ -1,7 +1,6 @@
 """The account of memory: bytes by kind, on each GPU and on the host."""
 
 import ctypes
-from collections.abc import Iterable
 from typing import Any
 
 from .. import _library
@@ -41,10 +40,6 @@ def amount(size: float) -> str:
     if size >= 2**20 or not size:
         return f"{size / 2**20:,.0f} MiB"
     return f"{size / 2**10:,.0f} KiB" if size >= 2**10 else f"{size:.0f} bytes"
-
-
-def tensor_bytes(accounts: Iterable[Account]) -> int:
-    return sum(account[kind] for account in accounts for kind in TENSOR_KINDS)
 
 
 def as_labelled() -> dict[str, Any]:

@@ -79,11 +79,10 @@ def take(with_gradients: bool = True) -> holders.Holders:
         tensors: dict[str, Iterable[torch.Tensor]] = {
             "kv_cache": caches,
             "optimizer_state": optimizer_state(found),
-            "gradients": tensors_in(each.grad for each in weights if each.is_leaf)
-            if with_gradients
-            else (),
+            "gradients": tensors_in(each.grad for each in weights if each.is_leaf),
             "weights": [*weights, *(each for each in buffers if id(each) not in cached)],
         }
+        # The generator has read no gradient yet.
         if not with_gradients:
             del tensors["gradients"]
         for kind, held in tensors.items():

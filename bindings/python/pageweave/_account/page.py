@@ -119,11 +119,11 @@ def _parts(record: dict[str, Any]) -> Iterator[str]:
             for kind in KINDS
         ],
     )
-    for ordinal, device in record["devices"].items():
+    for ordinal, gpu in record["devices"].items():
         yield _pages.heading(
-            f"GPU {ordinal}: {device['name']}",
+            f"GPU {ordinal}: {gpu['name']}",
             f"{len(samples)} samples, which can miss a brief peak. "
-            f"At most {amount(device['peak_allocated_bytes'])} was allocated.",
+            f"At most {amount(gpu['peak_allocated_bytes'])} was allocated.",
         )
         yield _memory(record, ordinal)
     yield _pages.heading("Host", "This process alone.")

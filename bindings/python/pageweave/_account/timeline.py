@@ -16,7 +16,7 @@ import torch
 
 from .. import _setting
 from .._library import say
-from . import as_labelled, census, holders, tensor_bytes
+from . import TENSOR_KINDS, as_labelled, census, holders
 from .failure import Failure
 
 _MOST_SAMPLES, _MOST_FAILURES, _LISTED = 600, 100, 10
@@ -25,8 +25,9 @@ _SECONDS_BETWEEN_PAGES = 60
 _COUNTERS = ("bytes_to_host", "bytes_to_device", "stalled_seconds", "late_fetches")
 
 
-def _fullness(sample: dict[str, Any]) -> int:
-    return tensor_bytes([*sample["devices"].values(), sample["host"]])
+def _fullness(sample: dict[str, Any], kinds: tuple[str, ...] = TENSOR_KINDS) -> int:
+    accounts = [*sample["devices"].values(), sample["host"]]
+    return sum(account[kind] for account in accounts for kind in kinds)
 
 
 def _largest_weights() -> list[tuple[int, str, str]]:
@@ -52,11 +53,9 @@ def _new_file(path: Path) -> Path:
     """One that exists may be an earlier run's, or another rank's."""
     for number in itertools.count():
         name = path.with_stem(f"{path.stem}-{number}") if number else path
-        try:
+        with contextlib.suppress(FileExistsError):
             name.touch(exist_ok=False)
-        except FileExistsError:
-            continue
-        return name
+            return name
     raise AssertionError
 
 
@@ -78,7 +77,7 @@ class Recording:
             taken["seconds"] = time.monotonic() - self._began
             self._samples.append(taken)
             # The model may be gone by the end.
-            weights = sum(each["weights"] for each in (*taken["devices"].values(), taken["host"]))
+            weights = _fullness(taken, ("weights",))
             if weights > self._weighed:
                 with contextlib.suppress(RuntimeError):  # the script is changing a module
                     self._weights, self._weighed = _largest_weights(), weights

@@ -1,6 +1,8 @@
 """`pageweave doctor`: what this machine and its packages can do, and what is in the way."""
 
 import json
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from . import machine, patches, stack, traps
@@ -8,26 +10,33 @@ from . import machine, patches, stack, traps
 _GIB = 2**30
 
 
-def examine(assumed_card: str | None = None) -> dict[str, Any]:
+def _listed(*problems: Iterable[traps.Problem]) -> list[dict[str, str]]:
+    return [{"id": name, "cause": cause, "cure": fix} for name, cause, fix in chain(*problems)]
+
+
+def examine(assumed_gpu: str | None) -> dict[str, Any]:
     report = {**machine.describe(), "stack": stack.describe(), "patches": patches.describe()}
-    cards = {card["name"]: tuple(card["capability"]) for card in report["cards"]}
-    if assumed_card:
-        cards = {assumed_card.upper(): traps.CARDS[assumed_card]}
-    report["problems"] = traps.of_machine(report) + traps.of_cards(cards, report["stack"])
-    report["problems"] += patches.problems(report["patches"])
-    if not cards:
-        old = {name.upper(): traps.CARDS[name] for name in ("m40", "p40")}
-        report["problems_on_old_cards"] = traps.of_cards(old, report["stack"])
+    gpus = {gpu["name"]: tuple(gpu["capability"]) for gpu in report["cards"]}
+    if assumed_gpu:
+        gpus = {assumed_gpu.upper(): traps.CARDS[assumed_gpu]}
+    report["problems"] = _listed(
+        traps.of_machine(report),
+        *(traps.of_gpu(name, capability, report["stack"]) for name, capability in gpus.items()),
+        patches.problems(report["patches"]),
+    )
+    if not gpus:
+        old = (traps.of_gpu(n.upper(), traps.CARDS[n], report["stack"]) for n in ("m40", "p40"))
+        report["problems_on_old_cards"] = _listed(*old)
     return report
 
 
-def _card_line(card: dict[str, Any]) -> str:
-    major, minor = card["capability"]
+def _gpu_line(gpu: dict[str, Any]) -> str:
+    major, minor = gpu["capability"]
     link = "PCIe {generation} x{width}, {gigabytes_per_second} GB/s at most"
-    link = link.format(**card["link"]) if card["link"] else "unknown"
+    link = link.format(**gpu["link"]) if gpu["link"] else "unknown"
     return (
-        f"{card['name']}, sm_{major}{minor}, {card['memory_bytes'] / _GIB:.1f} GiB; virtual memory "
-        f"{card['virtual_memory']}; link {link}"
+        f"{gpu['name']}, sm_{major}{minor}, {gpu['memory_bytes'] / _GIB:.1f} GiB; virtual memory "
+        f"{gpu['virtual_memory']}; link {link}"
     )
 
 
@@ -35,7 +44,7 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
     driver, pinning, packages = report["driver"], report["pinning"], report["stack"]
     facts = {
         "Driver": driver.get("error") or f"{driver['version'] or 'found'}, CUDA {driver['cuda']}",
-        **{f"GPU {ordinal}": _card_line(card) for ordinal, card in enumerate(report["cards"])},
+        **{f"GPU {ordinal}": _gpu_line(gpu) for ordinal, gpu in enumerate(report["cards"])},
     }
     if pinning:
         facts["Pinning"] = "{} {:,} MiB; pinned_limit is {:,} MiB".format(
@@ -55,11 +64,11 @@ def _facts(report: dict[str, Any]) -> dict[str, str]:
 def _print_problems(title: str, problems: list[dict[str, str]]) -> None:
     print(f"\n{title}" + ("" if problems else " none."))
     for problem in problems:
-        print(f"- {problem['cause']}\n  Cure: {problem['cure']}")
+        print(f"- {problem['cause']}\n  Fix: {problem['cure']}")
 
 
-def run(as_json: bool, assumed_card: str | None) -> None:
-    report = examine(assumed_card)
+def run(as_json: bool, assumed_gpu: str | None) -> None:
+    report = examine(assumed_gpu)
     if as_json:
         print(json.dumps(report, indent=2))
         return

@@ -1,4 +1,4 @@
-"""The driver, the cards and pinning, found out by trying."""
+"""The driver, the GPUs and pinning, found out by trying."""
 
 import ctypes
 import os
@@ -15,41 +15,32 @@ _STUB = 34
 _PIN_STEP, _PIN_STEPS = 64 << 20, 36
 _LANE_RATES = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.969, 5: 3.938, 6: 7.563}
 
-# The parameters of each library's functions. All return a status.
-_CUDA: dict[str, list[type]] = {
-    "cuInit": [c_uint],
-    "cuDriverGetVersion": [POINTER(c_int)],
-    "cuDeviceGetCount": [POINTER(c_int)],
-    "cuDeviceGet": [POINTER(c_int), c_int],
-    "cuDeviceGetName": [c_char_p, c_int, c_int],
-    "cuDeviceGetPCIBusId": [c_char_p, c_int, c_int],
-    "cuDeviceGetAttribute": [POINTER(c_int), c_int, c_int],
-    "cuDeviceTotalMem_v2": [POINTER(c_size_t), c_int],
-    "cuDevicePrimaryCtxRetain": [POINTER(c_void_p), c_int],
-    "cuCtxSetCurrent": [c_void_p],
-    "cuMemHostAlloc": [POINTER(c_void_p), c_size_t, c_uint],
-    "cuMemFreeHost": [c_void_p],
+_CUDA: _library.Signatures = {
+    "cuInit": (c_int, c_uint),
+    "cuDriverGetVersion": (c_int, POINTER(c_int)),
+    "cuDeviceGetCount": (c_int, POINTER(c_int)),
+    "cuDeviceGet": (c_int, POINTER(c_int), c_int),
+    "cuDeviceGetName": (c_int, c_char_p, c_int, c_int),
+    "cuDeviceGetPCIBusId": (c_int, c_char_p, c_int, c_int),
+    "cuDeviceGetAttribute": (c_int, POINTER(c_int), c_int, c_int),
+    "cuDeviceTotalMem_v2": (c_int, POINTER(c_size_t), c_int),
+    "cuDevicePrimaryCtxRetain": (c_int, POINTER(c_void_p), c_int),
+    "cuCtxSetCurrent": (c_int, c_void_p),
+    "cuMemHostAlloc": (c_int, POINTER(c_void_p), c_size_t, c_uint),
+    "cuMemFreeHost": (c_int, c_void_p),
 }
-_NVML: dict[str, list[type]] = {
-    "nvmlInit_v2": [],
-    "nvmlSystemGetDriverVersion": [c_char_p, c_uint],
-    "nvmlDeviceGetHandleByPciBusId_v2": [c_char_p, POINTER(c_void_p)],
-    "nvmlDeviceGetMaxPcieLinkGeneration": [c_void_p, POINTER(c_uint)],
-    "nvmlDeviceGetCurrPcieLinkWidth": [c_void_p, POINTER(c_uint)],
+_NVML: _library.Signatures = {
+    "nvmlInit_v2": (c_int,),
+    "nvmlSystemGetDriverVersion": (c_int, c_char_p, c_uint),
+    "nvmlDeviceGetHandleByPciBusId_v2": (c_int, c_char_p, POINTER(c_void_p)),
+    "nvmlDeviceGetMaxPcieLinkGeneration": (c_int, c_void_p, POINTER(c_uint)),
+    "nvmlDeviceGetCurrPcieLinkWidth": (c_int, c_void_p, POINTER(c_uint)),
 }
-
-
-def _open(path: str, functions: dict[str, list[type]]) -> ctypes.CDLL:
-    library = ctypes.CDLL(path)
-    for name, parameters in functions.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = c_int, parameters
-    return library
 
 
 def _open_nvml() -> ctypes.CDLL | None:
     try:
-        nvml = _open("libnvidia-ml.so.1", _NVML)
+        nvml = _library.declare(ctypes.CDLL("libnvidia-ml.so.1"), _NVML)
     except OSError:
         return None
     return None if nvml.nvmlInit_v2() else nvml
@@ -57,13 +48,13 @@ def _open_nvml() -> ctypes.CDLL | None:
 
 def _link(cuda: ctypes.CDLL, nvml: ctypes.CDLL | None, device: c_int) -> dict[str, float] | None:
     """The best generation, because an idle link slows down, and the present width."""
-    bus, card, generation, width = ctypes.create_string_buffer(32), c_void_p(), c_uint(), c_uint()
+    bus, gpu, generation, width = ctypes.create_string_buffer(32), c_void_p(), c_uint(), c_uint()
     if (
         not nvml
         or cuda.cuDeviceGetPCIBusId(bus, len(bus), device)
-        or nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, byref(card))
-        or nvml.nvmlDeviceGetMaxPcieLinkGeneration(card, byref(generation))
-        or nvml.nvmlDeviceGetCurrPcieLinkWidth(card, byref(width))
+        or nvml.nvmlDeviceGetHandleByPciBusId_v2(bus, byref(gpu))
+        or nvml.nvmlDeviceGetMaxPcieLinkGeneration(gpu, byref(generation))
+        or nvml.nvmlDeviceGetCurrPcieLinkWidth(gpu, byref(width))
     ):
         return None
     rate = round(_LANE_RATES.get(generation.value, 0) * width.value, 1)
@@ -81,7 +72,7 @@ def _virtual_memory(ordinal: int, offered: bool) -> str:
     return "works" if _library.counters()["devices"][ordinal]["stitching"] else "cannot stitch"
 
 
-def _card(cuda: ctypes.CDLL, nvml: ctypes.CDLL | None, ordinal: int) -> dict[str, Any]:
+def _gpu(cuda: ctypes.CDLL, nvml: ctypes.CDLL | None, ordinal: int) -> dict[str, Any]:
     device, name, memory = c_int(), ctypes.create_string_buffer(256), c_size_t()
     cuda.cuDeviceGet(byref(device), ordinal)
     cuda.cuDeviceGetName(name, len(name), device)
@@ -127,19 +118,15 @@ def _pinning(cuda: ctypes.CDLL) -> dict[str, Any] | None:
 def _gpus() -> dict[str, Any]:
     found: dict[str, Any] = {"cards": [], "pinning": None}
     try:
-        cuda = _open("libcuda.so.1", _CUDA)
+        cuda = _library.declare(ctypes.CDLL("libcuda.so.1"), _CUDA)
     except OSError:
         return found | {"driver": {"error": "no NVIDIA driver was found"}}
     if result := cuda.cuInit(0):
         why = "is the CUDA Toolkit's stub" if result == _STUB else f"found no GPU (error {result})"
         return found | {"driver": {"error": f"the driver {why}"}}
 
-    nvml, count, cuda_version, text = (
-        _open_nvml(),
-        c_int(),
-        c_int(),
-        ctypes.create_string_buffer(80),
-    )
+    nvml = _open_nvml()
+    count, cuda_version, text = c_int(), c_int(), ctypes.create_string_buffer(80)
     cuda.cuDeviceGetCount(byref(count))
     cuda.cuDriverGetVersion(byref(cuda_version))
     if nvml:
@@ -149,7 +136,7 @@ def _gpus() -> dict[str, Any]:
             "version": text.value.decode() or None,
             "cuda": f"{cuda_version.value // 1000}.{cuda_version.value % 1000 // 10}",
         },
-        "cards": [_card(cuda, nvml, ordinal) for ordinal in range(count.value)],
+        "cards": [_gpu(cuda, nvml, ordinal) for ordinal in range(count.value)],
         "pinning": _pinning(cuda),
     }
 

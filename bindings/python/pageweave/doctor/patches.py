@@ -12,10 +12,12 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+from collections.abc import Iterator
 
 from .. import _adapter, _setting
 from .._patches import probes
 from .._patches.table import CHECKED, FEATURES, Feature, Patch
+from .traps import Problem
 
 Row = dict[str, str]
 
@@ -64,16 +66,11 @@ def describe() -> list[Row]:
     ]
 
 
-def problems(rows: list[Row]) -> list[Row]:
+def problems(rows: list[Row]) -> Iterator[Problem]:
     failed = {row["feature"]: row for row in rows if row["status"] == "failed"}
-    return [
-        {
-            "id": "patch",
-            "cause": f"If you use {name}: {row['without']}, because {row['reason']}.",
-            "cure": f"Install a release from {row['checked']}, or a newer pageweave.",
-        }
-        for name, row in failed.items()
-    ]
+    for name, row in failed.items():
+        cause = f"If you use {name}: {row['without']}, because {row['reason']}."
+        yield "patch", cause, f"Install a release from {row['checked']}, or a newer pageweave."
 
 
 def show(rows: list[Row]) -> None:
@@ -83,20 +80,13 @@ def show(rows: list[Row]) -> None:
             row["target"].partition(".")[0] if row["status"] == "not installed" else row["target"]
         )
         targets.setdefault(row["feature"], {}).setdefault(row["status"], []).append(name)
+    wrapper = textwrap.TextWrapper(100, subsequent_indent=" " * 19, break_long_words=False)
     print("\nPatches:")
     for feature, by_status in targets.items():
         print(f"- {feature}")
         for status, names in by_status.items():
-            first, rest = f"    {status + ':':15}", " " * 19
-            print(
-                textwrap.fill(
-                    ", ".join(dict.fromkeys(names)),
-                    100,
-                    initial_indent=first,
-                    subsequent_indent=rest,
-                    break_long_words=False,
-                )
-            )
+            wrapper.initial_indent = f"    {status + ':':15}"
+            print(wrapper.fill(", ".join(dict.fromkeys(names))))
 
 
 if __name__ == "__main__":

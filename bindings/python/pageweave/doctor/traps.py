@@ -1,8 +1,11 @@
-"""Known ways for a set-up to fail, each with its cure."""
+"""Known ways for a set-up to fail, each with its fix."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
+
+# Its name, its cause and its fix.
+Problem = tuple[str, str, str]
 
 CARDS: dict[str, tuple[int, ...]] = {
     "m40": (5, 2),
@@ -21,11 +24,7 @@ def numbers(version: str | None) -> tuple[int, ...]:
     return tuple(int(part) for part in re.findall(r"\d+", version or "")[:2])
 
 
-def _listed(problems: Iterator[tuple[str, str, str]]) -> list[dict[str, str]]:
-    return [{"id": name, "cause": cause, "cure": cure} for name, cause, cure in problems]
-
-
-def _machine(report: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
+def of_machine(report: dict[str, Any]) -> Iterator[Problem]:
     packages, driver = report["stack"], report["driver"]
     if "error" in driver:
         yield (
@@ -58,11 +57,11 @@ def _machine(report: dict[str, Any]) -> Iterator[tuple[str, str, str]]:
             "The driver caps pinned memory, so PyTorch alone can die at a non-blocking copy.",
             "backend:pageweave goes on in pageable memory. Only overflow needs more pinned.",
         )
-    for card in report["cards"]:
-        if card["virtual_memory"] != "works":
+    for gpu in report["cards"]:
+        if gpu["virtual_memory"] != "works":
             yield (
                 "no_stitching",
-                f"{card['name']}: virtual memory {card['virtual_memory']}.",
+                f"{gpu['name']}: virtual memory {gpu['virtual_memory']}.",
                 "pageweave runs without stitching, so memory can fragment. Offload still works.",
             )
 
@@ -77,7 +76,7 @@ def _runs_on(architectures: list[str], capability: tuple[int, ...]) -> bool:
 
 
 def of_kernels(capability: tuple[int, ...], architectures: list[str]) -> str | None:
-    """The cure, if a torch that is built for these has no kernels for the card."""
+    """The fix, if a torch that is built for these has no kernels for the GPU."""
     if _runs_on(architectures, capability):
         return None
     if capability < (7, 5):
@@ -92,59 +91,49 @@ def triton_supports(version: str, capability: tuple[int, ...]) -> bool:
     return capability >= (7, 0) or (3, 0) <= numbers(version) < (3, 2)
 
 
-def _card(
-    name: str, capability: tuple[int, ...], packages: dict[str, Any]
-) -> Iterator[tuple[str, str, str]]:
+def of_gpu(name: str, capability: tuple[int, ...], packages: dict[str, Any]) -> Iterator[Problem]:
     triton, bitsandbytes, unsloth, trl = (
         numbers(packages["versions"][each]) for each in ("triton", "bitsandbytes", "unsloth", "trl")
     )
-    card, is_old = "{} (sm_{}{})".format(name, *capability), capability < (7, 0)
-    if packages["torch_cuda"] and (cure := of_kernels(capability, packages["torch_architectures"])):
-        yield "torch_architecture", f"This torch has no kernels for the {card}.", cure
+    gpu, is_old = "{} (sm_{}{})".format(name, *capability), capability < (7, 0)
+    if packages["torch_cuda"] and (fix := of_kernels(capability, packages["torch_architectures"])):
+        yield "torch_architecture", f"This torch has no kernels for the {gpu}.", fix
     if not is_old:
         return
     if triton and triton < (3, 0):
         yield (
             "triton_2",
-            f"Triton 2.x cannot compile for the {card}: training aborts with `LLVM ERROR: Cannot "
-            "select: intrinsic %llvm.nvvm.shfl.sync.bfly.i32`. No allocator can cure this.",
+            f"Triton 2.x cannot compile for the {gpu}: training aborts with `LLVM ERROR: Cannot "
+            "select: intrinsic %llvm.nvvm.shfl.sync.bfly.i32`. No allocator can fix this.",
             f"Use {_OLD_STACK}; or {_NO_TRITON}.",
         )
     elif triton >= (3, 2):
         yield (
             "triton_too_new",
-            f"Triton 3.2 and later need patches for the {card}, and Unsloth's kernels use Triton.",
+            f"Triton 3.2 and later need patches for the {gpu}, and Unsloth's kernels use Triton.",
             f"Use {_OLD_STACK}; or {_NO_TRITON}.",
         )
     if capability < (6, 0) and bitsandbytes >= (0, 48):
         yield (
             "bitsandbytes",
-            f"bitsandbytes 0.48 and later have no kernels for the {card}.",
+            f"bitsandbytes 0.48 and later have no kernels for the {gpu}.",
             "pip install 'bitsandbytes<0.48'",
         )
     elif bitsandbytes and numbers(packages["torch_cuda"]) > (12, 6):
         yield (
             "bitsandbytes",
-            f"bitsandbytes has kernels for the {card} only up to CUDA 12.6.",
+            f"bitsandbytes has kernels for the {gpu} only up to CUDA 12.6.",
             "Install a torch built for CUDA 12.6 or older.",
         )
     if unsloth >= (2025, 3):
         yield (
             "unsloth",
-            f"Recent Unsloth uses torch.compile and kernels that the {card} cannot run.",
+            f"Recent Unsloth uses torch.compile and kernels that the {gpu} cannot run.",
             f"Set UNSLOTH_COMPILE_DISABLE=1 and turn packing off; or use {_OLD_STACK}.",
         )
     if trl >= (1, 14) and not (3, 0) <= triton < (3, 2):
         yield (
             "trl",
-            f"TRL 1.14 and later compute losses with Triton, which fails on the {card}.",
+            f"TRL 1.14 and later compute losses with Triton, which fails on the {gpu}.",
             "pip install 'trl<1.14'",
         )
-
-
-def of_machine(report: dict[str, Any]) -> list[dict[str, str]]:
-    return _listed(_machine(report))
-
-
-def of_cards(cards: dict[str, tuple[int, ...]], packages: dict[str, Any]) -> list[dict[str, str]]:
-    return [each for card in cards.items() for each in _listed(_card(*card, packages))]

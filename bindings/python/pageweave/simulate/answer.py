@@ -70,9 +70,9 @@ def _process(process: dict[str, Any]) -> Iterator[str]:
         yield from (f"  {line}" for line in ending["error"].splitlines()[:20])
     elif process["failure"]:
         yield f"It ran out of memory at {_short(process['failure']['line'])}, and caught the error."
-    for ordinal, device in process["devices"].items():
-        held, card = amount(device["peak_held"]), amount(process["card_bytes"])
-        yield f"Peak device memory, GPU {ordinal}: {held} of {card}"
+    for ordinal, gpu in process["devices"].items():
+        held, capacity = amount(gpu["peak_held"]), amount(process["card_bytes"])
+        yield f"Peak memory of GPU {ordinal}: {held} of {capacity}"
     yield f"Peak pinned memory: {amount(process['peak_pinned'])}"
     host = process["peak_pinned"] + process["peak_pageable"] + process["peak_process"]
     yield (
@@ -122,12 +122,12 @@ def _mishaps(run: Run) -> Iterator[str]:
         yield f"Its exit status was {run.status}."
 
 
-def describe(run: Run, card: str) -> Iterator[str]:
+def describe(run: Run, gpu: str) -> Iterator[str]:
     missing = next(filter(None, (each["missing_kernels"] for each in run.processes)), None)
     caveat = (
         f"{', but' if run.fits else ', and'} it would not run there: {missing}" if missing else "."
     )
-    yield f"By the counters of a simulated {card.upper()}, {_verdict(run)}{caveat}"
+    yield f"By the counters of a simulated {gpu.upper()}, {_verdict(run)}{caveat}"
     yield from _mishaps(run)
     for number, process in enumerate(run.processes, 1):
         yield from ["", f"Process {number}:"] if len(run.processes) > 1 else []

@@ -15,14 +15,14 @@ def pytorch(capability: list[int] | None) -> dict[str, Any]:
 
     require(torch.version.cuda, "this torch is built for the CPU only, and not for CUDA")
     architectures = re.findall(r"(?:sm|compute)_\d+", torch._C._cuda_getArchFlags() or "")
-    cure = capability and traps.of_kernels(tuple(capability), architectures)
+    fix = capability and traps.of_kernels(tuple(capability), architectures)
     if capability:
         try:
             torch.ones(8, device="cuda").add_(1).cpu()
         except RuntimeError as error:
-            lack = f"this torch has no kernels for this GPU. To cure that: {cure}"
-            raise WrongAnswerError(lack.rstrip(".") if cure else cause_of(error)) from error
-    return {"cuda": re.sub(r"[^\d.]", "", str(torch.version.cuda)), "has_kernels": not cure}
+            lack = f"this torch has no kernels for this GPU. To fix that: {fix}"
+            raise WrongAnswerError(lack.rstrip(".") if fix else cause_of(error)) from error
+    return {"cuda": re.sub(r"[^\d.]", "", str(torch.version.cuda)), "has_kernels": not fix}
 
 
 def adapter() -> None:
