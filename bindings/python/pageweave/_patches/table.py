@@ -249,7 +249,7 @@ LAUNCHERS = Feature(
         Patch("torch.cuda._utils", "_CudaKernel.__call__", since="2.8"),
         Patch("torch.cuda.jiterator", "_JittedFunction.__call__"),
         Patch("triton.runtime.jit", "JITFunction.run"),
-        Patch("triton.runtime.interpreter", "InterpretedFunction.run", since="3.0"),
+        Patch("triton.runtime.interpreter", "InterpretedFunction.run", since="3.2"),
         Patch("triton.backends.nvidia.driver", "CudaLauncher.__call__", since="3.0"),
         *_in(
             _BNB,
