@@ -4,25 +4,27 @@ import argparse
 import itertools
 from pathlib import Path
 
-from pageweave._patches.table import CHECKED, FEATURES, Feature, Patch
+from pageweave._patches.table import CHECKED, FEATURES, NO_RELEASE, Feature, Patch
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "patches.md"
 MARK = "<!-- The rest is written by `make docs-patches`. -->\n"
 
 
 def releases(patch: Patch) -> str:
-    if patch.since == "9999":
+    if patch.since == NO_RELEASE:
         return " (if it is there)"
     since = f"from {patch.since} " if patch.since != "0" else ""
-    until = f"up to {patch.until}" if patch.until != "9999" else ""
+    until = f"up to {patch.until}" if patch.until != NO_RELEASE else ""
     return f" ({(since + until).strip()})" if since or until else ""
 
 
 def row(feature: Feature) -> str:
     places = []
-    for module, patches in itertools.groupby(feature.patches, lambda patch: patch.module):
+    groups = itertools.groupby(feature.patches, lambda patch: (patch.module, patch.is_replaced))
+    for (module, is_replaced), patches in groups:
         names = ", ".join(f"`{patch.name}`{releases(patch)}" for patch in patches)
-        places.append(f"In `{module}`: {names}" if module else f"In C++: {names}")
+        place = f"`{module}`" if module else "C++"
+        places.append(f"{'In' if is_replaced else 'Only relied on, in'} {place}: {names}")
     name = feature.name + " †" * feature.is_divisible
     return f"| {name} | {'<br>'.join(places)} | {feature.without} |"
 

@@ -21,7 +21,7 @@ STOOD_IN_FOR = ("bitsandbytes", "unsloth", "unsloth_zoo")
 
 def is_installed_and_expected(patch):
     if patch.package in STOOD_IN_FOR:
-        return patch.since != "9999"
+        return patch.since != table.NO_RELEASE
     if not importlib.util.find_spec(patch.package):
         return False
     return probes.is_expected(patch)
@@ -31,15 +31,19 @@ def stand_in_for(wanted):
     """A module with all that the table names in it, as in a release that has this target."""
     oldest, newest = table.CHECKED[wanted.package]
     sys.modules[wanted.package] = types.ModuleType(wanted.package)
-    sys.modules[wanted.package].__version__ = newest if wanted.until == "9999" else oldest
+    sys.modules[wanted.package].__version__ = newest if wanted.until == table.NO_RELEASE else oldest
     module = sys.modules[wanted.module] = types.ModuleType(wanted.module)
     for feature in table.FEATURES:
         for patch in feature.patches:
             if patch.module == wanted.module:
                 kind, _, name = patch.name.rpartition(".")
-                if kind:
+                if kind and not hasattr(module, kind):
                     setattr(module, kind, type(kind, (), {}))
-                setattr(getattr(module, kind, module), name, lambda out=None: None)
+                setattr(
+                    getattr(module, kind, module),
+                    name,
+                    eval(f"lambda out=None: {patch.uses or None}"),
+                )
 
 
 class Absent:

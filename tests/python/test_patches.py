@@ -2,8 +2,9 @@
 
 import json
 import os
-import sys
+import re
 import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ SETTINGS = {
     table.SHARING: "",
     table.UNSLOTH: "",
     table.SAVED_TENSORS: "offload:auto",
+    table.COMPILER: "offload:auto",
     table.OVERLAP: "offload:checkpoints",
     table.CHECKPOINTS: "offload:checkpoints",
     table.LEAN: "lean:on",
@@ -139,26 +141,58 @@ def test_a_feature_that_fails_after_its_probes_is_undone(how):
 
 
 def lack_a_name_that_is_only_imported(options, module, name):
-    delattr(sys.modules[module], name)
-    before = targets.python_targets()
-    turn_on(options)
-    assert not targets.changed_since(before)
+    with targets.taken_away(table.Patch(module, name)):
+        before = targets.python_targets()
+        turn_on(options)
+        assert not targets.changed_since(before)
     assert train("cuda") == pytest.approx(train("cpu"))
 
 
 @pytest.mark.parametrize(
     ("options", "module", "name"),
     [
-        ("lean:on", "torch._C", "_is_alias_of"),
-        ("offload:auto", "torch.utils.weak", "TensorWeakRef"),
+        ("lean:on", "torch.utils.checkpoint", "_get_autocast_kwargs"),
+        ("verbose:30s", "torch.cuda", "_lazy_call"),
+        ("offload:auto", "torch.optim.optimizer", "register_optimizer_step_post_hook"),
     ],
 )
 def test_a_private_name_that_is_only_imported_costs_one_line(options, module, name):
-    _, [line] = call(
+    _, said = call(
         lack_a_name_that_is_only_imported, options, module, name, conf=NATIVE, numerics=True
     )
-    assert " is off, because " in line
+    # verbose prints a summary too.
+    [line] = [each for each in said if " is off, because " in each]
     assert name in line
+
+
+@pytest.mark.once
+@pytest.mark.parametrize(
+    ("folder", "feature"), [("_offload", table.SAVED_TENSORS), ("_lean", table.LEAN)]
+)
+def test_each_private_function_of_pytorchs_that_a_feature_calls_is_probed(folder, feature):
+    source = "".join(file.read_text() for file in Path(targets.PACKAGE, folder).glob("*.py"))
+    names = set(re.findall(r"\btorch\.(_C\.(?:_autograd\.|_functions\.)?_?\w+)\(", source))
+    optional = {f"_C.{name}" for name in re.findall(r'hasattr\(torch._C, "(\w+)"', source)}
+    assert len(names) > 5
+    assert names - optional <= {patch.name for patch in feature.patches}
+
+
+@pytest.mark.parametrize("first", ["PreTrainedModel", "LlamaForCausalLM"])
+def test_a_module_that_is_the_first_to_import_torch_is_patched_once_it_is_whole(first):
+    job = f"""
+from transformers import {first}
+from transformers import PreTrainedModel
+print(PreTrainedModel.post_init.__code__.co_filename)
+"""
+    done = python("-c", job, conf=f"{OURS},lean:on,offload:all")
+    assert not notices(done)
+    assert done.stdout.startswith(targets.PACKAGE)
+
+
+@pytest.mark.once
+def test_a_program_that_does_not_use_pageweave_hears_of_no_patch():
+    done = python("-c", AT_IMPORT_SCRIPTS[table.PLUG_IN] + "import torch", conf=NATIVE)
+    assert not notices(done)
 
 
 AT_IMPORT_SCRIPTS = {
@@ -224,13 +258,28 @@ def test_doctor_names_a_patch_that_fails_and_survives_a_library_that_crashes(tmp
     }.items():
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text)
-    text = " ".join(python("-m", "pageweave", "doctor", PYTHONPATH=tmp_path).stdout.split())
+    done = python("-m", "pageweave", "doctor", PYTHONPATH=".", cwd=tmp_path)
+    text = " ".join(done.stdout.split())
+    assert "Some were not checked, because importing a library crashed" in text
     assert "- offload:all ok: at::RecordFunction::runStartCallbacks," in text
     assert "CudaLauncher.__call__, bitsandbytes.functional.igemm " in text
     assert " failed: bitsandbytes.functional.batched_igemm, " in text
     assert "not checked: unsloth.kernels.utils._fast_dequantize_ctypes" in text
     assert "cannot be patched in bitsandbytes 0.51.0" in text
     assert "Fix: Install a release from 0.45 to 0.51" in text
+
+
+@pytest.mark.once
+def test_doctor_tries_each_unit_once_and_names_one_problem_if_none_compiles(tmp_path):
+    compiler = tmp_path / "c++"
+    compiler.write_text(f"#!/bin/sh\necho >> {tmp_path}/calls; exit 1")
+    compiler.chmod(0o700)
+    done = python(
+        "-m", "pageweave", "doctor", "--json", card="card:t4", CXX=compiler, XDG_CACHE_HOME=tmp_path
+    )
+    [problem] = json.loads(done.stdout)["problems"]
+    assert "does not compile" in problem["cause"]
+    assert (tmp_path / "calls").read_text() == "\n" * 2
 
 
 @pytest.mark.once

@@ -130,22 +130,33 @@ def _start_offload(mode: str) -> None:
         _paging.start()
 
 
+def _start_monitor() -> None:
+    from ._account import monitor
+
+    monitor.start_with_cuda()
+
+
+def _start_lean() -> None:
+    from . import _lean
+
+    _lean.apply_to_every_model()
+
+
 def _start_integrations() -> None:
-    if _library.is_tracing():
-        _mark_optimizer_steps()
-    if _adapter.installed and (_library.report_path() or _library.log_interval()):
-        from ._account import monitor
-
-        monitor.start_with_cuda()
-    if _library.is_lean():
-        from . import _lean
-
-        _lean.apply_to_every_model()
     mode = _library.offload_mode()
-    try:
-        _start_offload(mode)
-    except (ImportError, AttributeError) as error:
-        _say_once(f"offload:{mode} is off, because this PyTorch lacks what it uses: {error}")
+    is_watched = _adapter.installed and (_library.report_path() or _library.log_interval())
+    for name, is_wanted, start in (
+        ("marking a trace's steps", _library.is_tracing(), _mark_optimizer_steps),
+        ("logging and the report", is_watched, _start_monitor),
+        ("lean:on", _library.is_lean(), _start_lean),
+        (f"offload:{mode}", True, functools.partial(_start_offload, mode)),
+    ):
+        try:
+            if is_wanted:
+                start()
+        except (ImportError, AttributeError) as error:
+            _say_once(f"{name} is off, because this PyTorch lacks what it uses: {error}")
+    # Unsloth may have been imported already, and its patches depend on whether paging is on.
     _offload.watch_for_unsloth()
 
 

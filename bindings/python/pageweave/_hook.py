@@ -1,4 +1,4 @@
-"""The start-up hook, which pageweave.pth imports. It loads nothing more unless we are named."""
+"""The start-up hook, which pageweave.pth imports. It loads no more until torch is imported."""
 
 import os
 
@@ -43,8 +43,10 @@ def _after_torch() -> None:
     from . import _plug_in
     from ._patches import applying, table
 
-    applying.apply(table.PLUG_IN, _plug_in.connect_record_stream)
-    if setting := _setting.current():
+    setting = _setting.current()
+    # Most programs that import torch have nothing to do with us, and should hear nothing.
+    applying.apply(table.PLUG_IN, _plug_in.connect_record_stream, is_quiet=not setting)
+    if setting:
         from . import _activation
 
         # Again, now that the version of PyTorch is known.

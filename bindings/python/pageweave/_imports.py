@@ -47,13 +47,30 @@ def _surround(spec: "ModuleSpec") -> None:
     def exec_module(module: "ModuleType") -> None:
         # A loader may serve many modules.
         ours = module.__spec__ is spec
+        # What is added from now on runs by way of _when_finished.
+        afterwards = list(_after.get(spec.name, [])) if ours else []
         for action in _before.get(spec.name, []) if ours else []:
             action()
         execute(module)
-        for action in _after.get(spec.name, []) if ours else []:
+        for action in afterwards:
             action()
 
     spec.loader.exec_module = exec_module  # type: ignore[union-attr, method-assign]
+
+
+def _when_finished(spec: "ModuleSpec", action: "Action") -> None:
+    """For a module whose import has begun. importlib clears this flag of its spec at the end."""
+    kind = type(spec)
+
+    def set_attribute(self: "ModuleSpec", name: str, value: object) -> None:
+        kind.__setattr__(self, name, value)
+        if name == "_initializing":
+            object.__setattr__(self, "__class__", kind)
+            # A module that has failed to import has been taken out.
+            if self.name in sys.modules:
+                action()
+
+    spec.__class__ = type(kind.__name__, (kind,), {"__setattr__": set_attribute})
 
 
 def before_import(name: str, action: "Action") -> None:
@@ -61,9 +78,12 @@ def before_import(name: str, action: "Action") -> None:
 
 
 def after_import(name: str, action: "Action") -> None:
-    """Runs the action at once if the module is already there."""
+    """Runs the action at once if the module is already there, and has been imported in full."""
     _after.setdefault(name, []).append(action)
-    if name in sys.modules:
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec and getattr(spec, "_initializing", False):
+        _when_finished(spec, action)
+    elif name in sys.modules:
         action()
 
 

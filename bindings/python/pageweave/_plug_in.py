@@ -9,10 +9,12 @@ from ._patches.applying import Patcher
 
 def _connecting(initialize: Any) -> Any:
     @functools.wraps(initialize)
-    def connecting(self: Any, path_to_so_file: Any, alloc_fn_name: str, free_fn_name: str) -> None:
-        initialize(self, path_to_so_file, alloc_fn_name, free_fn_name)
-        library = ctypes.CDLL(path_to_so_file)
-        if free_fn_name == "pageweave_free" and hasattr(library, "pageweave_get_stream_recorder"):
+    def connecting(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        if "pageweave_free" not in (*args, *kwargs.values()):
+            return
+        library = ctypes.CDLL(args[0] if args else kwargs["path_to_so_file"])
+        if hasattr(library, "pageweave_get_stream_recorder"):
             library.pageweave_get_stream_recorder.restype = ctypes.c_void_p
             self.allocator().set_record_stream_fn(library.pageweave_get_stream_recorder())
 

@@ -17,6 +17,7 @@ from .._patches.applying import Patcher, apply_on_import
 from . import (
     attention,
     checkpoints,
+    deferred,
     eager,
     head,
     hooks,
@@ -212,4 +213,5 @@ def intercept(patcher: Patcher) -> None:
                 skip_code(function.__code__)
     checkpoints.patch(patcher)
     patcher.replace("Module._call_impl", lambda _: _call)
+    deferred.guard_assignments()
     apply_on_import(table.ATTENTION, masks.patch_the_rules)

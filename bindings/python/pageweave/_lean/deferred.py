@@ -6,6 +6,7 @@ until something writes to it or asks for its address. Then it is filled, and sta
 """
 
 import contextlib
+import functools
 import threading
 from collections.abc import Sequence
 from typing import Any
@@ -242,9 +243,12 @@ def _may_take_data(tensor: torch.Tensor, source: torch.Tensor) -> Any:
     return aten._has_compatible_shallow_copy_type.default._op_dk(_COMPOSITE, tensor, source)
 
 
-# Only subclasses and modes have this key, and it comes before the composite kernel.
-_overrides = torch.library.Library("aten", "IMPL")
-_overrides.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")
+@functools.cache
+def guard_assignments() -> torch.library.Library:
+    """Only subclasses and modes have this key, and it comes before the composite kernel."""
+    kernels = torch.library.Library("aten", "IMPL")
+    kernels.impl("_has_compatible_shallow_copy_type", _may_take_data, "PythonTLSSnapshot")
+    return kernels
 
 
 def defer(rows: Rows, shape: Sequence[int]) -> torch.Tensor:

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from .._imports import after_import
-from .._patches.applying import Patcher
+from .._patches import table
+from .._patches.applying import Patcher, apply_on_import
 
 # These take addresses to launch a kernel or to compare them. Where they keep one, they keep its
 # tensor too. Any other caller is assumed to keep it.
@@ -67,7 +67,7 @@ def _watched(function: Callable[..., Any], by_anyone: bool = False) -> Any:
     return watched
 
 
-def _hide_from_the_compiler() -> None:
+def _hide_from_the_compiler(_: Patcher) -> None:
     """It would compile these as functions of their own, and change their frames."""
     for function in (_watched(id), _keep_in_place, _passes_it_on):
         sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
@@ -82,7 +82,7 @@ def watch(patcher: Patcher) -> None:
     for name in ("Tensor.__dlpack__", "UntypedStorage._share_cuda_", "UntypedStorage._weak_ref"):
         patcher.replace(name, handing_over)
     patcher.replace("Tensor.__cuda_array_interface__", lambda old: property(handing_over(old.fget)))
-    after_import("torch._dynamo.eval_frame", _hide_from_the_compiler)
+    apply_on_import(table.COMPILER, _hide_from_the_compiler)
 
     # The address of anything that exists already may have been taken.
     for each in gc.get_objects() if torch.cuda.is_initialized() else ():

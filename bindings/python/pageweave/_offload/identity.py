@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.utils.weak import TensorWeakRef
+import torch.utils.weak
 
 from .._patches.applying import Patcher
 from .._patches.checkpoints import replace_generator
@@ -24,7 +24,9 @@ class _Original:
         self._kind = type(tensor)
         # A weak reference would keep a module from swapping a parameter.
         lasts = isinstance(tensor, torch.nn.Parameter)
-        self._tensor: Callable[[], Any] = (lambda: tensor) if lasts else TensorWeakRef(tensor)
+        self._tensor: Callable[[], Any] = (
+            (lambda: tensor) if lasts else torch.utils.weak.TensorWeakRef(tensor)
+        )
         # What is set later on an output may refer to its graph, which would then never be freed.
         self._attributes = vars(tensor) if is_input or vars(tensor) else {}
 

@@ -76,24 +76,26 @@ def _apply(feature: Feature, change: Change | None, patches: Iterable[Patch]) ->
     return problems
 
 
-def _attempt(feature: Feature, change: Change | None, patches: Iterable[Patch]) -> bool:
+def _attempt(
+    feature: Feature, change: Change | None, patches: Iterable[Patch], is_quiet: bool = False
+) -> bool:
     try:
         problems = _apply(feature, change, patches)
     except Exception as error:
         # Any private name that a feature's code imports may have changed too.
         is_ours = isinstance(error, RuntimeError | OSError)
         problems = [str(error) if is_ours else f"it met {type(error).__name__}: {error}"]
-    if problems:
+    if problems and not is_quiet:
         say(" ".join(f"{feature.without}, because {'; '.join(problems)}".splitlines()))
     return not problems
 
 
-def apply(feature: Feature, change: Change | None = None) -> bool:
+def apply(feature: Feature, change: Change | None = None, is_quiet: bool = False) -> bool:
     """Does it once, and returns whether the feature is on. A change that cannot be undone, such as
     one by the adapter, has to be the last that `change` makes."""
     with _lock:
         if feature.name not in _outcomes:
-            _outcomes[feature.name] = _attempt(feature, change, feature.patches)
+            _outcomes[feature.name] = _attempt(feature, change, feature.patches, is_quiet)
         return _outcomes[feature.name]
 
 

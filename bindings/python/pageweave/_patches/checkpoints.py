@@ -7,16 +7,16 @@ from typing import Any
 import torch
 
 from .applying import Patcher
+from .probes import PatchError
 from .table import GENERATORS
 
 
 def reentrant_function() -> Any:
     """PyTorch's own class, even where another library has taken its name."""
-    return next(
-        each
-        for each in torch.autograd.Function.__subclasses__()
-        if (each.__module__, each.__name__) == ("torch.utils.checkpoint", "CheckpointFunction")
-    )
+    for each in torch.autograd.Function.__subclasses__():
+        if (each.__module__, each.__name__) == ("torch.utils.checkpoint", "CheckpointFunction"):
+            return each
+    raise PatchError("CheckpointFunction is no longer a plain autograd Function")
 
 
 def replace_generator(patcher: Patcher, change: Callable[[Any], Any]) -> None:

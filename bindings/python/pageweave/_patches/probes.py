@@ -63,10 +63,11 @@ def find(patch: Patch) -> tuple[Any, list[str]]:
 
 def _examine(patch: Patch, unit: ctypes.CDLL | None) -> None:
     holder, names = find(patch) if patch.module else (None, [])
-    for name in names if patch.takes else ():
-        parameters = inspect.signature(getattr(holder, name)).parameters
-        if lacking := set(patch.takes.split()) - set(parameters):
-            raise PatchError(f"it has no parameter {min(lacking)}")
+    for name in names if patch.uses else ():
+        function = inspect.unwrap(getattr(holder, name))
+        used = {*inspect.signature(function).parameters, *function.__code__.co_names}
+        if lacking := set(patch.uses.split()) - used:
+            raise PatchError(f"it no longer uses {min(lacking)}")
     if patch.symbol:
         assert unit
         # Python's lock is kept, since the holder is a Python object.

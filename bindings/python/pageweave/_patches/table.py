@@ -18,6 +18,10 @@ CHECKED = {
 }
 
 
+# Later than any. A target that is expected only from then on is patched just where it is found.
+NO_RELEASE = "9999"
+
+
 class Patch(NamedTuple):
     module: str
     """Empty for PyTorch's C++."""
@@ -25,11 +29,13 @@ class Patch(NamedTuple):
     """A path of attributes, whose last may be a pattern; or a C++ name."""
     symbol: str = ""
     """If the adapter makes the change: what it looks up."""
-    takes: str = ""
-    """Parameters that the replacement counts on."""
+    uses: str = ""
+    """Its parameters or globals that pageweave counts on."""
     since: str = "0"
-    until: str = "9999"
+    until: str = NO_RELEASE
     """The releases that must have the target. In others it is patched only if it is there."""
+    is_replaced: bool = True
+    """Otherwise it is a private name that the feature only relies on."""
 
     @property
     def target(self) -> str:
@@ -55,6 +61,10 @@ def _in(module: str, names: str, **details: Any) -> tuple[Patch, ...]:
     return tuple(Patch(module, name, **details) for name in names.split())
 
 
+def _relied_on(names: str) -> tuple[Patch, ...]:
+    return _in("torch", names, is_replaced=False)
+
+
 def _cpp(name: str, symbol: str, **details: Any) -> Patch:
     return Patch("", name, symbol, **details)
 
@@ -62,9 +72,11 @@ def _cpp(name: str, symbol: str, **details: Any) -> Patch:
 _CHECKPOINT, _GENERATOR = "torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"
 # What a non-reentrant checkpoint runs. Where there are both, the second only calls the first.
 GENERATORS = (
-    Patch(_CHECKPOINT, f"{_GENERATOR}_impl", takes="fn args", since="2.16"),
-    Patch(_CHECKPOINT, _GENERATOR, takes="fn args", until="2.15"),
+    Patch(_CHECKPOINT, f"{_GENERATOR}_impl", uses="fn args", since="2.16"),
+    Patch(_CHECKPOINT, _GENERATOR, uses="fn args", until="2.15"),
 )
+
+_SHALLOW_COPY = Patch("torch", "ops.aten._has_compatible_shallow_copy_type")
 
 LATE_SETTING = Feature(
     "a setting made after `import torch`",
@@ -74,7 +86,7 @@ LATE_SETTING = Feature(
 PLUG_IN = Feature(
     "CUDAPluggableAllocator",
     "as a pluggable allocator pageweave waits for the GPU at each free",
-    _in("torch.cuda.memory", "CUDAPluggableAllocator.__init__", takes="free_fn_name"),
+    _in("torch.cuda.memory", "CUDAPluggableAllocator.__init__", uses="path_to_so_file"),
 )
 ALLOCATOR = Feature(
     "the allocator",
@@ -133,14 +145,24 @@ SAVED_TENSORS = Feature(
             "torch", "UntypedStorage.data_ptr UntypedStorage._share_cuda_ UntypedStorage._weak_ref"
         ),
         *_in("torch", "Tensor.const_data_ptr", since="2.16"),
-        *_in("torch", "UntypedStorage.const_data_ptr", since="9999"),
+        *_in("torch", "UntypedStorage.const_data_ptr", since=NO_RELEASE),
         *_in(
             "torch.autograd.function",
             "FunctionCtx.save_for_backward BackwardCFunction.saved_tensors",
         ),
         *GENERATORS,
-        Patch("torch", "ops.aten._has_compatible_shallow_copy_type"),
+        _SHALLOW_COPY,
+        *_relied_on(
+            """_C.DisableTorchFunction _C._autograd._get_sequence_nr _C._functions.UndefinedGrad
+            _C._autograd._saved_tensors_hooks_is_enabled _C._has_storage _C._is_alias_of
+            _C._storage_Use_Count utils.weak.TensorWeakRef"""
+        ),
     ),
+)
+COMPILER = Feature(
+    "offload beside torch.compile",
+    "a tensor whose address compiled code takes may stay on the GPU",
+    (Patch("torch._dynamo.eval_frame", "skip_code", is_replaced=False),),
 )
 OVERLAP = Feature(
     "overlapped copies, and offload:auto",
@@ -168,6 +190,8 @@ UNSLOTH = Feature(
     "Unsloth keeps its own offload",
     (
         *_in(_ZOO, "UnslothCheckpointFunction.apply Unsloth_Offloaded_Gradient_Checkpointer.apply"),
+        # That global is set, so that Unsloth itself offloads nothing.
+        Patch(_ZOO, "UnslothCheckpointFunction.forward", uses="MINIMUM_SIZE", is_replaced=False),
         Patch(_ZOO, "initialize_unsloth_gradient_checkpointing"),
         Patch(_ZOO, "NONREENTRANT_OFFLOADER", since="2026.10"),
     ),
@@ -193,7 +217,7 @@ PAGING = Feature(
         _cpp("at::toDLPackVersioned", "_ZN2at17toDLPackVersionedERKNS_6TensorE", since="2.9"),
         *_in("torch._C", "TensorBase.data_ptr StorageBase.data_ptr", symbol="data_ptr"),
         Patch("torch._C", "TensorBase.const_data_ptr", "const_data_ptr", since="2.16"),
-        Patch("torch._C", "StorageBase.const_data_ptr", "const_data_ptr", since="9999"),
+        Patch("torch._C", "StorageBase.const_data_ptr", "const_data_ptr", since=NO_RELEASE),
         *_in("torch", "Tensor.__cuda_array_interface__ cuda.CUDAGraph.capture_begin"),
         *_in("torch", "UntypedStorage.__init__ UntypedStorage.__getitem__ UntypedStorage.resize_"),
         *_in("torch", "UntypedStorage._share_cuda_ UntypedStorage._write_file"),
@@ -249,7 +273,7 @@ LAUNCHERS = Feature(
         Patch("torch.cuda._utils", "_CudaKernel.__call__", since="2.8"),
         Patch("torch.cuda.jiterator", "_JittedFunction.__call__"),
         Patch("triton.runtime.jit", "JITFunction.run"),
-        Patch("triton.runtime.interpreter", "InterpretedFunction.run", since="3.2"),
+        Patch("triton.runtime.interpreter", "InterpretedFunction.run", since="3.6"),
         Patch("triton.backends.nvidia.driver", "CudaLauncher.__call__", since="3.0"),
         *_in(
             _BNB,
@@ -264,7 +288,7 @@ LAUNCHERS = Feature(
             quantize_no_absmax spmm_coo spmm_coo_very_sparse transform""",
             until="0.45",
         ),
-        *_in(_KERNELS, "_fast_dequantize_ctypes _fast_gemv_ctypes", since="2026.10"),
+        *_in(_KERNELS, "_fast_dequantize_ctypes _fast_gemv_ctypes", since=NO_RELEASE),
         Patch("unsloth.kernels.triton_launch", "launch", since="2026.10"),
     ),
     is_divisible=True,
@@ -289,6 +313,17 @@ LEAN = Feature(
         Patch("torch.nn.functional", "scaled_dot_product_attention"),
         Patch(_CHECKPOINT, "CheckpointFunction.forward"),
         *GENERATORS,
+        _SHALLOW_COPY,
+        *_relied_on(
+            """_C.DisableTorchFunctionSubclass _C._DisableAutocast _C._ForceDispatchKeyGuard
+            _C._are_functorch_transforms_active _C._autograd._saved_tensors_hooks_is_enabled
+            _C._current_graph_task_id _C._dispatch_has_kernel_for_dispatch_key _C._dispatch_keys
+            _C._dispatch_tls_local_exclude_set _C._dispatch_tls_local_include_set _C._is_alias_of
+            _C._get_cudnn_enabled _C._get_tracing_state _C._is_fwd_grad_enabled _C._is_tracing
+            _C._jit_get_schemas_for_operator _C._nn.scaled_dot_product_attention
+            Tensor._make_wrapper_subclass autograd.forward_ad._current_level
+            overrides._get_current_function_mode_stack"""
+        ),
     ),
 )
 EVERY_MODEL = Feature(
