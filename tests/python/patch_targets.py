@@ -55,12 +55,9 @@ class Absent:
 
 def change_symbol(wanted, symbol):
     """A library's symbol cannot be renamed, so the table is made to ask for another."""
-    for name, feature in vars(table).items():
-        if isinstance(feature, table.Feature) and wanted in feature.patches:
-            rows = [
-                row._replace(symbol=symbol) if row == wanted else row for row in feature.patches
-            ]
-            setattr(table, name, feature._replace(patches=tuple(rows)))
+    for feature in table.FEATURES:
+        rows = (row._replace(symbol=symbol) if row == wanted else row for row in feature.patches)
+        feature.patches = tuple(rows)
 
 
 def _hide_operator(name, undo):

@@ -70,7 +70,8 @@ def train(device, with_llama=False):
     return loss.item()
 
 
-def run_without(feature, patch):
+def run_without(name, patch):
+    [feature] = [each for each in table.FEATURES if each.name == name]
     options = SETTINGS.get(feature, "offload:all")
     with_llama = options == "lean:on"
     if patch.package in targets.STOOD_IN_FOR:
@@ -93,7 +94,7 @@ def run_without(feature, patch):
 @pytest.mark.parametrize(("feature", "patch"), ROWS)
 def test_a_target_that_is_gone_costs_one_line_and_its_feature(feature, patch):
     (present, changed, pointers), said = call(
-        run_without, feature, patch, conf=NATIVE, numerics=True
+        run_without, feature.name, patch, conf=NATIVE, numerics=True
     )
     [line] = [each for each in said if not each.startswith("pageweave: lean on ")]
     assert f"because {patch.target} cannot be patched in {patch.package} " in line
@@ -199,7 +200,7 @@ AT_IMPORT_SCRIPTS = {
     table.LATE_SETTING: """
 from pageweave._patches import table
 [row] = table.LATE_SETTING.patches
-table.LATE_SETTING = table.LATE_SETTING._replace(patches=(row._replace(name="put_env"),))
+table.LATE_SETTING.patches = (row._replace(name="put_env"),)
 """,
     table.PLUG_IN: """
 import sys

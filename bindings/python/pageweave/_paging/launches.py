@@ -18,7 +18,7 @@ from .._patches.applying import Patcher, apply_on_import
 from .._patches.probes import was_checked
 from . import native
 from .kernel_source import only_read
-from .trust import LIBRARIES
+from .trust import DECLARE_WRITES
 
 # Given a call's arguments, yields some of its tensors, and whether each is written.
 Declare = Callable[..., Iterable[tuple[Any, bool]]]
@@ -95,6 +95,5 @@ def _trust_declared_writes(package: str) -> None:
 def watch() -> None:
     apply_on_import(table.LAUNCHERS, _wrap)
     apply_on_import(table.READERS, _wrap)
-    for package, library in LIBRARIES.items():
-        if library.declares_writes:
-            after_import(package, functools.partial(_trust_declared_writes, package))
+    for package in DECLARE_WRITES:
+        after_import(package, functools.partial(_trust_declared_writes, package))

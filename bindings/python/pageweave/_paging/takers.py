@@ -11,7 +11,7 @@ import functools
 from types import CodeType, FrameType
 
 from .._patches.table import LAUNCHERS
-from .trust import LIBRARIES, Library
+from .trust import KEEP_AS_KEY, PASS_ON
 
 # Every block is aligned to this, so a test of no more bits has the same result anywhere.
 _ALIGNMENT = 512
@@ -19,6 +19,7 @@ _METHODS = ("data_ptr", "const_data_ptr", "_data_ptr")
 _CALLS = ("PRECALL", "CALL", "CALL_METHOD")
 _LONGEST_EXPRESSION = 32
 _LAUNCHING = {patch.package for patch in LAUNCHERS.patches}
+_TRUSTED = _LAUNCHING | {name.partition(".")[0] for name in KEEP_AS_KEY}
 _FILLERS = ("EXTENDED_ARG", "NOP")
 
 
@@ -122,13 +123,12 @@ def classify(frame: FrameType) -> int:
     if not isinstance(module, str):
         return Use.PASSES_ON
     package = module.partition(".")[0]
-    library = LIBRARIES.get(package, Library())
     names, use = _names(frame, module), _use_by_bytecode(frame)
     # Between any other function and its caller there may be C code that keeps the result.
-    if use == Use.PASSES_ON and package not in LIBRARIES:
+    if use == Use.PASSES_ON and package not in _TRUSTED:
         return Use(0)
-    if not use and not names.isdisjoint(library.couriers):
+    if not use and not names.isdisjoint(PASS_ON):
         use = Use.PASSES_ON
-    elif use in (Use(0), Use.COMPARES) and not names.isdisjoint(library.keys):
+    elif use in (Use(0), Use.COMPARES) and not names.isdisjoint(KEEP_AS_KEY):
         use = Use.KEEPS_AS_KEY
     return use | Use.LAUNCHES if package in _LAUNCHING else use

@@ -46,15 +46,15 @@ class Patch(NamedTuple):
         return self.module.partition(".")[0] or "torch"
 
 
-class Feature(NamedTuple):
-    name: str
-    without: str
-    """What is given up if a probe fails."""
-    patches: tuple[Patch, ...]
-    unit: str = ""
-    """The part of the adapter that it needs."""
-    is_divisible: bool = False
-    """Each patch is of use alone. Otherwise all are applied, or none."""
+class Feature:
+    """`without` says what is given up if a probe fails, and `unit` which part of the adapter is
+    needed. All of the patches are applied or none, unless each is of use alone: `is_divisible`."""
+
+    def __init__(
+        self, name: str, without: str, *patches: Patch, unit: str = "", is_divisible: bool = False
+    ) -> None:
+        self.name, self.without, self.patches = name, without, patches
+        self.unit, self.is_divisible = unit, is_divisible
 
 
 def _in(module: str, names: str, **details: Any) -> tuple[Patch, ...]:
@@ -72,8 +72,8 @@ def _cpp(name: str, symbol: str, **details: Any) -> Patch:
 _CHECKPOINT, _GENERATOR = "torch.utils.checkpoint", "_checkpoint_without_reentrant_generator"
 # What a non-reentrant checkpoint runs. Where there are both, the second only calls the first.
 GENERATORS = (
-    Patch(_CHECKPOINT, f"{_GENERATOR}_impl", uses="fn args", since="2.16"),
-    Patch(_CHECKPOINT, _GENERATOR, uses="fn args", until="2.15"),
+    Patch(_CHECKPOINT, f"{_GENERATOR}_impl", uses="fn args", since="2.14"),
+    Patch(_CHECKPOINT, _GENERATOR, uses="fn args", until="2.13"),
 )
 
 _SHALLOW_COPY = Patch("torch", "ops.aten._has_compatible_shallow_copy_type")
@@ -81,185 +81,158 @@ _SHALLOW_COPY = Patch("torch", "ops.aten._has_compatible_shallow_copy_type")
 LATE_SETTING = Feature(
     "a setting made after `import torch`",
     "a setting that is made after `import torch` is not seen",
-    _in("os", "putenv"),
+    *_in("os", "putenv"),
 )
 PLUG_IN = Feature(
     "CUDAPluggableAllocator",
     "as a pluggable allocator pageweave waits for the GPU at each free",
-    _in("torch.cuda.memory", "CUDAPluggableAllocator.__init__", uses="path_to_so_file"),
+    *_in("torch.cuda.memory", "CUDAPluggableAllocator.__init__", uses="path_to_so_file"),
 )
 ALLOCATOR = Feature(
     "the allocator",
     "off, and PyTorch's own allocator is in use",
-    (
-        _cpp(
-            "c10::cuda::CUDACachingAllocator::allocator",
-            "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
-        ),
-        _cpp(
-            "at::cuda::getCachingHostAllocator",
-            "_ZN2at4cuda23getCachingHostAllocatorEv",
-            until="2.7",
-        ),
+    _cpp(
+        "c10::cuda::CUDACachingAllocator::allocator",
+        "_ZN3c104cuda20CUDACachingAllocator9allocatorE",
     ),
-    "adapter",
+    _cpp(
+        "at::cuda::getCachingHostAllocator", "_ZN2at4cuda23getCachingHostAllocatorEv", until="2.7"
+    ),
+    unit="adapter",
 )
 PINNED_COPIES = Feature(
     "copies of pinned memory",
     "pinned memory is reused only after a synchronisation",
-    (
-        _cpp(
-            "at::cuda::CachingHostAllocator_recordEvent",
-            "_ZN2at4cuda32CachingHostAllocator_recordEventEPvS1_N3c104cuda10CUDAStreamE",
-            until="2.7",
-        ),
+    _cpp(
+        "at::cuda::CachingHostAllocator_recordEvent",
+        "_ZN2at4cuda32CachingHostAllocator_recordEventEPvS1_N3c104cuda10CUDAStreamE",
+        until="2.7",
     ),
-    "adapter",
+    unit="adapter",
 )
 PINNED_CACHE = Feature(
     "emptying the pinned cache",
     "only pageweave.empty_host_cache() gives pinned memory back",
-    (
-        _cpp(
-            "at::cuda::CachingHostAllocator_emptyCache",
-            "_ZN2at4cuda31CachingHostAllocator_emptyCacheEv",
-            since="2.5",
-            until="2.7",
-        ),
+    _cpp(
+        "at::cuda::CachingHostAllocator_emptyCache",
+        "_ZN2at4cuda31CachingHostAllocator_emptyCacheEv",
+        since="2.5",
+        until="2.7",
     ),
-    "adapter",
+    unit="adapter",
 )
 SHARING = Feature(
     "sending tensors",
     "tensors can be sent to other processes only under vmm:off",
-    (_cpp("cudaIpcGetMemHandle", "cudaIpcGetMemHandle", until="2.4"),),
-    "adapter",
+    _cpp("cudaIpcGetMemHandle", "cudaIpcGetMemHandle", until="2.4"),
+    unit="adapter",
 )
 
 SAVED_TENSORS = Feature(
     "offload of saved tensors",
     "checkpoints, offload_activations and offload:auto move nothing to the host",
-    (
-        *_in("torch", "Tensor.data_ptr Tensor.__dlpack__ Tensor.__cuda_array_interface__"),
-        *_in(
-            "torch", "UntypedStorage.data_ptr UntypedStorage._share_cuda_ UntypedStorage._weak_ref"
-        ),
-        *_in("torch", "Tensor.const_data_ptr", since="2.16"),
-        *_in("torch", "UntypedStorage.const_data_ptr", since=NO_RELEASE),
-        *_in(
-            "torch.autograd.function",
-            "FunctionCtx.save_for_backward BackwardCFunction.saved_tensors",
-        ),
-        *GENERATORS,
-        _SHALLOW_COPY,
-        *_relied_on(
-            """_C.DisableTorchFunction _C._autograd._get_sequence_nr _C._functions.UndefinedGrad
+    *_in("torch", "Tensor.data_ptr Tensor.__dlpack__ Tensor.__cuda_array_interface__"),
+    *_in("torch", "UntypedStorage.data_ptr UntypedStorage._share_cuda_ UntypedStorage._weak_ref"),
+    *_in("torch", "Tensor.const_data_ptr", since="2.13"),
+    *_in("torch", "UntypedStorage.const_data_ptr", since=NO_RELEASE),
+    *_in(
+        "torch.autograd.function", "FunctionCtx.save_for_backward BackwardCFunction.saved_tensors"
+    ),
+    *GENERATORS,
+    _SHALLOW_COPY,
+    *_relied_on(
+        """_C.DisableTorchFunction _C._autograd._get_sequence_nr _C._functions.UndefinedGrad
             _C._autograd._saved_tensors_hooks_is_enabled _C._has_storage _C._is_alias_of
             _C._storage_Use_Count utils.weak.TensorWeakRef"""
-        ),
     ),
 )
 COMPILER = Feature(
     "offload beside torch.compile",
     "a tensor whose address compiled code takes may stay on the GPU",
-    (Patch("torch._dynamo.eval_frame", "skip_code", is_replaced=False),),
+    Patch("torch._dynamo.eval_frame", "skip_code", is_replaced=False),
 )
 OVERLAP = Feature(
     "overlapped copies, and offload:auto",
     "offload's copies will not overlap with compute, and offload:auto is off",
-    (
-        _cpp(
-            "torch::autograd::Engine::get_default_saved_variable_hooks",
-            "_ZN5torch8autograd6Engine18get_default_engineEv",
-        ),
-        _cpp(
-            "c10::cuda::setCurrentCUDAStream",
-            "_ZN3c104cuda20setCurrentCUDAStreamENS0_10CUDAStreamE",
-        ),
+    _cpp(
+        "torch::autograd::Engine::get_default_saved_variable_hooks",
+        "_ZN5torch8autograd6Engine18get_default_engineEv",
     ),
-    "offload",
+    _cpp("c10::cuda::setCurrentCUDAStream", "_ZN3c104cuda20setCurrentCUDAStreamENS0_10CUDAStreamE"),
+    unit="offload",
 )
 CHECKPOINTS = Feature(
     "offload:checkpoints",
     "offload:checkpoints is off",
-    (Patch(_CHECKPOINT, "CheckpointFunction.apply"), *GENERATORS),
+    Patch(_CHECKPOINT, "CheckpointFunction.apply"),
+    *GENERATORS,
 )
 _ZOO = "unsloth_zoo.gradient_checkpointing"
 UNSLOTH = Feature(
     "Unsloth's checkpoints",
     "Unsloth keeps its own offload",
-    (
-        *_in(_ZOO, "UnslothCheckpointFunction.apply Unsloth_Offloaded_Gradient_Checkpointer.apply"),
-        # That global is set, so that Unsloth itself offloads nothing.
-        Patch(_ZOO, "UnslothCheckpointFunction.forward", uses="MINIMUM_SIZE", is_replaced=False),
-        Patch(_ZOO, "initialize_unsloth_gradient_checkpointing"),
-        Patch(_ZOO, "NONREENTRANT_OFFLOADER", since="2026.10"),
-    ),
+    *_in(_ZOO, "UnslothCheckpointFunction.apply Unsloth_Offloaded_Gradient_Checkpointer.apply"),
+    # That global is set, so that Unsloth itself offloads nothing.
+    Patch(_ZOO, "UnslothCheckpointFunction.forward", uses="MINIMUM_SIZE", is_replaced=False),
+    Patch(_ZOO, "initialize_unsloth_gradient_checkpointing"),
+    Patch(_ZOO, "NONREENTRANT_OFFLOADER", since="2026.10"),
 )
 
 PAGING = Feature(
     "offload:all",
     "offload:all is off, so the job has to fit on the GPU",
-    (
-        _cpp(
-            "at::RecordFunction::runStartCallbacks", "_ZN2at14RecordFunction17runStartCallbacksEv"
-        ),
-        _cpp(
-            "c10::impl::cow::materialize_cow_storage",
-            "_ZN3c104impl3cow23materialize_cow_storageERNS_11StorageImplE",
-            until="2.12",
-        ),
-        _cpp("c10::TensorImpl::storage", "_ZTVN3c1010TensorImplE"),
-        _cpp("at::QTensorImpl::storage", "_ZTVN2at11QTensorImplE"),
-        _cpp("at::native::NestedTensorImpl::storage", "_ZTVN2at6native16NestedTensorImplE"),
-        _cpp("torch::createStorage", "_ZN5torch13createStorageEP7_object"),
-        _cpp("at::toDLPack", "_ZN2at8toDLPackERKNS_6TensorE"),
-        _cpp("at::toDLPackVersioned", "_ZN2at17toDLPackVersionedERKNS_6TensorE", since="2.9"),
-        *_in("torch._C", "TensorBase.data_ptr StorageBase.data_ptr", symbol="data_ptr"),
-        Patch("torch._C", "TensorBase.const_data_ptr", "const_data_ptr", since="2.16"),
-        Patch("torch._C", "StorageBase.const_data_ptr", "const_data_ptr", since=NO_RELEASE),
-        *_in("torch", "Tensor.__cuda_array_interface__ cuda.CUDAGraph.capture_begin"),
-        *_in("torch", "UntypedStorage.__init__ UntypedStorage.__getitem__ UntypedStorage.resize_"),
-        *_in("torch", "UntypedStorage._share_cuda_ UntypedStorage._write_file"),
-        Patch("torch", "UntypedStorage._set_from_file"),
+    _cpp("at::RecordFunction::runStartCallbacks", "_ZN2at14RecordFunction17runStartCallbacksEv"),
+    _cpp(
+        "c10::impl::cow::materialize_cow_storage",
+        "_ZN3c104impl3cow23materialize_cow_storageERNS_11StorageImplE",
+        until="2.12",
     ),
-    "offload",
+    _cpp("c10::TensorImpl::storage", "_ZTVN3c1010TensorImplE"),
+    _cpp("at::QTensorImpl::storage", "_ZTVN2at11QTensorImplE"),
+    _cpp("at::native::NestedTensorImpl::storage", "_ZTVN2at6native16NestedTensorImplE"),
+    _cpp("torch::createStorage", "_ZN5torch13createStorageEP7_object"),
+    _cpp("at::toDLPack", "_ZN2at8toDLPackERKNS_6TensorE"),
+    _cpp("at::toDLPackVersioned", "_ZN2at17toDLPackVersionedERKNS_6TensorE", since="2.9"),
+    *_in("torch._C", "TensorBase.data_ptr StorageBase.data_ptr", symbol="data_ptr"),
+    Patch("torch._C", "TensorBase.const_data_ptr", "const_data_ptr", since="2.13"),
+    Patch("torch._C", "StorageBase.const_data_ptr", "const_data_ptr", since=NO_RELEASE),
+    *_in("torch", "Tensor.__cuda_array_interface__ cuda.CUDAGraph.capture_begin"),
+    *_in("torch", "UntypedStorage.__init__ UntypedStorage.__getitem__ UntypedStorage.resize_"),
+    *_in("torch", "UntypedStorage._share_cuda_ UntypedStorage._write_file"),
+    Patch("torch", "UntypedStorage._set_from_file"),
+    unit="offload",
 )
 LISTS = Feature(
     "offload:all, on lists of tensors",
     "a foreach operator's tensors may have to fit on the GPU all at once",
-    (
-        *_in("torch", "_foreach_* _amp_foreach_* _fused_adam* _fused_sgd*"),
-        Patch("torch", "_fused_adagrad*", since="2.4"),
-        Patch("torch.optim", "Optimizer._group_tensors_by_device_and_dtype"),
-    ),
+    *_in("torch", "_foreach_* _amp_foreach_* _fused_adam* _fused_sgd*"),
+    Patch("torch", "_fused_adagrad*", since="2.4"),
+    Patch("torch.optim", "Optimizer._group_tensors_by_device_and_dtype"),
     is_divisible=True,
 )
 DDP = Feature(
     "offload:all, with DDP",
     "DDP's start may need the whole model on the GPU",
-    _in("torch.distributed", "_broadcast_coalesced _compute_bucket_assignment_by_size"),
+    *_in("torch.distributed", "_broadcast_coalesced _compute_bucket_assignment_by_size"),
     is_divisible=True,
 )
 EMBEDDINGS = Feature(
     "offload:all, on embeddings",
     "an embedding's whole table is fetched for each lookup",
-    _in("torch", "ops.aten.embedding"),
+    *_in("torch", "ops.aten.embedding"),
 )
 WARM_UP = Feature(
     "offload:all, with from_pretrained",
     "from_pretrained may ask for one block of the model's size",
-    _in("transformers.modeling_utils", "caching_allocator_warmup", since="4.50"),
+    *_in("transformers.modeling_utils", "caching_allocator_warmup", since="4.50"),
 )
 _ESCAPE = "some tensors count as escaped, and are no longer paged"
 DISPATCH = Feature(
     "offload:all, past the dispatcher",
     _ESCAPE,
-    (
-        Patch("torch._C", "_dynamo.guards._empty_strided_cuda"),
-        Patch("torch._ops", "OpOverload._can_enable_pyobj_dispatch", since="2.16"),
-        Patch("torch._C", "_SafeKernelFunction.call_boxed", since="2.11"),
-    ),
+    Patch("torch._C", "_dynamo.guards._empty_strided_cuda"),
+    Patch("torch._ops", "OpOverload._can_enable_pyobj_dispatch", since="2.14"),
+    Patch("torch._C", "_SafeKernelFunction.call_boxed", since="2.9"),
     is_divisible=True,
 )
 # These launch kernels on the current stream, and keep no pointer.
@@ -267,55 +240,50 @@ _BNB, _KERNELS = "bitsandbytes.functional", "unsloth.kernels.utils"
 LAUNCHERS = Feature(
     "offload:all, on launches",
     _ESCAPE,
-    (
-        Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", since="2.4"),
-        Patch("torch._inductor.triton_heuristics", "CachingAutotuner.run", until="2.3"),
-        Patch("torch.cuda._utils", "_CudaKernel.__call__", since="2.8"),
-        Patch("torch.cuda.jiterator", "_JittedFunction.__call__"),
-        Patch("triton.runtime.jit", "JITFunction.run"),
-        Patch("triton.runtime.interpreter", "InterpretedFunction.run", since="3.6"),
-        Patch("triton.backends.nvidia.driver", "CudaLauncher.__call__", since="3.0"),
-        *_in(
-            _BNB,
-            """batched_igemm elementwise_func igemm int8_mm_dequant int8_vectorwise_quant
+    Patch("torch._inductor.runtime.triton_heuristics", "CachingAutotuner.run", since="2.4"),
+    Patch("torch._inductor.triton_heuristics", "CachingAutotuner.run", until="2.3"),
+    Patch("torch.cuda._utils", "_CudaKernel.__call__", since="2.8"),
+    Patch("torch.cuda.jiterator", "_JittedFunction.__call__"),
+    Patch("triton.runtime.jit", "JITFunction.run"),
+    Patch("triton.runtime.interpreter", "InterpretedFunction.run", since="3.6"),
+    Patch("triton.backends.nvidia.driver", "CudaLauncher.__call__", since="3.0"),
+    *_in(
+        _BNB,
+        """batched_igemm elementwise_func igemm int8_mm_dequant int8_vectorwise_quant
             optimizer_update_32bit optimizer_update_8bit_blockwise quantize_4bit
             quantize_blockwise""",
-        ),
-        *_in(
-            _BNB,
-            """dequantize_no_absmax estimate_quantiles extract_outliers get_row_absmax
+    ),
+    *_in(
+        _BNB,
+        """dequantize_no_absmax estimate_quantiles extract_outliers get_row_absmax
             histogram_scatter_add_2d nvidia_transform optimizer_update_8bit percentile_clipping
             quantize_no_absmax spmm_coo spmm_coo_very_sparse transform""",
-            until="0.45",
-        ),
-        *_in(_KERNELS, "_fast_dequantize_ctypes _fast_gemv_ctypes", since=NO_RELEASE),
-        Patch("unsloth.kernels.triton_launch", "launch", since="2026.10"),
+        until="0.45",
     ),
+    *_in(_KERNELS, "_fast_dequantize_ctypes _fast_gemv_ctypes", since=NO_RELEASE),
+    Patch("unsloth.kernels.triton_launch", "launch", since="2026.10"),
     is_divisible=True,
 )
 # These also write to no argument but `out`. That is trusted only in the releases that were read.
 READERS = Feature(
     "offload:all, on launches that only read",
     _ESCAPE,
-    (
-        *_in(_BNB, "dequantize_4bit dequantize_blockwise gemv_4bit int8_linear_matmul"),
-        *_in(_KERNELS, "fast_dequantize fast_gemv"),
-        Patch(_KERNELS, "_gemv_rows", since="2026.10"),
-    ),
+    *_in(_BNB, "dequantize_4bit dequantize_blockwise gemv_4bit int8_linear_matmul"),
+    *_in(_KERNELS, "fast_dequantize fast_gemv"),
+    Patch(_KERNELS, "_gemv_rows", since="2026.10"),
     is_divisible=True,
 )
 
 LEAN = Feature(
     "lean",
     "lean is off",
-    (
-        Patch("torch.nn", "Module._call_impl"),
-        Patch("torch.nn.functional", "scaled_dot_product_attention"),
-        Patch(_CHECKPOINT, "CheckpointFunction.forward"),
-        *GENERATORS,
-        _SHALLOW_COPY,
-        *_relied_on(
-            """_C.DisableTorchFunctionSubclass _C._DisableAutocast _C._ForceDispatchKeyGuard
+    Patch("torch.nn", "Module._call_impl"),
+    Patch("torch.nn.functional", "scaled_dot_product_attention"),
+    Patch(_CHECKPOINT, "CheckpointFunction.forward"),
+    *GENERATORS,
+    _SHALLOW_COPY,
+    *_relied_on(
+        """_C.DisableTorchFunctionSubclass _C._DisableAutocast _C._ForceDispatchKeyGuard
             _C._are_functorch_transforms_active _C._autograd._saved_tensors_hooks_is_enabled
             _C._current_graph_task_id _C._dispatch_has_kernel_for_dispatch_key _C._dispatch_keys
             _C._dispatch_tls_local_exclude_set _C._dispatch_tls_local_include_set _C._is_alias_of
@@ -323,26 +291,21 @@ LEAN = Feature(
             _C._jit_get_schemas_for_operator _C._nn.scaled_dot_product_attention
             Tensor._make_wrapper_subclass autograd.forward_ad._current_level
             overrides._get_current_function_mode_stack"""
-        ),
     ),
 )
 EVERY_MODEL = Feature(
     "lean:on",
     "lean:on is off, so each model needs a call of pageweave.lean",
-    _in("transformers.modeling_utils", "PreTrainedModel.post_init"),
+    *_in("transformers.modeling_utils", "PreTrainedModel.post_init"),
 )
 # Each model's module has its own copy of the last two. Llama's are probed on behalf of all.
 _LLAMA = "transformers.models.llama.modeling_llama"
 ATTENTION = Feature(
     "lean's masks and eager attention",
     "lean leaves masks or eager attention whole",
-    (
-        Patch("transformers.masking_utils", "AttentionMaskInterface._global_mapping", since="4.53"),
-        Patch(_LLAMA, "eager_attention_forward"),
-        Patch(
-            _LLAMA, "LlamaModel._prepare_4d_causal_attention_mask_with_cache_position", until="4.51"
-        ),
-    ),
+    Patch("transformers.masking_utils", "AttentionMaskInterface._global_mapping", since="4.53"),
+    Patch(_LLAMA, "eager_attention_forward"),
+    Patch(_LLAMA, "LlamaModel._prepare_4d_causal_attention_mask_with_cache_position", until="4.52"),
     is_divisible=True,
 )
 
