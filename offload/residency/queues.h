@@ -27,13 +27,13 @@ typedef struct {
     pw_state state;
     int users; /* who hold it acquired or accessed */
 
+    uint64_t entered;  /* the round in which it got its state */
+    uint64_t retry;    /* having been passed over, it is offered no action before this round */
     uint64_t next_use; /* a time, or 0 if no feed has reported it */
     uint64_t lead;     /* how long before that it may be prefetched */
     bool awaited;      /* that time is of a real use, so it is worth a prefetch */
     bool shifted;      /* it was prefetched because of the drift */
 
-    uint64_t entered;  /* the round in which it got its state */
-    uint64_t retry;    /* having been passed over, it is offered no action before this round */
     bool announced;    /* each use is reported, so it is idle whenever it has no users */
     bool leased;       /* some thread is working on it */
     bool awaits_flush; /* it is in use until the next flush */

@@ -11,7 +11,8 @@ namespace pageweave::paging {
 namespace {
 
 struct PagedDevice {
-    std::atomic<bool> is_in_use{false}, awake{false}, has_failed_a_graph{false};
+    std::atomic<pageweave_manager *> manager{nullptr}; /* once it has had a paged storage */
+    std::atomic<bool> awake{false}, has_failed_a_graph{false};
     std::mutex lock;
     std::list<Paged *> dormant; /* oldest first */
 };
@@ -138,7 +139,7 @@ static void wake_if_full(c10::DeviceIndex device) {
 void prepare_for_capture(c10::DeviceIndex device) {
     if (is_any_stream_captured())
         return;
-    if (paged_devices.at(device).is_in_use && !awake_manager(device))
+    if (paged_devices.at(device).manager && !awake_manager(device))
         wake_if_full(device);
     for (const auto &paged : Paged::promised_while_dormant(device))
         if (!awake_manager(device))
@@ -148,7 +149,7 @@ void prepare_for_capture(c10::DeviceIndex device) {
 }
 
 pageweave_manager *awake_manager(c10::DeviceIndex device) {
-    return paged_devices[device].awake ? manager_of(device) : nullptr;
+    return paged_devices[device].awake ? paged_devices[device].manager.load() : nullptr;
 }
 
 Paged *Paged::of(const c10::DataPtr &data) {
@@ -170,8 +171,8 @@ Paged *Paged::adopt(c10::StorageImpl &storage, bool escaped) {
         return of(storage);
     PagedDevice &device = paged_devices.at(block.device);
     /* The manager has to be there for the first shortage. */
-    if (!device.is_in_use)
-        device.is_in_use = manager_of(storage.device().index()) != nullptr;
+    if (!device.manager)
+        device.manager = manager_of(storage.device().index());
     auto paged = c10::make_intrusive<Paged>(storage);
     paged->exposure_ = escaped ? PAGEWEAVE_ESCAPES : 0;
 
