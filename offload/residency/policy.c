@@ -137,8 +137,8 @@ static pw_action write_behind(const pw_queues *queues, pw_room room) {
     pw_entry *dirty = best_victim(queues, PW_DIRTY, window);
     uint64_t unused_for =
         pw_max(distance(queues, dirty), pw_saturating_sub(clock->quiet_until, clock->now));
-    bool is_next =
-        dirty && unused_for > 2 * clock->horizon && !others_go_first(queues, dirty, wanted);
+    bool is_next = dirty && unused_for > PW_FAR_HORIZONS * clock->horizon &&
+                   !others_go_first(queues, dirty, wanted);
     return act(PW_WRITE_BACK, is_next ? dirty : NULL);
 }
 
@@ -212,8 +212,8 @@ static bool fits_window(const pw_queues *queues, pw_room room, const pw_entry *e
 static pw_action prefetch(const pw_queues *queues, pw_room room) {
     const pw_clock *clock = &queues->clock;
     pw_entry *wrong = farthest(queues, PW_FETCHING);
-    if (wrong &&
-        (distance(queues, wrong) > 2 * clock->horizon || wrong->entered < queues->stale_before))
+    if (wrong && (distance(queues, wrong) > PW_FAR_HORIZONS * clock->horizon ||
+                  wrong->entered < queues->stale_before))
         return act(PW_EVICT, wrong);
     if (queues->prefetch_paused == queues->round || clock->now < clock->quiet_until)
         return nothing;
@@ -225,7 +225,8 @@ static pw_action prefetch(const pw_queues *queues, pw_room room) {
     if (!lacking || pw_kind_of(entry) == PW_EAGER)
         return act(PW_PREFETCH, entry);
     uint64_t due = pw_min(distance(queues, entry), clock->horizon);
-    pw_action action = displace(queues, room, lacking, 2 * due + PW_DISPLACEMENT_GAP);
+    pw_action action =
+        displace(queues, room, lacking, PW_DISPLACEMENT_FACTOR * due + PW_DISPLACEMENT_GAP);
     /* The operator that is about to run would wait for a write-back that has only just begun. */
     bool stalls = action.kind == PW_EVICT && action.entry->state == PW_WRITING &&
                   action.entry->entered == queues->round;

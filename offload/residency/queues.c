@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "allocator/base/assertions.h"
+#include "offload/residency/tuning.h"
 
 #define TO(state) (1U << (state))
 
@@ -137,8 +138,9 @@ void pw_queues_update(pw_queues *queues, pw_entry *entry) {
 
 void pw_queues_defer(const pw_queues *queues, pw_entry *entry) {
     uint64_t age = entry->announced ? 0 : queues->round - entry->entered;
-    /* A lazy buffer is in no hurry: others can go in its place, and a shortage wakes it. */
-    entry->retry = queues->round + 1 + (pw_kind_of(entry) == PW_LAZY ? 3 * age : age / 2);
+    uint64_t delay =
+        pw_kind_of(entry) == PW_LAZY ? PW_LAZY_BACKOFF * age : age / PW_EAGER_BACKOFF_PART;
+    entry->retry = queues->round + 1 + delay;
 }
 
 static void offer_again(pw_queues *queues, pw_entry *entry) {

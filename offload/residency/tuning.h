@@ -1,5 +1,5 @@
-/* The policy's tuned constants. Every one comes from the simulator's cost model, on the jobs of
- * `pageweave bench`, and none has been tuned on a GPU. A name that ends in PART is a divisor. */
+/* The policy's tuned constants. They come from the simulator's cost model, and none has been tuned
+ * on a GPU. A name that ends in PART is a divisor. */
 #pragma once
 
 #include "allocator/base/units.h"
@@ -30,9 +30,18 @@ enum {
     /* A dirty victim counts as nearer by this part. It crosses the link twice, but the two
      * directions work at once. */
     PW_DIRTY_PENALTY_PART = 16,
-    /* A prefetch displaces only what is needed over twice as late, and this much later still, or
+    /* A use that is this many horizons away is far: it is worth an early write-back, and a prefetch
+       for it was a mistake. */
+    PW_FAR_HORIZONS = 2,
+    /* A prefetch displaces only what is needed this many times as late, and a gap later still, or
      * the two buffers would keep changing places. */
+    PW_DISPLACEMENT_FACTOR = 2,
     PW_DISPLACEMENT_GAP = 16,
+    /* A buffer that was found in use is asked about again after a multiple, or a part, of the time
+       for which it has been so. A lazy one is in no hurry: others can go in its place, and a
+       shortage wakes it. */
+    PW_LAZY_BACKOFF = 3,
+    PW_EAGER_BACKOFF_PART = 2,
     /* No decision looks at more buffers of one queue, which bounds its time. */
     PW_LONGEST_WALK = 64,
 };
