@@ -14,7 +14,7 @@ MUTANTS = [
     (
         "a paged buffer that stays clean when it is written",
         "offload/residency/buffer.c",
-        "paged && flags & PAGEWEAVE_WRITES",
+        "flags & PAGEWEAVE_WRITES",
         "false",
         "test_paging.c",
     ),
@@ -110,11 +110,11 @@ MUTANTS = [
         "test_residency.c",
     ),
     (
-        "a changed buffer that stays clean",
-        "offload/residency/buffer.c",
-        "if (flags & PAGEWEAVE_WRITES)",
-        "if (!buffer)",
-        "test_paging.c",
+        "an escaped buffer that stays clean",
+        "offload/residency/access.c",
+        "flags | PAGEWEAVE_WRITES",
+        "flags",
+        "test_escapes.c",
     ),
     (
         "an eviction under an unknown stream",
