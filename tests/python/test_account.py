@@ -237,3 +237,18 @@ def test_torch_compile_leaves_the_errors_own_code_alone():
 
     assert frames_compiled(1 << 40) <= frames_compiled(8)
     assert pageweave.stats()["devices"][0]["failures"] == 1
+
+
+@in_child(conf=f"{OURS},device_limit:8M")
+def test_the_error_has_its_advice_though_ctrl_c_comes_while_it_is_written():
+    from pageweave._account import failure
+
+    diagnose = failure._diagnose
+
+    def interrupted_once(_):
+        failure._diagnose = diagnose
+        raise KeyboardInterrupt
+
+    failure._diagnose = interrupted_once
+    with pytest.raises(torch.cuda.OutOfMemoryError, match="PYTORCH_CUDA_ALLOC_CONF="):
+        torch.empty(16 << 20, dtype=torch.uint8, device="cuda")

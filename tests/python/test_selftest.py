@@ -149,7 +149,7 @@ def test_no_process_outlives_the_command(ending, tmp_path):
             return [
                 each
                 for each, line in lines.items()
-                if '"mapping"' in line and f"{tmp_path}" in line
+                if ':mapping"' in line and f"{tmp_path}" in line
             ]
 
         wait_until(workers)

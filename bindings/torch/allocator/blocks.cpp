@@ -159,12 +159,15 @@ ADAPTER_EXPORT void pageweave_adapter_set_explainer(Explainer given) { explainer
 
 std::string explain_shortage(std::string error) {
     constexpr size_t CAPACITY = 64 << 10;
-    if (Explainer explain = explainer; explain && !is_cudnn_trial()) {
-        error.resize(CAPACITY + 1);
-        explain(error.data(), CAPACITY);
-        error.resize(error.find('\0'));
-    }
-    return error;
+    Explainer explain = explainer;
+    if (!explain || is_cudnn_trial())
+        return error;
+    std::string full = error;
+    full.resize(CAPACITY + 1);
+    /* A pending Ctrl-C ends the first call before it has written anything. */
+    for (int attempt = 0; attempt < 2 && error == full.c_str(); attempt++)
+        explain(full.data(), CAPACITY);
+    return full.substr(0, full.find('\0'));
 }
 
 std::optional<pageweave_block_info> describe(const void *pointer) {
