@@ -2,11 +2,17 @@
 
 import collections
 import contextlib
+import ctypes
+import functools
 import gc
 import io
 import json
 import re
+import signal
+import sys
+import time
 import weakref
+from operator import methodcaller
 
 import pytest
 import torch
@@ -239,16 +245,55 @@ def test_torch_compile_leaves_the_errors_own_code_alone():
     assert pageweave.stats()["devices"][0]["failures"] == 1
 
 
+def run_out_and_handle_it():
+    try:
+        torch.empty(16 << 20, dtype=torch.uint8, device="cuda")
+    except torch.cuda.OutOfMemoryError as error:
+        return str(error)
+
+
 @in_child(conf=f"{OURS},device_limit:8M")
-def test_the_error_has_its_advice_though_ctrl_c_comes_while_it_is_written():
+def test_a_signal_that_comes_while_the_error_is_written_reaches_the_script():
     from pageweave._account import failure
 
     diagnose = failure._diagnose
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
+    for number, expected in ((signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)):
+        failure._diagnose = lambda _, number=number: signal.raise_signal(number)
+        with pytest.raises(expected) as raised:
+            run_out_and_handle_it()
+    assert raised.value.code == 143
+    failure._diagnose = diagnose
+    assert "PYTORCH_CUDA_ALLOC_CONF=" in run_out_and_handle_it()
 
-    def interrupted_once(_):
-        failure._diagnose = diagnose
-        raise KeyboardInterrupt
 
-    failure._diagnose = interrupted_once
-    with pytest.raises(torch.cuda.OutOfMemoryError, match="PYTORCH_CUDA_ALLOC_CONF="):
-        torch.empty(16 << 20, dtype=torch.uint8, device="cuda")
+@in_child(conf=f"{OURS},device_limit:8M")
+def test_a_signal_that_came_during_the_failing_operator_reaches_the_script():
+    def time_out(*_):
+        raise TimeoutError
+
+    torch.empty(1, device="cuda")
+    signal.signal(signal.SIGALRM, time_out)
+    # map calls both from C, so that no line of Python runs between them.
+    steps = [
+        (ctypes.CDLL(None)["raise"], signal.SIGALRM),
+        (functools.partial(torch.empty, device="cuda"), 16 << 20),
+    ]
+    with pytest.raises(TimeoutError) as raised:
+        try:
+            list(map(methodcaller("__call__"), [functools.partial(*each) for each in steps]))
+        finally:
+            time.monotonic()
+    assert isinstance(raised.value.__context__, torch.cuda.OutOfMemoryError)
+
+
+@in_child(conf=f"{OURS},device_limit:8M")
+def test_a_fault_in_the_advice_leaves_the_librarys_message():
+    from pageweave._account import failure
+
+    reported = []
+    sys.unraisablehook = lambda event: reported.append(event.exc_type)
+    failure._diagnose = lambda _: 1 / 0
+    assert run_out_and_handle_it().startswith("CUDA out of memory")
+    assert reported == [ZeroDivisionError]

@@ -16,7 +16,7 @@ _NO_CHANGE = "release_lock_on_cudamalloc:False"
 
 _SIGNATURES: _library.Signatures = {
     "pageweave_adapter_install": (ctypes.c_char_p,),
-    "pageweave_adapter_set_explainer": (None, ctypes.c_void_p),
+    "pageweave_adapter_set_explainer": (None, ctypes.py_object),
     "pageweave_adapter_address": (ctypes.c_void_p, ctypes.c_void_p),
 }
 

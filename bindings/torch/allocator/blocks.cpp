@@ -8,6 +8,7 @@
 #include "allocator/history.h"
 #include "allocator/pools.h"
 #include "allocator/uncached.h"
+#include "compat/python.h"
 #include "translate.h"
 
 namespace pageweave {
@@ -19,9 +20,30 @@ std::mutex observers_lock;
 /* Never destroyed, since they hold Python objects. */
 auto &observers = *new std::vector<caching::OutOfMemoryObserver>; /* NOLINT(bugprone-unhandled-*) */
 
-/* Python's. It overwrites the library's message with one that has advice. */
-using Explainer = void (*)(char *error, size_t capacity);
-std::atomic<Explainer> explainer{nullptr};
+/* Given a buffer's address and size, it overwrites the library's message with one with advice. */
+std::atomic<PyObject *> explainer{nullptr};
+
+int raise_in_script(void *exception) {
+    python::Object raised(static_cast<PyObject *>(exception));
+    PyErr_SetObject(PYTHON_ATTRIBUTE(raised.get(), __class__).get(), raised.get());
+    return -1;
+}
+
+/* Python runs a signal's handler in the next code that it meets, which may be ours. What the
+ * handler raises, such as KeyboardInterrupt, is meant for the script and must not be lost. */
+void call_explainer(intptr_t buffer, intptr_t size) {
+    bool is_signal = PyErr_CheckSignals() != 0;
+    if (!is_signal && python::Object(PyObject_CallFunction(explainer, "nn", buffer, size)))
+        return;
+    if (!is_signal && PyErr_ExceptionMatches(PyExc_Exception))
+        return PyErr_WriteUnraisable(explainer);
+    PyObject *type = nullptr, *value = nullptr, *traceback = nullptr;
+    PyErr_Fetch(&type, &value, &traceback);
+    PyErr_NormalizeException(&type, &value, &traceback);
+    Py_DecRef(type);
+    Py_DecRef(traceback);
+    Py_AddPendingCall(raise_in_script, value);
+}
 
 bool is_watched() {
     return history::enabled.load(std::memory_order_relaxed) || c10::memoryProfilingEnabled() ||
@@ -155,19 +177,17 @@ void release_now(void *pointer) {
 
 } // namespace
 
-ADAPTER_EXPORT void pageweave_adapter_set_explainer(Explainer given) { explainer = given; }
+ADAPTER_EXPORT void pageweave_adapter_set_explainer(PyObject *given) { explainer = given; }
 
 std::string explain_shortage(std::string error) {
     constexpr size_t CAPACITY = 64 << 10;
-    Explainer explain = explainer;
-    if (!explain || is_cudnn_trial())
+    if (!explainer || !Py_IsInitialized() || is_cudnn_trial())
         return error;
-    std::string full = error;
-    full.resize(CAPACITY + 1);
-    /* A pending Ctrl-C ends the first call before it has written anything. */
-    for (int attempt = 0; attempt < 2 && error == full.c_str(); attempt++)
-        explain(full.data(), CAPACITY);
-    return full.substr(0, full.find('\0'));
+    error.resize(CAPACITY + 1);
+    int state = PyGILState_Ensure();
+    call_explainer(reinterpret_cast<intptr_t>(error.data()), CAPACITY);
+    PyGILState_Release(state);
+    return error.substr(0, error.find('\0'));
 }
 
 std::optional<pageweave_block_info> describe(const void *pointer) {

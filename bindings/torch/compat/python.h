@@ -20,7 +20,10 @@ struct PyMethodDef {
 
 enum { METH_NOARGS = 4, Py_tp_methods = 64 };
 
+extern PyObject *PyExc_Exception;
+
 int Py_IsInitialized();
+int Py_AddPendingCall(int (*)(void *), void *);
 void Py_IncRef(PyObject *);
 void Py_DecRef(PyObject *);
 int PyGILState_Check();
@@ -32,12 +35,18 @@ void PyEval_RestoreThread(void *);
 PyObject *PyErr_Occurred();
 void PyErr_Fetch(PyObject **, PyObject **, PyObject **);
 void PyErr_Restore(PyObject *, PyObject *, PyObject *);
+void PyErr_NormalizeException(PyObject **, PyObject **, PyObject **);
+void PyErr_SetObject(PyObject *, PyObject *);
+void PyErr_WriteUnraisable(PyObject *);
+int PyErr_ExceptionMatches(PyObject *);
+int PyErr_CheckSignals();
 PyObject *PyEval_GetFrame();
 PyObject *PyFrame_GetBack(PyObject *);
 PyObject *PyFrame_GetCode(PyObject *);
 int PyFrame_GetLineNumber(PyObject *);
 PyObject *PyObject_GetAttr(PyObject *, PyObject *);
 PyObject *PyObject_CallNoArgs(PyObject *);
+PyObject *PyObject_CallFunction(PyObject *, const char *, ...);
 PyObject *PyObject_CallFunctionObjArgs(PyObject *, ...);
 PyObject *PyDict_GetItemString(PyObject *, const char *);
 PyObject *PyUnicode_InternFromString(const char *);

@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from .._imports import after_import
 from .._library import library
@@ -21,7 +21,7 @@ class Failure(NamedTuple):
 
 listeners: list[Callable[[Failure], None]] = []
 # Another thread may still be running one that has been replaced.
-_callbacks: list[Any] = []
+_explainers: list[object] = []
 
 
 def _diagnose(facts: Shortage) -> Failure:
@@ -48,9 +48,8 @@ def _explain(error: int, capacity: int) -> None:
 def _hand_over(adapter: ctypes.CDLL) -> None:
     """The operator may belong to a function that torch.compile is watching."""
     uncompiled = getattr(sys.modules.get("torch._dynamo"), "disable", lambda function: function)
-    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_size_t)(uncompiled(_explain))
-    _callbacks.append(callback)
-    adapter.pageweave_adapter_set_explainer(callback)
+    _explainers.append(uncompiled(_explain))
+    adapter.pageweave_adapter_set_explainer(_explainers[-1])
 
 
 def answer(adapter: ctypes.CDLL) -> None:

@@ -17,9 +17,10 @@ import tempfile
 import textwrap
 from collections.abc import Iterator
 
-from .. import _adapter, _setting
+from .. import _adapter
 from .._patches import probes
 from .._patches.table import CHECKED, FEATURES, Feature, Patch
+from .stack import plain_environment
 from .traps import Problem
 
 Row = dict[str, str]
@@ -69,10 +70,9 @@ def _examine(feature: Feature, patch: Patch) -> Row:
 
 
 def describe() -> list[Row]:
-    variables = {k: v for k, v in os.environ.items() if k not in _setting.VARIABLES}
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/rows", "w+") as rows:
         command = [sys.executable, "-m", __name__, rows.name]
-        subprocess.run(command, env=variables, capture_output=True, check=False)
+        subprocess.run(command, env=plain_environment(), capture_output=True, check=False)
         found = dict(zip(_ROWS, map(json.loads, rows), strict=False))
     return [
         {

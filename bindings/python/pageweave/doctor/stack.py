@@ -24,11 +24,16 @@ def _version(name: str) -> str | None:
         return None
 
 
+def plain_environment() -> dict[str, str]:
+    """For a child that imports PyTorch with pageweave off."""
+    return {name: value for name, value in os.environ.items() if name not in _setting.VARIABLES}
+
+
 def describe() -> dict[str, Any]:
     versions = {name: _version(name) for name in _PACKAGES}
     cuda, architectures, error = None, [], None
     if versions["torch"]:
-        variables = {k: v for k, v in os.environ.items() if k not in _setting.VARIABLES}
+        variables = plain_environment()
         command = [sys.executable, "-c", _ASK_TORCH]
         done = subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
         if done.returncode:
