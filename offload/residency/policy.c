@@ -113,6 +113,11 @@ static pw_action relieve_shortage(const pw_queues *queues, pw_room room) {
 static bool others_go_first(const pw_queues *queues, const pw_entry *dirty, size_t bytes) {
     size_t ready = bytes_in(queues, PW_WRITING);
     pw_entry *clean = farthest(queues, PW_CLEAN);
+    /* The walk is spared if even the nearest of many is a better victim. */
+    const pw_entry *nearest = clean ? first_in(*clean->queue) : NULL;
+    if (nearest && queues->totals[pw_kind_of(nearest)][PW_CLEAN].count > PW_LONGEST_WALK &&
+        nearest->next_use > queues->clock.now && worth(queues, nearest) >= worth(queues, dirty))
+        return true;
     for (int i = 0; ready < bytes && i < PW_LONGEST_WALK; i++, clean = before(clean)) {
         if (worth(queues, clean) < worth(queues, dirty))
             return false;

@@ -12,8 +12,7 @@ namespace {
 struct SavedInputs {
     std::mutex lock;
     /* For each save of a tensor, the tensor once its data has been replaced. */
-    std::unordered_map<const c10::TensorImpl *, std::unordered_map<const Input *, at::Tensor>>
-        saves;
+    std::unordered_map<const c10::TensorImpl *, std::list<at::Tensor>> saves;
 };
 
 /* Never destroyed: graphs are freed until the very end of the process. */
@@ -28,9 +27,9 @@ bool has_compatible_shallow_copy_type(const at::Tensor &self, const at::Tensor &
         std::lock_guard<std::mutex> guard(saved_inputs.lock);
         auto found = saved_inputs.saves.find(self.unsafeGetTensorImpl());
         if (found != saved_inputs.saves.end())
-            for (auto &save : found->second)
-                if (!save.second.defined())
-                    save.second = second;
+            for (at::Tensor &save : found->second)
+                if (!save.defined())
+                    save = second;
     }
     return self.unsafeGetTensorImpl()->has_compatible_shallow_copy_type(from.key_set());
 }
@@ -39,13 +38,15 @@ bool has_compatible_shallow_copy_type(const at::Tensor &self, const at::Tensor &
 
 Input::Input(const at::Tensor &tensor) : tensor_(tensor.getIntrusivePtr()) {
     std::lock_guard<std::mutex> guard(saved_inputs.lock);
-    saved_inputs.saves[tensor.unsafeGetTensorImpl()].try_emplace(this);
+    auto &saves = saved_inputs.saves[tensor.unsafeGetTensorImpl()];
+    save_ = saves.emplace(saves.end());
 }
 
 Input::~Input() {
     std::unique_lock<std::mutex> guard(saved_inputs.lock);
     auto found = saved_inputs.saves.find(tensor_._unsafe_get_target());
-    auto save = found->second.extract(this);
+    at::Tensor freed_last = std::move(*save_);
+    found->second.erase(save_);
     if (found->second.empty())
         saved_inputs.saves.erase(found);
     guard.unlock();
@@ -53,11 +54,10 @@ Input::~Input() {
 
 at::Tensor Input::if_replaced() const {
     std::unique_lock<std::mutex> guard(saved_inputs.lock);
-    /* Only the destructor takes it away. */
-    const at::Tensor &kept = saved_inputs.saves.at(tensor_._unsafe_get_target()).at(this);
-    bool replaced = kept.defined();
+    bool replaced = save_->defined();
     guard.unlock();
-    return replaced ? kept : at::Tensor();
+    /* Only the destructor takes it away. */
+    return replaced ? *save_ : at::Tensor();
 }
 
 void watch_replaced_data() {

@@ -4,6 +4,8 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <list>
+
 namespace pageweave {
 
 /* One save of an input. */
@@ -20,6 +22,7 @@ class Input {
   private:
     /* While this lasts, no other tensor can get the address by which the save is found. */
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor_;
+    std::list<at::Tensor>::iterator save_;
 };
 
 /* Call it once. */
