@@ -10,8 +10,7 @@
 #include "allocator/live.h"
 #include "allocator/ticket.h"
 
-/* A block's pages are consecutive in its mapping, or else in the heap. A home counts as one page.
- */
+/* A block's pages are consecutive in its mapping, or else in the heap. A home is one page. */
 typedef struct {
     const pw_mapping *mapping;
     size_t first, count, offset;

@@ -3,8 +3,7 @@
 #include "allocator/heap.h"
 #include "allocator/pages.h"
 
-/* A page of addresses that is taken for good keeps each zone's ranges from merging with the next's.
- */
+/* A page of addresses that is taken for good keeps the ranges of two zones from merging. */
 void pw_gaps_divide(pw_device *device, size_t side_pages) {
     pw_range *rest = device->heap;
     for (size_t zone = 1; side_pages && zone < PW_ZONES; zone++) {

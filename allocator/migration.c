@@ -247,8 +247,7 @@ pageweave_status pw_home_migrate(pw_device *device, uintptr_t start, bool to_hos
         pw_home_unlist(device, home);
         home->is_migrating = true;
         status = migrate(device, home, to_host, stream, &scratch);
-        /* Code that has the address will not ask before it uses it, so one failure is not enough.
-         */
+        /* Code that has the address will use it without asking, so this is tried twice. */
         pageweave_status repaired = pw_home_repair(device, home);
         if (repaired != PAGEWEAVE_OK)
             repaired = pw_home_repair(device, home);

@@ -303,8 +303,7 @@ PAGEWEAVE_API size_t pageweave_smallest_moved(void);
 typedef struct pageweave_manager pageweave_manager;
 typedef struct pageweave_buffer pageweave_buffer;
 
-/* A memory is the owner's handle on one allocation. No lock of the library's is held in any call.
- */
+/* A memory is the owner's handle on one allocation. The library holds no lock in any call. */
 typedef struct {
     /* These four have the buffer to themselves. They may neither block nor call a manager. */
 
@@ -423,8 +422,7 @@ PAGEWEAVE_API void pageweave_manager_begin_operator(pageweave_manager *manager, 
 #define PAGEWEAVE_WIRES 64U
 /* Some stream is being captured, so the call may neither evict nor wait for the GPU. */
 #define PAGEWEAVE_CAPTURING 128U
-/* A use outside the program's routine, as when a checkpoint is saved. Nothing is learned from it.
- */
+/* A use outside the program's routine, such as saving a model. Nothing is learned from it. */
 #define PAGEWEAVE_IN_PASSING 256U
 
 /* Makes the data ready for `stream`. After a success it stays so until the second is called. On a

@@ -16,8 +16,7 @@ typedef struct {
     unsigned flags;
 } placement;
 
-/* What an escaped block keeps of the GPU for good: the pages that its ends share with neighbours.
- */
+/* What an escaped block keeps of the GPU for good: the pages that it shares with neighbours. */
 static size_t stuck_pages(const pw_device *device, size_t bytes) {
     return pw_round_up(bytes, device->page_size);
 }
@@ -153,8 +152,7 @@ pageweave_status pw_escape(pageweave_buffer *buffer, unsigned flags) {
                : PAGEWEAVE_OK;
 }
 
-/* Work that was given the address may still be running, on streams that the buffer has not noted.
- */
+/* Work that was given the address may still be running, on streams unknown to the buffer. */
 pageweave_status pw_end_escape(pageweave_buffer *buffer) {
     PW_TRY(pw_device_await_users(pw_device_peek(buffer->manager->context->ordinal)));
     pw_lease(buffer);

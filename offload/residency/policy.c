@@ -126,8 +126,7 @@ static bool others_go_first(const pw_queues *queues, const pw_entry *dirty, size
     return true;
 }
 
-/* Writes the next victims back early, so that compute hides it. A job that has come to fit stops.
- */
+/* Writes the next victims back early, so that compute hides it. It stops once the job fits. */
 static pw_action write_behind(const pw_queues *queues, pw_room room) {
     const pw_clock *clock = &queues->clock;
     size_t window = pw_window(room.capacity);

@@ -6,8 +6,7 @@
 
 /* Prediction */
 enum {
-    /* How many operators ahead a buffer is prefetched at most. A transformer's layer has about 100.
-     */
+    /* How many operators ahead a buffer is prefetched at most. A model's layer has about 100. */
     PW_HORIZON = 192,
     /* A buffer is prefetched this part of its absence early, which adds as much to the traffic. */
     PW_LEAD_PART = 128,

@@ -333,6 +333,7 @@ TEST(mistakes_are_refused) {
     pageweave_buffer *buffer = NULL;
     static tensor saved;
     ck_assert_int_eq(pageweave_abi_version(), PAGEWEAVE_ABI_VERSION);
+    ck_assert_str_eq(pageweave_version(), PAGEWEAVE_VERSION);
     ck_assert_int_eq(pageweave_buffer_open(&buffer, manager, 0, NULL), PAGEWEAVE_INVALID_ARGUMENT);
     OK(save(&saved, manager, MIB, PAGEWEAVE_MOVE_NOW, NULL));
     void *all = allocate(16 * MIB, NULL);

@@ -38,8 +38,7 @@ Holds::PythonCall::PythonCall(Taker taker)
 
 Holds::PythonCall::~PythonCall() { holds_.python_call_ = outer_; }
 
-/* Unless trusted code has just made it, the pointer of a new storage may have been taken already.
- */
+/* Unless trusted code has just made it, a new storage's pointer may have been taken already. */
 Paged *Holds::paged_for(c10::StorageImpl &storage) {
     if (storage.nbytes() < PAGEWEAVE_SMALLEST_MOVED)
         return nullptr;
@@ -85,8 +84,7 @@ void Holds::enter(const void *key, Trust trust, uint64_t site) {
     renew_watches();
 }
 
-/* An external stream may be destroyed, so the library cannot ask it later what it has been given.
- */
+/* An external stream may be destroyed, so the library cannot ask it about its work later. */
 void Holds::announce_external_stream(Hold &hold) noexcept {
     if (!hold.announcements || !hold.stream.stream() || flags_for(hold.stream) ||
         is_capturing(hold.stream) || !hold.paged->buffer())

@@ -1,5 +1,4 @@
-/* Every operator's tensors, handed to the thread's holds; and the entry points that Python calls.
- */
+/* Hands every operator's tensors to the thread's holds. Python's entry points are here too. */
 #include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <ATen/core/ivalue.h>

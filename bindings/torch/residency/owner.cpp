@@ -37,8 +37,7 @@ struct Owner {
         return self(storage).replace_memory(memory);
     }
 
-    /* Safe without waiting: a thread that takes a hold after this check has not read the pointer.
-     */
+    /* Safe without waiting: a thread that takes a hold later has not read the pointer yet. */
     static void *detach(void *storage, int even_if_in_use) noexcept {
         Owned::Guard guard(self(storage).lock_);
         return even_if_in_use || locate(storage, true) ? attach(storage, nullptr) : nullptr;

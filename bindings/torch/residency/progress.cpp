@@ -23,8 +23,7 @@ std::unique_ptr<at::ObserverContext> report_operator(const at::RecordFunction & 
     if (--reports_left < 0 || torch::autograd::get_current_graph_task_id() != -1)
         stop_reporting_operators();
     uint64_t devices = devices_to_report;
-    /* No error can be raised here. What fails to move stays, and is tried again at the next save.
-     */
+    /* No error can be raised here. What fails to move is tried again at the next save. */
     for (c10::DeviceIndex device = 0; devices; device++, devices >>= 1)
         if (devices & 1)
             pageweave_manager_advance(manager_of(device), current_stream(device));
