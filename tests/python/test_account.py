@@ -280,11 +280,15 @@ def test_a_signal_that_came_during_the_failing_operator_reaches_the_script():
         (ctypes.CDLL(None)["raise"], signal.SIGALRM),
         (functools.partial(torch.empty, device="cuda"), 16 << 20),
     ]
-    with pytest.raises(TimeoutError) as raised:
+
+    def run_steps():
         try:
             list(map(methodcaller("__call__"), [functools.partial(*each) for each in steps]))
         finally:
-            time.monotonic()
+            time.monotonic()  # Python runs signal handlers after a call.
+
+    with pytest.raises(TimeoutError) as raised:
+        run_steps()
     assert isinstance(raised.value.__context__, torch.cuda.OutOfMemoryError)
 
 
