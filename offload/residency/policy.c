@@ -16,8 +16,10 @@ static pw_entry *last_in(pw_node *queue) {
     return (pw_entry *)pw_tree_up_to(queue, UINT64_MAX, UINT64_MAX);
 }
 
+/* If an entry has larger ones below it, the next is among them, which shortens the search. */
 static pw_entry *after(pw_entry *entry) {
-    return (pw_entry *)pw_tree_next(*entry->queue, &entry->queued);
+    pw_node *below = entry->queued.larger;
+    return (pw_entry *)pw_tree_next(below ? below : *entry->queue, &entry->queued);
 }
 
 static pw_entry *before(const pw_entry *entry) {
