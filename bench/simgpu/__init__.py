@@ -3,6 +3,7 @@
 from .control import (
     BINARIES,
     CARDS,
+    ROUTINGS,
     card_named,
     configure,
     counter,
@@ -19,6 +20,7 @@ from .control import (
 __all__ = [
     "BINARIES",
     "CARDS",
+    "ROUTINGS",
     "card_named",
     "configure",
     "counter",

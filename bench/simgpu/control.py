@@ -17,6 +17,8 @@ CARDS = (
     *("4060", "4060ti", "4070", "4070super", "4070ti", "4070tisuper", "4080", "4080super", "4090"),
     *("5060", "5060ti", "5070", "5070ti", "5080", "5090"),
 )
+# The exponent of Zipf's law for the popularity of experts, and the probability of reuse.
+ROUTINGS = {"uniform": (0.0, 0.0), "skewed": (0.7, 0.25)}
 _BENCH = Path(__file__).resolve().parents[1]
 # In the installed package, or in a checkout.
 _BUILT = _BENCH / "lib" if (_BENCH / "lib").exists() else _BENCH.parent / "build" / "bench"
@@ -126,11 +128,14 @@ def numerics_if(wanted: bool) -> AbstractContextManager[object]:
     return RealNumerics()
 
 
-def small_values_if_simulated() -> AbstractContextManager[object]:
-    """Real values for masks and the like, which a real card has anyway."""
+def small_values_if_simulated(
+    routing: str = "uniform", seed: int = 0
+) -> AbstractContextManager[object]:
+    """Real values for masks and the like, and choices for routers. A real GPU has them anyway."""
     if not is_active():
         return nullcontext()
+    from .routing import Routing
     from .small_values import SmallValues
 
     configure("schedule:eager")
-    return SmallValues()
+    return SmallValues(Routing(routing, seed))

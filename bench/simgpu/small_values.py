@@ -2,6 +2,9 @@
 
 Large tensors are never computed. A small one that is made from them holds zeros, and it and all
 that follows from it are *unknown*. Reading one back to the host is noted.
+
+The choices of a router are the exception. They are seeded, and count as known. Integers that
+follow from them are *routed*, and are computed up to a larger size, for the sake of one-hot masks.
 """
 
 import collections
@@ -23,12 +26,14 @@ from .numerics import (
     on_host,
     tensors_in,
     touches_no_element,
+    use,
     written_by,
 )
+from .routing import CHOOSERS, Routing
 
 aten = torch.ops.aten
 _LARGEST_INTEGERS, _LARGEST_FLOATS = 4 << 20, 4 << 10
-_LARGEST_COPIED = 256 << 10
+_LARGEST_COPIED, _LARGEST_ROUTED = 256 << 10, 256 << 20
 _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
 _PLUMBING = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<frozen")
 _WATCHERS = ("/pageweave/_account/", "/pageweave/simulate/")
@@ -38,6 +43,11 @@ _STANDARD = sysconfig.get_path("stdlib")
 def is_small(tensor: torch.Tensor) -> bool:
     limit = _LARGEST_FLOATS if tensor.is_floating_point() else _LARGEST_INTEGERS
     return tensor.layout == torch.strided and tensor.numel() * tensor.element_size() <= limit
+
+
+def _may_be_routed(tensor: torch.Tensor) -> bool:
+    is_integer = tensor.layout == torch.strided and not tensor.is_floating_point()
+    return is_integer and tensor.numel() * tensor.element_size() <= _LARGEST_ROUTED
 
 
 def is_plumbing(file: str) -> bool:
@@ -62,7 +72,7 @@ def _storage(tensor: torch.Tensor) -> int:
 class SmallValues(RealNumerics):
     """Needs `schedule:eager` or `clock`, since it writes behind the streams' backs."""
 
-    def __init__(self) -> None:
+    def __init__(self, routing: Routing | None = None) -> None:
         # Skips RealNumerics' own, which turns the fused attention kernels off.
         super(RealNumerics, self).__init__()
         self._rounds_randomly = False
@@ -70,6 +80,8 @@ class SmallValues(RealNumerics):
         self._known: set[int] = set()
         # Large tensors of floats that are viewed as integers, which would pass for small.
         self._disguised: set[int] = set()
+        self._routed: set[int] = set()
+        self.routing = routing or Routing()
 
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -90,7 +102,10 @@ class SmallValues(RealNumerics):
             return self.__torch_dispatch__(
                 operator, types, (args[0], self._without_masks(args[1]), *args[2:]), kwargs
             )
-        small = all(is_small(each) and _storage(each) not in self._disguised for each in inputs)
+        if operator is aten.scatter_.value:
+            self._begin_one_hot(args[0], args[2])
+        routed = not self._routed.isdisjoint(map(_storage, inputs))
+        small = all(map(self._has_values, inputs))
         known = small and all(_storage(each) in self._known or not each.numel() for each in inputs)
         if torch.Tag.dynamic_output_shape in operator.tags and inputs:
             return self._sized_by_data(operator, args, kwargs, small, known)
@@ -101,23 +116,52 @@ class SmallValues(RealNumerics):
         if inputs and not outputs and not known:
             self._note_read(inputs[0])
         if outputs:
-            computed = small and all(map(is_small, outputs))
+            computed = small and all(
+                is_small(each) or (routed and _may_be_routed(each)) for each in outputs
+            )
             computed = computed and self._recompute(operator, args, kwargs, result)
             for output in [] if computed else filter(is_small, outputs):
                 on_host(output).zero_()
-            self._mark(outputs, known=known and computed)
+            self._mark(outputs, known=known and computed, routed=routed and computed)
+            if operator in CHOOSERS and not known:
+                self._route(operator, args, outputs[-1])
         return result
+
+    def _has_values(self, tensor: torch.Tensor) -> bool:
+        storage = _storage(tensor)
+        return storage in self._routed or (is_small(tensor) and storage not in self._disguised)
+
+    def _route(self, operator: Any, args: Any, indices: torch.Tensor) -> None:
+        chosen = self.routing.indices(operator, args, calling_line())
+        if chosen is not None:
+            on_host(indices).copy_(chosen.view(indices.shape))
+            self._mark([indices], known=True, routed=True)
+
+    def _begin_one_hot(self, mask: torch.Tensor, indices: torch.Tensor) -> None:
+        """`one_hot` scatters into zeros, which were not written if they are large."""
+        if (
+            _storage(indices) in self._routed
+            and _may_be_routed(mask)
+            and not self._has_values(mask)
+        ):
+            use([mask])
+            on_host(mask).zero_()
+            self._mark([mask], known=True, routed=True)
 
     def new_tensors(self, result: Any, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
         old = set(map(_storage, inputs))
         return [each for each in tensors_in(result) if each.is_cuda and _storage(each) not in old]
 
-    def _mark(self, tensors: list[torch.Tensor], known: bool) -> None:
+    def _mark(self, tensors: list[torch.Tensor], known: bool, routed: bool = False) -> None:
+        largest = _LARGEST_ROUTED if routed else _LARGEST_INTEGERS
         for tensor in tensors if known else ():
             # A large copy moves no data here. A slice of a storage keeps it from being paged.
-            if _LARGEST_COPIED < tensor.untyped_storage().nbytes() <= _LARGEST_INTEGERS:
+            if _LARGEST_COPIED < tensor.untyped_storage().nbytes() <= largest:
                 tensor.untyped_storage()[:1]
         self._disguised.difference_update(map(_storage, tensors))
+        self._routed.difference_update(map(_storage, tensors))
+        if routed:
+            self._routed.update(map(_storage, filter(_may_be_routed, tensors)))
         (self._known.update if known else self._known.difference_update)(map(_storage, tensors))
 
     def _note_read(self, tensor: torch.Tensor) -> None:
@@ -131,7 +175,7 @@ class SmallValues(RealNumerics):
         options = {key: value for key, value in kwargs.items() if key != "generator"}
         options |= {"device": torch.device("cpu")} if "device" in options else {}
         try:
-            values = operator(
+            values = (_histogram if operator is aten.histc.default else operator)(
                 *tree_map_only(torch.Tensor, on_host, args),
                 **tree_map_only(torch.Tensor, on_host, options),
             )
@@ -169,6 +213,11 @@ class SmallValues(RealNumerics):
     def _positions(self, mask: torch.Tensor) -> Sequence[torch.Tensor]:
         found = self.__torch_dispatch__(aten.nonzero.default, (), (mask,)) if mask.is_cuda else None
         return (mask.nonzero() if found is None else found).unbind(1)
+
+
+def _histogram(values: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """The CPU has no `histc` for integers."""
+    return torch.histc(values.double(), *args, **kwargs)
 
 
 def _is_mask(index: torch.Tensor | None) -> bool:

@@ -91,6 +91,8 @@ def _unknowns(process: dict[str, Any]) -> Iterator[str]:
     yield "What the simulator cannot know:"
     if process["stopped"]:
         yield f"  It stopped the script {process['stopped']}; what comes later may need more."
+    if process["routing"]:
+        yield f"  Which experts a token uses. It gave them a seeded, {process['routing']} routing."
     reads = sorted(process["unknown_reads"], key=lambda each: list(_READS).index(each[0]))
     for kind, line, count in reads[:8]:
         yield f"  The script {_READS[kind]} data that was not computed, {count}x at {_short(line)}"

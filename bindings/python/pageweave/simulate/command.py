@@ -49,6 +49,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--pinned", type=_size, metavar="SIZE", help="a cap on pinned memory")
     add("--wsl", action="store_true", help=f"caps it at {runs.WSL_CAP}, as WSL may")
     add("--steps", type=int, default=20, metavar="N", help="stop after N optimizer steps; 0: never")
+    add("--routing", choices=simgpu.ROUTINGS, default="uniform", help="of tokens to experts")
     add("--cheapest", action="store_true", help="try settings, and name the cheapest that fits")
     add(
         "--allow-unprotected",

@@ -107,6 +107,7 @@ def run(options: argparse.Namespace, setting: str) -> Run:
             "PYTHONPATH": os.pathsep.join([startup, variables["PYTHONPATH"]]),
             "PAGEWEAVE_SIMULATE_REPORTS": str(reports),
             "PAGEWEAVE_SIMULATE_STEPS": str(options.steps),
+            "PAGEWEAVE_SIMULATE_ROUTING": options.routing,
         }
         status, is_protected = _execute(options, variables, scratch, reports)
         processes = [json.loads(each.read_text()) for each in sorted(reports.glob("*.json"))]

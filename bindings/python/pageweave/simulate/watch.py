@@ -21,6 +21,7 @@ from .._account.snapshot import stats
 from ..bench import simgpu
 from ..bench.simgpu import costs
 from ..bench.simgpu.numerics import has_wrappers, is_pretending, tensors_in
+from ..bench.simgpu.routing import Routing
 from ..bench.simgpu.small_values import SmallValues, calling_line, is_plumbing
 from ..doctor import traps
 from . import largest
@@ -61,7 +62,7 @@ def _missing_kernels() -> str | None:
 
 class Watch(SmallValues):
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__(Routing(os.environ["PAGEWEAVE_SIMULATE_ROUTING"]))
         self.report: dict[str, Any] = {
             "steps": 0,
             "largest": [],
@@ -182,6 +183,7 @@ class Watch(SmallValues):
             "pace": self._pace.summary(),
             "missing_kernels": _missing_kernels(),
             "uses_transformers": "transformers.modeling_utils" in sys.modules,
+            "routing": self.routing.kind if self.routing.routers else None,
             "unknown_reads": [[*key, count] for key, count in self.unknown_reads.items()],
             # The answer's format has this list of files to delete, and a run leaves none.
             "junk_files": [],
