@@ -88,6 +88,7 @@ MEASUREMENTS: dict[str, Callable[[], Any]] = {
     "offload": lambda: _bench("m40", "--work", "offload"),
     "counts": lambda: _numbers(f"{OURS},offload:auto", "m40", "workloads.counts"),
     "paging": lambda: _bench("p40", "--work", "paging"),
+    "experts": lambda: _bench("3090", "--work", "experts"),
     "saved": lambda: {
         name: paging.measure(name, "offload:all", "p40", saves=True) for name in ("lora", "full")
     },

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from suite import paging
+from suite import experts, paging
 from suite.tables import cell, quiet_from
 
 _MIB, _GIB = 2**20, 2**30
@@ -190,6 +190,34 @@ def _paging(results: Any) -> Rows:
         ]
 
 
+def _experts(results: Any) -> Rows:
+    yield [
+        "Job",
+        "Weights / GPU, GiB",
+        "In",
+        "LRU's",
+        "Belady's",
+        "Out",
+        "Time",
+        "With room",
+        "Peer's in",
+        "Peer's time",
+    ]
+    for name, ways in results["experts"].items():
+        roomy, ours, peer = (ways[way] for way in experts.WAYS)
+        yield [
+            experts.JOBS[name].title,
+            f"{ours['weights'] / _GIB:.1f} / {ours['gpu'] // _GIB}",
+            *(
+                cell(ours[key], ".2f", _GIB) if key in ours else ""
+                for key in ("bytes_in", "lru_in", "least_in", "bytes_out")
+            ),
+            *(cell(each["step_seconds"], "#.3g") for each in (ours, roomy)),
+            cell(peer.get("bytes_in"), ".2f", _GIB),
+            cell(peer.get("step_seconds"), "#.3g"),
+        ]
+
+
 def _saved(jobs: Any) -> Rows:
     yield ["Job", "In", "Out", "Time"]
     for name, found in jobs.items():
@@ -252,6 +280,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Rows]]] = {
     "offload": {"offload": _offload},
     "counts": {"counts": _counts},
     "paging": {"paging": _paging},
+    "experts": {"experts": _experts},
     "saved": {"saved": _saved},
     "operators": {"operators": _operators},
     "context": {"context": _context},

@@ -1,5 +1,6 @@
-"""The least that any pager could fetch for a job, from a record of its operators' storages."""
+"""The least that any pager could fetch for a job, and what LRU would, from a record of its uses."""
 
+import collections
 import heapq
 from collections.abc import Sequence
 from typing import Any
@@ -40,6 +41,35 @@ class Recorder(TorchDispatchMode):
                     self._seen[storage._cdata] = StorageWeakRef(storage)
         self.accesses.append(used)
         return result
+
+
+def peak_live(accesses: Accesses) -> int:
+    """A storage counts from its first use to its last."""
+    last = {key: time for time, used in enumerate(accesses) for key in used}
+    live: dict[int, int] = {}
+    peak = total = 0
+    for time, used in enumerate(accesses):
+        total += sum(size - live.get(key, 0) for key, size in used.items())
+        live.update(used)
+        peak = max(peak, total)
+        total -= sum(live.pop(key) for key in used if last[key] == time)
+    return peak
+
+
+def lru_fetched(accesses: Accesses, capacity: int) -> list[int]:
+    """Bytes for each operator, with a cache that starts empty and evicts whole storages, the least
+    recently used first. It evicts none that the operator needs."""
+    resident: collections.OrderedDict[int, int] = collections.OrderedDict()
+    fetched, total = [], 0
+    for used in accesses:
+        fetched.append(sum(size for key, size in used.items() if key not in resident))
+        total += fetched[-1]
+        for key, size in used.items():
+            resident[key] = size
+            resident.move_to_end(key)
+        while total > capacity and len(resident) > len(used):
+            total -= resident.popitem(last=False)[1]
+    return fetched
 
 
 def least_fetched(accesses: Accesses, capacity: int) -> list[int]:

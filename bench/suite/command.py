@@ -7,7 +7,7 @@ import json
 import os
 import platform
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -24,6 +24,7 @@ from has_gpu import gpu_name
 from . import (
     allocators,
     context,
+    experts,
     jobs,
     lean,
     offload,
@@ -39,7 +40,7 @@ from . import (
 )
 from .children import ChildError
 
-_WHOLE_JOBS = ["scaling", "steps", "offload", "context", "lean", "paging"]
+_WHOLE_JOBS = ["scaling", "steps", "offload", "context", "lean", "paging", "experts"]
 _WORK = [*jobs.JOBS, "crowded", *patterns.PATTERNS, *_WHOLE_JOBS]
 _TIMED = ("llama", "crowded")
 Task = tuple[str, Callable[[], object]]
@@ -54,7 +55,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--allocator", type=str.lower, choices=names, metavar="NAME", help=", ".join(names))
     add("--plugin", metavar="LIB:ALLOC:FREE", help="functions as CUDAPluggableAllocator takes them")
     add("--shape", choices=["3b", "8b"], help="for the longest context; default: 3b")
-    add("--job", choices=paging.JOBS, help="for paging; default: all")
+    add("--job", choices=[*paging.JOBS, *experts.JOBS], help="for paging or experts; default: all")
     parser.add_argument("--device", type=int, help="whose part of a trace; default: the fullest")
     parser.add_argument("--card", type=str.lower, choices=simgpu.CARDS, help="simulate this one")
     parser.add_argument("--steps", type=int, choices=range(2, 1001), default=40, metavar="N")
@@ -74,6 +75,9 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
         parser.exit(2, f"pageweave bench: the report cannot be written to {options.html}\n")
     options.chosen = [names[name] for name in options.allocator]
     options.work = options.work or ([] if options.trace else _WORK)
+    for work, known in (("paging", paging.JOBS), ("experts", experts.JOBS)):
+        if options.work == [work] and not set(options.job) <= set(known):
+            parser.exit(2, f"pageweave bench: the jobs of {work} are {', '.join(known)}\n")
     options.threads = options.threads or min(4, max(2, len(os.sched_getaffinity(0))))
     return options
 
@@ -191,11 +195,21 @@ def _tasks(
     for name in lean.SHORT_LAYOUTS if "lean" in options.work else []:
         short = (lean.measure_step, name, card)
         yield f"a short step: {name}", functools.partial(_store, results["lean_step"], name, *short)
-    for name in (options.job or paging.JOBS) if "paging" in options.work else []:
+    for name in _chosen(options, "paging", paging.JOBS):
         found = results["paging"].setdefault(name, {})
         for how in paging.WAYS:
             paged = (paging.measure, name, how, card)
             yield f"{name}: {how}", functools.partial(_store, found, how, *paged)
+    for name in _chosen(options, "experts", experts.JOBS):
+        found = results["experts"].setdefault(name, {})
+        for how in experts.WAYS:
+            mixed = (experts.measure, name, how, card)
+            yield f"{name}: {how}", functools.partial(_store, found, how, *mixed)
+
+
+def _chosen(options: argparse.Namespace, work: str, known: Iterable[str]) -> list[str]:
+    wanted = (options.job or known) if work in options.work else []
+    return [name for name in wanted if name in known]
 
 
 def _show(console: Console, table: tables.Table) -> None:
@@ -215,7 +229,8 @@ def _show(console: Console, table: tables.Table) -> None:
 def main(arguments: list[str]) -> int:
     options = _parse(arguments)
     real = None if options.card else gpu_name()
-    card = None if real else options.card or "m40"
+    usual = experts.CARD if options.work == ["experts"] else "m40"
+    card = None if real else options.card or usual
     results: dict[str, Any] = _heading(card, real) | {
         "threads": options.threads,
         "work": [],
@@ -227,6 +242,7 @@ def main(arguments: list[str]) -> int:
         "lean": {},
         "lean_step": {},
         "paging": {},
+        "experts": {},
     }
     tasks = list(_tasks(options, card, results))
     columns = (BarColumn(), MofNCompleteColumn(), TimeElapsedColumn())
@@ -256,6 +272,7 @@ def main(arguments: list[str]) -> int:
     print(f"The report is in {options.html}", file=sys.stderr)
     groups = [*(work["allocators"] for work in results["work"]), results["offload"]]
     groups += [*results["context"].values(), *results["paging"].values()]
+    groups += results["experts"].values()
     groups += [
         *results["steps"].values(),
         *(results[each] for each in ("reuse", "stall", "lean", "lean_step")),

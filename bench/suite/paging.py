@@ -26,7 +26,7 @@ WAYS = ("large enough", "offload:all", "peer")
 _LEARNING, _STEPS = 2, 7
 
 
-def _traffic() -> tuple[int, int] | None:
+def traffic() -> tuple[int, int] | None:
     """In and out. On a real GPU only pageweave counts it."""
     if simgpu.is_active():
         return simgpu.counter("bytes_to_device"), simgpu.counter("bytes_to_host")
@@ -79,7 +79,7 @@ def in_child(
             model,
             job,
             _STEPS,
-            lambda: marks.append((clock(), _traffic(), recorder and len(recorder.accesses))),
+            lambda: marks.append((clock(), traffic(), recorder and len(recorder.accesses))),
         )
     steady = list(itertools.pairwise(marks[_LEARNING - 1 : -1]))
     found = {

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from . import lean, paging, steps
+from . import experts, lean, paging, steps
 
 _MIB, _GIB = 2**20, 2**30
 
@@ -184,6 +184,31 @@ def _paging_table(name: str, ways: dict[str, Any], sources: dict[str, str]) -> T
     )
 
 
+def _experts_table(name: str, ways: dict[str, Any], sources: dict[str, str]) -> Table:
+    job, ours = experts.JOBS[name], ways.get("offload:all", {})
+    bounds = (
+        f"A token reads {cell(ours.get('read'), '.2f', _GIB)} GiB of experts. LRU's and Belady's "
+        f"are for a cache of experts in {cell(ours.get('room'), '.2f', _GIB)} GiB. "
+    )
+    return Table(
+        f"Experts in {cell(job.gpu, scale=_GIB)} GiB: {job.title}",
+        f"Weights {cell(ours.get('weights'), '.1f', _GIB)} GiB. {bounds if 'room' in ours else ''}"
+        "The peer is accelerate's device_map. "
+        f"Traffic: {sources['memory']}. Time: {sources['step_time']}.",
+        ["Way", "In, GiB", "LRU's, GiB", "Belady's, GiB", "Out, GiB", "Time, s"],
+        _rows(
+            ways,
+            lambda found: [
+                *(
+                    cell(found.get(key), ".2f", _GIB)
+                    for key in ("bytes_in", "lru_in", "least_in", "bytes_out")
+                ),
+                cell(found["step_seconds"], ".3f"),
+            ],
+        ),
+    )
+
+
 def _lean_tables(results: dict[str, Any]) -> Iterator[Table]:
     if results.get("lean"):
         yield Table(
@@ -229,6 +254,8 @@ def job_tables(results: dict[str, Any]) -> Iterator[Table]:
         yield _offload_table(results["offload"], results["sources"])
     for name, ways in results.get("paging", {}).items():
         yield _paging_table(name, ways, results["sources"])
+    for name, ways in results.get("experts", {}).items():
+        yield _experts_table(name, ways, results["sources"])
     yield from _lean_tables(results)
     for shape, set_ups in results["context"].items():
         yield Table(

@@ -69,7 +69,7 @@ def _shard(model: Any, layers: Any) -> None:
         fully_shard(module, mesh=mesh, offload_policy=CPUOffloadPolicy())
 
 
-def _dispatch(model: Any, weights: float) -> Any:
+def dispatch(model: Any, weights: float) -> Any:
     from accelerate import dispatch_model, infer_auto_device_map
 
     places = infer_auto_device_map(
@@ -94,7 +94,7 @@ def build(job: Job, peer: bool = False, layers: int | None = None) -> Any:
         # Only its time is wanted, and random numbers would take minutes on the host.
         model.to_empty(device="cpu").tie_weights()
     if not job.trains:
-        return _dispatch(model.eval(), job.peer_weights) if peer else model.eval()
+        return dispatch(model.eval(), job.peer_weights) if peer else model.eval()
     blocks = model.model.layers
     model.gradient_checkpointing_enable({"use_reentrant": False})
     if job.trains == "lora":
