@@ -117,11 +117,6 @@ typedef struct {
 } pw_page;
 
 typedef struct {
-    uintptr_t start;
-    size_t size;
-} pw_stretch;
-
-typedef struct {
     pw_page page; /* as large as its home */
     bool on_host;
 } pw_backing;

@@ -29,7 +29,7 @@ PAGEWEAVE_API const char *pageweave_version(void);
 
 /* Rises whenever this header changes. CHANGELOG.md says which changes need a program to be rebuilt.
  * The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 9
+#define PAGEWEAVE_ABI_VERSION 10
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -451,14 +451,51 @@ PAGEWEAVE_API void pageweave_buffer_name_taker(pageweave_buffer *buffer, const c
 /* Nobody has the address any more, so the buffer is paged again. It waits for the GPU. */
 PAGEWEAVE_API pageweave_status pageweave_buffer_end_escape(pageweave_buffer *buffer);
 
-/* For an operator that reads a few rows of a large table. The first says whether that is better
- * done on the host, and waits for nothing. The second does it, with the rows side by side in
- * `target`. That is no use of the buffer, which may so stay evicted. It fails if the host has no
- * copy. */
-PAGEWEAVE_API int pageweave_buffer_prefers_gather(pageweave_buffer *buffer, size_t bytes);
-PAGEWEAVE_API pageweave_status pageweave_buffer_gather(pageweave_buffer *buffer,
-                                                       const size_t *offsets, size_t count,
-                                                       size_t row_size, void *target);
+/* Paging parts of a buffer
+ *
+ * An operator that uses only some rows of a buffer needs only those on the GPU. Rows of
+ * PAGEWEAVE_SMALLEST_MOVED or more stay there as parts, which are evicted one by one. These calls
+ * need a stream that is permanent or the default one, and not being captured. */
+
+typedef struct {
+    const size_t *offsets; /* into the buffer, in any order. They may repeat */
+    size_t count, size;
+} pageweave_rows;
+
+typedef enum {
+    PAGEWEAVE_WHOLE,    /* access the buffer as usual */
+    PAGEWEAVE_IN_PLACE, /* it is on the GPU, so access it with PAGEWEAVE_IN_PASSING */
+    PAGEWEAVE_BY_ROWS   /* read the rows, or open a window on them */
+} pageweave_extent_of_use;
+
+/* The rows will be read side by side, with no window. */
+#define PAGEWEAVE_SIDE_BY_SIDE 512U
+
+/* Says how an operator had best get at these rows of a buffer that has been accessed before. Unless
+ * the answer is the whole, it notes the use. If the offsets are still indices on the GPU, pass NULL
+ * for them, and their number at most: it weighs the wait for them too. `flags` may have
+ * PAGEWEAVE_WRITES, PAGEWEAVE_SIDE_BY_SIDE and PAGEWEAVE_IN_PASSING. */
+PAGEWEAVE_API pageweave_extent_of_use pageweave_buffer_choose(pageweave_buffer *buffer,
+                                                              uint64_t site, pageweave_rows rows,
+                                                              unsigned flags);
+
+/* Copies the rows side by side into GPU memory, in the order of `stream`. After any failure of this
+ * or the next, the buffer can still be accessed whole. */
+PAGEWEAVE_API pageweave_status pageweave_buffer_read_rows(pageweave_buffer *buffer,
+                                                          pageweave_rows rows, void *target,
+                                                          pageweave_stream stream);
+
+/* A window shows the `size` bytes from `start` on to kernels on `stream`, each at `origin` plus its
+ * offset in the buffer. Only the rows, which lie among those bytes, have their values. With
+ * PAGEWEAVE_WRITES the rows may be changed, and no other use of the buffer may overlap the window.
+ * Close it once the kernels are queued. */
+typedef struct pageweave_window pageweave_window;
+
+PAGEWEAVE_API pageweave_status pageweave_window_open(pageweave_window **window, void **origin,
+                                                     pageweave_buffer *buffer, size_t start,
+                                                     size_t size, pageweave_rows rows,
+                                                     pageweave_stream stream, unsigned flags);
+PAGEWEAVE_API void pageweave_window_close(pageweave_window *window);
 
 /* Starts the prefetches and write-backs that are due. Call it after an operator's accesses. */
 PAGEWEAVE_API pageweave_status pageweave_manager_plan(pageweave_manager *manager,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 #define PW_KIB ((size_t)1 << 10)
 #define PW_MIB ((size_t)1 << 20)
@@ -11,6 +12,13 @@
 
 /* What PyTorch's allocators give, and so what kernels assume. */
 #define PW_ALIGNMENT ((size_t)512)
+
+typedef struct {
+    uintptr_t start;
+    size_t size;
+} pw_stretch;
+
+static inline uintptr_t pw_end_of(pw_stretch stretch) { return stretch.start + stretch.size; }
 
 static inline size_t pw_min(size_t a, size_t b) { return a < b ? a : b; }
 

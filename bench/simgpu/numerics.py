@@ -47,11 +47,22 @@ def address_of(tensor: torch.Tensor) -> int:
     )
 
 
-def use(tensors: Iterable[torch.Tensor]) -> None:
-    """Call it before reading tensors that the operator's real kernel might not have read."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-        torch.ops.simgpu.use.default([each for each in tensors if each.is_cuda])
+def _is_paged_out(tensor: torch.Tensor) -> bool:
+    address = address_of(tensor) if tensor.is_cuda and tensor.layout == torch.strided else 0
+    return bool(address) and not driver().simgpu_reaches(
+        ctypes.c_size_t(address), tensor.get_device()
+    )
 
+
+def use(tensors: Iterable[torch.Tensor]) -> None:
+    """Call it before reading tensors that the operator's real kernel might not have read. One that
+    is in reach is left alone, since it may have only the rows that the operator needs."""
+    if absent := list(filter(_is_paged_out, tensors)):
+        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+            torch.ops.simgpu.use.default(absent)
+
+
+_LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)
 
 # These touch no element, so PyTorch's own CUDA code can run them.
 _BOOKKEEPING = {
@@ -150,6 +161,7 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     """The same bytes, seen as a CPU tensor."""
     if not tensor.is_cuda:
         return tensor
+    use([tensor])
     storage = tensor.untyped_storage()
     if not storage.nbytes():
         # An empty out= tensor has to grow, which borrowed bytes cannot.
@@ -214,6 +226,12 @@ class RealNumerics(TorchDispatchMode):
             return self._copy(*args, **kwargs)
         if operator is aten._local_scalar_dense.default:
             return operator(*args)
+        if operator in _LOOKUPS and _is_paged_out(args[0]):
+            # An allocator may serve it by copies, which are real here.
+            launches = counter("launches")
+            result = operator(*args, **kwargs)
+            if counter("launches") == launches:
+                return result
         return self._compute(operator, devices[0], args, kwargs)
 
     def _to_copy(self, source: torch.Tensor, non_blocking: bool = False, **options: Any) -> Any:

@@ -6,7 +6,9 @@
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
 #include "offload/residency/host_pages.h"
+#include "offload/residency/rows.h"
 #include "offload/residency/tuning.h"
+#include "offload/residency/usage.h"
 
 pageweave_status pageweave_working_room(int device, size_t *room) {
     pw_device *target = NULL;
@@ -78,37 +80,29 @@ pageweave_status pageweave_buffer_end_escape(pageweave_buffer *buffer) {
     PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_end_escape(buffer));
 }
 
-static bool is_on_host(const pw_entry *entry) {
-    return entry->announced && entry->state != PW_DIRTY && entry->state != PW_WRITING;
+pageweave_extent_of_use pageweave_buffer_choose(pageweave_buffer *buffer, uint64_t site,
+                                                pageweave_rows rows, unsigned flags) {
+    return pw_forked ? PAGEWEAVE_WHOLE : pw_choose_extent(buffer, site, rows, flags);
 }
 
-/* The caller has to wait for the GPU to learn which rows it wants, so the saving must be large. */
-int pageweave_buffer_prefers_gather(pageweave_buffer *buffer, size_t bytes) {
-    pageweave_manager *manager = buffer->manager;
-    const pw_entry *entry = &buffer->entry;
-    if (pw_forked)
-        return false;
-    pw_lock(&manager->lock);
-    bool prefers = is_on_host(entry) && bytes <= entry->size / PW_GATHERED_ROWS_PART &&
-                   PW_GATHERED_TABLE_PART * entry->size > pw_window(manager->forecast.capacity);
-    pw_unlock(&manager->lock);
-    return prefers;
+pageweave_status pageweave_buffer_read_rows(pageweave_buffer *buffer, pageweave_rows rows,
+                                            void *target, pageweave_stream stream) {
+    PW_RETURN_IN_SCOPE(buffer->manager->channels, pw_read_rows(buffer, rows, target, stream));
 }
 
-static pageweave_status gather(pageweave_buffer *buffer, const size_t *offsets, size_t count,
-                               size_t row_size, void *target) {
-    pw_lease(buffer);
-    pageweave_status status =
-        is_on_host(&buffer->entry)
-            ? pw_host_copy_gather(buffer->copy, offsets, count, row_size, target)
-            : PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "the host has no copy of this buffer");
-    pw_return(buffer);
-    return status;
+pageweave_status pageweave_window_open(pageweave_window **window, void **origin,
+                                       pageweave_buffer *buffer, size_t start, size_t size,
+                                       pageweave_rows rows, pageweave_stream stream,
+                                       unsigned flags) {
+    *window = NULL;
+    PW_RETURN_IN_SCOPE(
+        buffer->manager->channels,
+        pw_window_open(window, origin, buffer, (pw_stretch){start, size}, rows, stream, flags));
 }
 
-pageweave_status pageweave_buffer_gather(pageweave_buffer *buffer, const size_t *offsets,
-                                         size_t count, size_t row_size, void *target) {
-    PW_RETURN_IN_SCOPE(buffer->manager->channels, gather(buffer, offsets, count, row_size, target));
+void pageweave_window_close(pageweave_window *window) {
+    if (window && !pw_forked)
+        pw_window_close(window);
 }
 
 static pageweave_status plan(pageweave_manager *manager, CUstream stream, unsigned flags) {

@@ -7,6 +7,7 @@ typedef struct {
     pw_event *ready, *direct_done;
     bool direct; /* direct_done has been recorded */
     pw_job job;
+    pw_stretch *wanted, whole; /* GPU addresses; the first is owned, and NULL for the second */
 } transfer;
 
 struct pageweave_host_copy {
@@ -25,8 +26,30 @@ pageweave_status pw_stream_follow(CUstream stream, CUevent event) {
     return ordered ? PAGEWEAVE_OK : PW_WAIT(event_synchronize, event);
 }
 
-static pageweave_status queue_direct(pw_host_copy *copy, pw_direction direction,
-                                     uintptr_t address) {
+/* The host memory that has the first of these bytes, and as many of the others as follow there. */
+static pw_stretch piece_of(const pw_placement *placement, size_t offset, size_t size) {
+    bool is_pinned = offset < placement->bytes[PW_PINNED];
+    const pw_range *piece = placement->pieces[is_pinned ? PW_PINNED : PW_PAGEABLE];
+    offset -= is_pinned ? 0 : placement->bytes[PW_PINNED];
+    for (; offset >= piece->size; piece = piece->next_piece)
+        offset -= piece->size;
+    return (pw_stretch){piece->start + offset, pw_min(size, piece->size - offset)};
+}
+
+/* `origin` is the GPU address that matches the copy's first byte. */
+static pageweave_status copy_pieces(const pw_host_copy *copy, pw_direction direction,
+                                    uintptr_t origin, pw_stretch rest, CUstream stream) {
+    while (rest.size) {
+        pw_stretch piece = piece_of(&copy->placement, rest.start - origin, rest.size);
+        PW_TRY(pw_channel_copy(&copy->channels[direction], rest.start, (void *)piece.start,
+                               piece.size, stream));
+        bytes_moved[direction] += (int64_t)piece.size;
+        rest = (pw_stretch){rest.start + piece.size, rest.size - piece.size};
+    }
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status queue_direct(pw_host_copy *copy, pw_direction direction, uintptr_t origin) {
     const pw_channel *channel = &copy->channels[direction];
     transfer *own = &copy->transfers[direction];
     PW_TRY(pw_event_need(channel->context, &own->direct_done));
@@ -34,41 +57,46 @@ static pageweave_status queue_direct(pw_host_copy *copy, pw_direction direction,
     if (direction == PW_TO_DEVICE)
         PW_TRY(PW_CALL(stream_wait, channel->direct,
                        copy->transfers[PW_TO_HOST].direct_done->handle, 0));
-    size_t left = copy->placement.bytes[PW_PINNED];
-    for (const pw_range *piece = copy->placement.pieces[PW_PINNED]; piece;
-         piece = piece->next_piece) {
-        size_t size = pw_min(left, piece->size);
-        PW_TRY(pw_channel_copy(channel, address, (void *)piece->start, size, channel->direct));
-        address += size;
-        left -= size;
+    for (size_t i = 0; i < own->job.wanted_count; i++) {
+        pw_stretch pinned = own->job.wanted[i];
+        pinned.size = pw_min(pinned.size, pw_saturating_sub(copy->placement.bytes[PW_PINNED],
+                                                            pinned.start - origin));
+        PW_TRY(copy_pieces(copy, direction, origin, pinned, channel->direct));
     }
     PW_TRY(PW_CALL(event_record, own->direct_done->handle, channel->direct));
     own->direct = true;
     return PAGEWEAVE_OK;
 }
 
-static pageweave_status queue_staged(pw_host_copy *copy, pw_direction direction,
-                                     uintptr_t address) {
+static pageweave_status queue_staged(pw_host_copy *copy, pw_direction direction, uintptr_t origin,
+                                     size_t start, size_t end) {
     pw_job *job = &copy->transfers[direction].job;
+    size_t pinned = copy->placement.bytes[PW_PINNED];
     job->channel = &copy->channels[direction];
-    job->device_address = address + copy->placement.bytes[PW_PINNED];
-    job->size = copy->placement.bytes[PW_PAGEABLE];
     job->pieces = copy->placement.pieces[PW_PAGEABLE];
+    job->device_address = origin + pinned;
+    job->start = pw_saturating_sub(start, pinned);
+    job->end = end - pinned;
     job->ready = copy->transfers[direction].ready->handle;
     job->source = direction == PW_TO_DEVICE ? &copy->transfers[PW_TO_HOST].job : NULL;
     PW_TRY(pw_store_ring(&job->ring));
-    return pw_job_submit(job);
+    PW_TRY(pw_job_submit(job));
+    int64_t bytes = (int64_t)pw_job_bytes(job);
+    bytes_moved[direction] += bytes;
+    bytes_staged += bytes;
+    return PAGEWEAVE_OK;
 }
 
-static pageweave_status queue(pw_host_copy *copy, pw_direction direction, uintptr_t address,
+static pageweave_status queue(pw_host_copy *copy, pw_direction direction, uintptr_t origin,
                               CUstream stream) {
     transfer *own = &copy->transfers[direction];
+    size_t start = own->job.wanted[0].start - origin, pinned = copy->placement.bytes[PW_PINNED];
+    size_t end = pw_end_of(own->job.wanted[own->job.wanted_count - 1]) - origin;
     PW_TRY(pw_event_need(copy->channels->context, &own->ready));
     PW_TRY(PW_CALL(event_record, own->ready->handle, stream));
-    if (copy->placement.bytes[PW_PINNED])
-        PW_TRY(queue_direct(copy, direction, address));
-    return copy->placement.bytes[PW_PAGEABLE] ? queue_staged(copy, direction, address)
-                                              : PAGEWEAVE_OK;
+    if (start < pinned)
+        PW_TRY(queue_direct(copy, direction, origin));
+    return end > pinned ? queue_staged(copy, direction, origin, start, end) : PAGEWEAVE_OK;
 }
 
 static pageweave_status abandon(pw_host_copy *copy, pageweave_status status) {
@@ -79,24 +107,28 @@ static pageweave_status abandon(pw_host_copy *copy, pageweave_status status) {
     return status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY ? PAGEWEAVE_DRIVER_ERROR : status;
 }
 
-static pageweave_status start(pw_host_copy *copy, pw_direction direction, const void *address,
-                              CUstream stream) {
+/* It takes over `wanted`, which is NULL for the whole. */
+static pageweave_status start(pw_host_copy *copy, pw_direction direction, uintptr_t origin,
+                              pw_stretch *wanted, size_t count, CUstream stream) {
     PW_CHECK(!copy->pending);
+    transfer *own = &copy->transfers[direction];
+    free(own->wanted);
+    own->wanted = wanted;
+    own->whole = (pw_stretch){origin, copy->size};
+    pw_job_clear(&own->job);
+    own->job.wanted = wanted ? wanted : &own->whole;
+    own->job.wanted_count = count;
     /* The graph would use, at each replay, memory that was filled only once. */
     if (pw_stream_is_capturing(stream))
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
                        "a graph is being captured that needs an offloaded tensor; capture the "
                        "forward pass too, or run that without offload");
-    copy->pending = &copy->transfers[direction];
+    copy->pending = own;
     void *span = pw_profile_begin(direction == PW_TO_HOST ? "pageweave::copy_to_host"
                                                           : "pageweave::copy_to_device");
-    pageweave_status status = queue(copy, direction, (uintptr_t)address, stream);
+    pageweave_status status = count ? queue(copy, direction, origin, stream) : PAGEWEAVE_OK;
     pw_profile_end(span);
-    if (status != PAGEWEAVE_OK)
-        return abandon(copy, status);
-    bytes_moved[direction] += (int64_t)copy->size;
-    bytes_staged += (int64_t)copy->placement.bytes[PW_PAGEABLE];
-    return PAGEWEAVE_OK;
+    return status == PAGEWEAVE_OK ? status : abandon(copy, status);
 }
 
 pageweave_status pw_host_copy_make(pw_host_copy **made, pw_channel *channels, const void *source,
@@ -107,7 +139,7 @@ pageweave_status pw_host_copy_make(pw_host_copy **made, pw_channel *channels, co
     *copy = (pw_host_copy){.channels = channels, .size = size};
     pageweave_status status = pw_store_take(channels, size, &copy->placement);
     if (status == PAGEWEAVE_OK)
-        status = start(copy, PW_TO_HOST, source, stream);
+        status = start(copy, PW_TO_HOST, (uintptr_t)source, NULL, 1, stream);
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY) {
         refusals++;
         PW_SAY_ONCE("some tensors stay on the GPU, because %s", pageweave_last_error());
@@ -120,35 +152,64 @@ pageweave_status pw_host_copy_make(pw_host_copy **made, pw_channel *channels, co
 }
 
 pageweave_status pw_host_copy_restore(pw_host_copy *copy, void *target, CUstream stream) {
-    return start(copy, PW_TO_DEVICE, target, stream);
+    return start(copy, PW_TO_DEVICE, (uintptr_t)target, NULL, 1, stream);
 }
 
-static void read_stretch(const pw_placement *placement, size_t offset, size_t size, char *target) {
-    for (pw_tier tier = PW_PINNED; tier < PW_TIERS; tier++) {
-        for (const pw_range *piece = placement->pieces[tier]; piece && size;
-             piece = piece->next_piece) {
-            size_t part = pw_min(size, pw_saturating_sub(piece->size, offset));
-            if (part)
-                memcpy(target, (const char *)piece->start + offset, part);
-            offset = pw_saturating_sub(offset, piece->size);
-            target += part;
-            size -= part;
-        }
-    }
+pageweave_status pw_host_copy_restore_some(pw_host_copy *copy, uintptr_t origin, pw_stretch *wanted,
+                                           size_t count, CUstream stream) {
+    return start(copy, PW_TO_DEVICE, origin, wanted, count, stream);
 }
 
-pageweave_status pw_host_copy_gather(const pw_host_copy *copy, const size_t *offsets, size_t count,
-                                     size_t size, void *target) {
-    const transfer *writing = &copy->transfers[PW_TO_HOST];
-    PW_TRY(pw_job_finish(&writing->job));
-    if (writing->direct)
-        PW_TRY(PW_WAIT(event_synchronize, writing->direct_done->handle));
-    for (size_t i = 0; i < count; i++) {
-        if (offsets[i] > copy->size || size > copy->size - offsets[i])
-            return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "a stretch lies outside its buffer");
-        read_stretch(&copy->placement, offsets[i], size, (char *)target + i * size);
+/* The last transfer in that direction has been joined or stopped, but may still be running. */
+static pageweave_status await_end(const pw_host_copy *copy, pw_direction direction) {
+    const transfer *last = &copy->transfers[direction];
+    if (direction == PW_TO_HOST)
+        PW_TRY(pw_job_finish(&last->job));
+    return last->direct ? PW_WAIT(event_synchronize, last->direct_done->handle) : PAGEWEAVE_OK;
+}
+
+/* Copies on the caller's own stream are part of no transfer, so nothing could wait for them later.
+ * They may also use pageable memory, which the driver need not be done with when it returns. */
+static pageweave_status await_copies(const pw_host_copy *copy, CUstream stream,
+                                     pageweave_status status) {
+    pageweave_status awaited = PW_WAIT(stream_synchronize, stream);
+    if (awaited != PAGEWEAVE_OK)
+        pw_channels_lose_order(copy->channels);
+    PW_TRY(status);
+    return awaited;
+}
+
+pageweave_status pw_host_copy_gather(const pw_host_copy *copy, pageweave_rows rows, void *target,
+                                     CUstream stream) {
+    PW_TRY(await_end(copy, PW_TO_HOST));
+    size_t total = rows.count * rows.size;
+    char *gathered = malloc(total);
+    if (!gathered)
+        return PW_NO_METADATA();
+    for (size_t done = 0; done < total;) {
+        size_t into = done % rows.size;
+        pw_stretch piece =
+            piece_of(&copy->placement, rows.offsets[done / rows.size] + into, rows.size - into);
+        memcpy(gathered + done, (const void *)piece.start, piece.size);
+        done += piece.size;
     }
-    return PAGEWEAVE_OK;
+    pageweave_status status = await_copies(
+        copy, stream, PW_CALL(copy_to_device, (CUdeviceptr)target, gathered, total, stream));
+    free(gathered);
+    bytes_moved[PW_TO_DEVICE] += (int64_t)total;
+    return status;
+}
+
+pageweave_status pw_host_copy_move_rows(const pw_host_copy *copy, pw_direction direction,
+                                        pageweave_rows rows, uintptr_t origin, CUstream stream) {
+    PW_TRY(await_end(copy, PW_TO_HOST));
+    if (direction == PW_TO_HOST)
+        PW_TRY(await_end(copy, PW_TO_DEVICE));
+    pageweave_status status = PAGEWEAVE_OK;
+    for (size_t i = 0; i < rows.count && status == PAGEWEAVE_OK; i++)
+        status = copy_pieces(copy, direction, origin,
+                             (pw_stretch){origin + rows.offsets[i], rows.size}, stream);
+    return await_copies(copy, stream, status);
 }
 
 bool pw_host_copy_is_pending(const pw_host_copy *copy) { return copy->pending; }
@@ -210,6 +271,7 @@ void pw_host_copy_free(pw_host_copy *copy) {
     pw_context *context = copy->channels->context;
     for (transfer *each = copy->transfers + PW_DIRECTIONS; each-- > copy->transfers;) {
         pw_job_cancel(&each->job);
+        free(each->wanted);
         pw_event_drop(context, &each->ready);
         pw_event_drop(context, &each->direct_done);
         for (size_t i = 0; i < PW_WORKERS; i++)

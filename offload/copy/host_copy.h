@@ -19,9 +19,18 @@ pageweave_status pw_host_copy_make(pw_host_copy **copy, pw_channel *channels, co
                                    size_t size, CUstream stream);
 pageweave_status pw_host_copy_restore(pw_host_copy *copy, void *target, CUstream stream);
 
-/* Reads stretches of one size into host memory, after waiting for a write-back that was joined. */
-pageweave_status pw_host_copy_gather(const pw_host_copy *copy, const size_t *offsets, size_t count,
-                                     size_t size, void *target);
+/* Restores some stretches, which are GPU addresses in rising order. `origin` is the address that
+ * matches the copy's first byte. What lies between them may be restored too. The array comes from
+ * malloc, and is the host copy's from now on. */
+pageweave_status pw_host_copy_restore_some(pw_host_copy *copy, uintptr_t origin, pw_stretch *wanted,
+                                           size_t count, CUstream stream);
+
+/* For rows that are not worth a transfer. These need none pending, and wait for `stream`. The first
+ * puts the rows side by side on the GPU, and the second keeps each at its offset from `origin`. */
+pageweave_status pw_host_copy_gather(const pw_host_copy *copy, pageweave_rows rows, void *target,
+                                     CUstream stream);
+pageweave_status pw_host_copy_move_rows(const pw_host_copy *copy, pw_direction direction,
+                                        pageweave_rows rows, uintptr_t origin, CUstream stream);
 
 /* Whether the last transfer has been neither joined nor stopped. */
 bool pw_host_copy_is_pending(const pw_host_copy *copy);

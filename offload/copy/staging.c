@@ -27,7 +27,7 @@ typedef struct {
     const pw_channel *channel;
     const pw_lane *lane;
     char *slot;
-    size_t offset, chunk_size, stride, size;
+    size_t offset, chunk_size, stride, end;
     const pw_range *piece; /* with piece_offset, at or before `offset` */
     size_t piece_offset;
 } pw_task;
@@ -93,7 +93,20 @@ static pageweave_status drain(pw_worker *self) {
 }
 
 static size_t chunk_size(const pw_task *task) {
-    return pw_min(task->chunk_size, task->size - task->offset);
+    return pw_min(task->chunk_size, task->end - task->offset);
+}
+
+static bool is_wanted(const pw_job *job, size_t offset) {
+    uintptr_t address = job->device_address + offset;
+    const pw_stretch *first = job->wanted, *last = first + job->wanted_count - 1;
+    while (first < last) {
+        const pw_stretch *middle = first + (last - first) / 2;
+        if (pw_end_of(*middle) <= address)
+            first = middle + 1;
+        else
+            last = middle;
+    }
+    return first->start < address + job->chunk_size;
 }
 
 /* Between the pieces and the slot, or with no slot between the pieces and the GPU. */
@@ -116,20 +129,23 @@ static pageweave_status move_pieces(pw_task *task, const pw_job *job) {
     return PAGEWEAVE_OK;
 }
 
-static pageweave_status queue_chunk(pw_task *task, const pw_stripe *stripe, bool last) {
-    const pw_job *job = stripe->job;
+static pageweave_status copy_chunk(pw_task *task, const pw_job *job) {
     task->worker->undrained = task->lane;
     if (!task->slot) {
         /* The driver does not promise to be done with pageable memory when it returns. */
         pageweave_status status = move_pieces(task, job), drained = drain(task->worker);
         PW_TRY(status);
-        PW_TRY(drained);
-    } else {
-        if (task->channel->direction == PW_TO_DEVICE)
-            move_pieces(task, job);
-        PW_TRY(pw_channel_copy(task->channel, job->device_address + task->offset, task->slot,
-                               chunk_size(task), task->lane->stream));
+        return drained;
     }
+    if (task->channel->direction == PW_TO_DEVICE)
+        move_pieces(task, job);
+    return pw_channel_copy(task->channel, job->device_address + task->offset, task->slot,
+                           chunk_size(task), task->lane->stream);
+}
+
+static pageweave_status queue_chunk(pw_task *task, const pw_stripe *stripe, bool last) {
+    if (is_wanted(stripe->job, task->offset))
+        PW_TRY(copy_chunk(task, stripe->job));
     return last ? PW_CALL(event_record, stripe->done->handle, task->lane->stream) : PAGEWEAVE_OK;
 }
 
@@ -145,7 +161,7 @@ static pageweave_status move_stripe(pw_task *task, CUevent ready) {
     }
     bool ends_in_slot = task->slot && task->channel->direction == PW_TO_HOST;
     for (pw_stripe *stripe = NULL; (stripe = start_touching(self)); task->offset += task->stride) {
-        bool last = task->offset + task->stride >= task->size;
+        bool last = task->offset + task->stride >= task->end;
         pageweave_status status = queue_chunk(task, stripe, last);
         bool queued = last && status == PAGEWEAVE_OK;
         stop_touching(self, queued, queued && !ends_in_slot);
@@ -173,10 +189,10 @@ static pw_task task_of(pw_stripe *stripe) {
                      .channel = job->channel,
                      .lane = &job->channel->lanes[index],
                      .slot = job->ring.size ? job->ring.memory + slot * job->chunk_size : NULL,
-                     .offset = (size_t)(stripe - job->stripes) * job->chunk_size,
+                     .offset = job->start + (size_t)(stripe - job->stripes) * job->chunk_size,
                      .chunk_size = job->chunk_size,
                      .stride = job->stripe_count * job->chunk_size,
-                     .size = job->size,
+                     .end = job->end,
                      .piece = job->pieces};
 }
 
@@ -275,10 +291,8 @@ static pageweave_status deal(pw_job *job, size_t count) {
 
 pageweave_status pw_job_submit(pw_job *job) {
     size_t crew = worker_count(job->ring);
-    job->stripe_count = 0;
-    job->failed = job->cancelled = false;
     job->chunk_size = job->ring.size ? job->ring.size / PW_DIRECTIONS / crew : CHUNK_WITHOUT_RING;
-    size_t count = pw_min(crew, (job->size + job->chunk_size - 1) / job->chunk_size);
+    size_t count = pw_min(crew, (job->end - job->start + job->chunk_size - 1) / job->chunk_size);
     PW_TRY(pw_channel_add_lanes(job->channel, crew));
     for (size_t i = 0; i < count; i++)
         PW_TRY(pw_event_need(job->channel->context, &job->stripes[i].done));
@@ -286,6 +300,18 @@ pageweave_status pw_job_submit(pw_job *job) {
     pageweave_status status = deal(job, count);
     pw_unlock(&lock);
     return status;
+}
+
+void pw_job_clear(pw_job *job) {
+    job->start = job->end = job->stripe_count = 0;
+    job->failed = job->cancelled = false;
+}
+
+size_t pw_job_bytes(const pw_job *job) {
+    size_t bytes = 0;
+    for (size_t offset = job->start; offset < job->end; offset += job->chunk_size)
+        bytes += is_wanted(job, offset) ? pw_min(job->chunk_size, job->end - offset) : 0;
+    return bytes;
 }
 
 static bool is_queued(const pw_job *job) {

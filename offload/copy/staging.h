@@ -21,9 +21,11 @@ typedef struct pw_stripe {
 
 typedef struct pw_job {
     pw_channel *channel;
-    uintptr_t device_address;
-    size_t size;
     const pw_range *pieces;
+    uintptr_t device_address; /* of the first byte of the pieces */
+    size_t start, end;        /* of what is copied, in the pieces */
+    const pw_stretch *wanted; /* GPU addresses. A chunk that has none of them is left out */
+    size_t wanted_count;
     pw_ring ring;
     CUevent ready;               /* that the copy follows */
     const struct pw_job *source; /* that wrote the pieces, for a job that reads them */
@@ -34,8 +36,15 @@ typedef struct pw_job {
     char error[128];
 } pw_job;
 
-/* Needs the context entered. The stripes keep their events, for the caller to put back. */
+/* Makes a job that has ended, or has been cancelled, one with nothing to do. */
+void pw_job_clear(pw_job *job);
+
+/* Of a clear job. Needs the context entered. The stripes keep their events, for the caller to put
+ * back. */
 pageweave_status pw_job_submit(pw_job *job);
+
+/* Of a job that has been submitted. */
+size_t pw_job_bytes(const pw_job *job);
 
 bool pw_job_is_queued(const pw_job *job);
 

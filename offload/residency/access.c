@@ -3,44 +3,14 @@
 #include "allocator/migration.h"
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
-#include "offload/residency/tuning.h"
-
-static void follow_history(pageweave_manager *manager) {
-    pw_clock *clock = &manager->queues.clock;
-    if (manager->queues.phase != PW_OPERATING)
-        *clock = (pw_clock){0};
-    manager->queues.phase = PW_OPERATING;
-    clock->now = manager->history.now;
-    clock->horizon = PW_HORIZON;
-    clock->period = manager->history.period;
-}
+#include "offload/residency/usage.h"
 
 void pw_begin_operator(pageweave_manager *manager, uint64_t site) {
     pw_lock(&manager->lock);
     manager->queues.round++;
     pw_history_begin_operator(&manager->history, site);
-    follow_history(manager);
+    pw_follow_history(manager);
     pw_unlock(&manager->lock);
-}
-
-static void note_use(pageweave_buffer *buffer, uint64_t site) {
-    pageweave_manager *manager = buffer->manager;
-    pw_clock *clock = &manager->queues.clock;
-    pw_entry *entry = &buffer->entry;
-    pw_prediction next = pw_history_use(&manager->history, manager->queues.known, entry->known.key,
-                                        &buffer->last_use, site);
-    follow_history(manager);
-    bool missed = entry->state == PW_EVICTED && entry->awaited;
-    if (missed)
-        clock->drift = clock->now - entry->next_use;
-    if (missed || entry->shifted)
-        clock->drift_until = clock->now + PW_HORIZON;
-    entry->next_use = next.time;
-    entry->lead = pw_min(PW_HORIZON, PW_LEAST_LEAD + (next.time - clock->now) / PW_LEAD_PART);
-    entry->awaited = next.is_use;
-    entry->announced = true;
-    entry->shifted = false;
-    entry->entered = manager->queues.round;
 }
 
 static pageweave_status make_ready(pageweave_buffer *buffer, const void *in_home, CUstream stream,
@@ -73,7 +43,7 @@ pageweave_status pw_access(pageweave_buffer *buffer, uint64_t site, CUstream str
     pw_lock(&manager->lock);
     buffer->entry.users++;
     if (is_new || !(flags & PAGEWEAVE_IN_PASSING))
-        note_use(buffer, site);
+        pw_note_use(buffer, site);
     pw_unlock(&manager->lock);
     pw_return(buffer);
 

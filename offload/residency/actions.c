@@ -3,6 +3,7 @@
 #include "allocator/base/options.h"
 #include "allocator/blocks.h"
 #include "allocator/device.h"
+#include "offload/residency/parts.h"
 
 /* Getting and freeing the owner's memory may run any code, so no lease is held meanwhile. */
 static void return_and_free(pageweave_buffer *buffer, void *memory) {
@@ -77,6 +78,14 @@ static pageweave_status finish(pageweave_buffer *buffer, void *spare, pageweave_
     return status;
 }
 
+/* A window may have been opened on it meanwhile, whose changes the host does not have yet. */
+static bool is_evicted_and_unused(pageweave_buffer *buffer) {
+    pw_lock(&buffer->manager->lock);
+    bool is_so = buffer->entry.state == PW_EVICTED && !buffer->entry.users;
+    pw_unlock(&buffer->manager->lock);
+    return is_so;
+}
+
 /* Ends the lease. */
 static pageweave_status prefetch(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
     pageweave_manager *manager = buffer->manager;
@@ -96,7 +105,7 @@ static pageweave_status prefetch(pageweave_buffer *buffer, CUstream stream, unsi
         return PAGEWEAVE_OK;
     }
     pageweave_status status = PAGEWEAVE_OK;
-    if (buffer->entry.state == PW_EVICTED && !owner->locate(buffer->storage, false))
+    if (is_evicted_and_unused(buffer) && !owner->locate(buffer->storage, false))
         status = pw_buffer_prefetch(buffer, attach(buffer, &spare), stream, flags);
     return finish(buffer, spare, status);
 }
@@ -104,6 +113,10 @@ static pageweave_status prefetch(pageweave_buffer *buffer, CUstream stream, unsi
 /* A write-back or an eviction. Ends the buffer's lease. */
 static pageweave_status carry_out(pw_action action) {
     pageweave_buffer *buffer = (pageweave_buffer *)action.entry;
+    if (buffer->is_part) {
+        pw_part_evict_with_neighbours((pw_part *)buffer);
+        return PAGEWEAVE_OK;
+    }
     void *detached = NULL;
     pageweave_status status =
         action.kind == PW_EVICT ? evict(buffer, &detached) : write_back(buffer);

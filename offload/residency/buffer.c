@@ -2,6 +2,7 @@
 
 #include "allocator/base/profiler.h"
 #include "allocator/blocks.h"
+#include "offload/residency/parts.h"
 
 static atomic_int_fast64_t late_fetches;
 
@@ -55,6 +56,7 @@ static void make_dirty(pageweave_buffer *buffer, CUstream stream, unsigned flags
     if (!buffer->copy)
         return;
     stop_transfer(buffer, stream, flags);
+    pw_parts_drop_all(buffer);
     pw_host_copy_free(buffer->copy);
     buffer->copy = NULL;
     pw_move(buffer, PW_DIRTY);
@@ -90,6 +92,7 @@ pageweave_status pw_buffer_close(pageweave_buffer *buffer) {
     /* A stream that was recorded on its first memory may be using this one, and cannot be asked. */
     if (buffer->restored && pw_streams_may_await_unknown(manager->context))
         pw_channels_lose_order(manager->channels);
+    pw_parts_drop_all(buffer);
     if (buffer->copy)
         pw_host_copy_free(buffer->copy);
     pw_users_clear(&buffer->users, manager->context);
@@ -156,7 +159,8 @@ pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUst
     PW_TRY(add_user(buffer, stream, flags));
     if (buffer->manager->owner.answers_shortages)
         pw_block_label(target, buffer->use);
-    PW_TRY(pw_host_copy_restore(buffer->copy, target, stream));
+    PW_TRY(
+        pw_parts_restore(buffer, (pw_stretch){0, buffer->entry.size}, (uintptr_t)target, stream));
     buffer->restored |= !buffer->entry.announced;
     pw_move(buffer, PW_FETCHING);
     return PAGEWEAVE_OK;

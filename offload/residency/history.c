@@ -2,24 +2,40 @@
 
 #include <stdlib.h>
 
+#include "offload/residency/part_tuning.h"
 #include "offload/residency/queues.h"
 #include "offload/residency/tuning.h"
 
 /* A step of a large model logs some tens of thousands. */
-enum { LOG_LENGTH = 1 << 20, LONGEST_SEARCH = 32 };
+enum { LOG_LENGTH = 1 << 20, LONGEST_SEARCH = 32, SITES = 1 << 12, ALL_DISORDER = 1 << 10 };
+
+/* Leaves room for times that lie in the past. */
+#define FIRST_TIME ((uint64_t)1 << 40)
+
+/* A site that shares its place in the table with another starts afresh. */
+typedef struct pw_site {
+    uint64_t site, last_serial;
+    unsigned disorder; /* the share of its recent uses that came out of order */
+    bool is_irregular;
+} site_record;
 
 typedef struct pw_logged {
     uint64_t site, time;
     uint64_t serial;    /* 0 for an operator */
     uint64_t previous;  /* the place of the same buffer's use before */
+    uint64_t followed;  /* the serial number of the buffer used before it at this site */
     uint32_t into;      /* how far it lies behind its operator */
     uint32_t gap : 31;  /* to its next use or its death; 0 until then */
     uint32_t fatal : 1; /* it was the last */
 } logged;
 
 pageweave_status pw_history_open(pw_history *history) {
-    *history = (pw_history){.log = calloc(LOG_LENGTH, sizeof(logged)), .now = 1};
-    return history->log ? PAGEWEAVE_OK : PW_NO_METADATA();
+    logged *log = calloc(1, LOG_LENGTH * sizeof(logged) + SITES * sizeof(site_record));
+    if (!log)
+        return PW_NO_METADATA();
+    *history =
+        (pw_history){.log = log, .sites = (site_record *)(log + LOG_LENGTH), .now = FIRST_TIME};
+    return PAGEWEAVE_OK;
 }
 
 /* NULL if it has been overwritten, or is yet to come. */
@@ -68,20 +84,33 @@ static bool is_living(pw_node *living, uint64_t serial) {
     return found && found->key == serial;
 }
 
+static void judge_order(site_record *site, bool is_in_order) {
+    site->disorder -= site->disorder / PW_DISORDER_MEMORY;
+    site->disorder += is_in_order ? 0 : ALL_DISORDER / PW_DISORDER_MEMORY;
+    site->is_irregular =
+        site->disorder > ALL_DISORDER / (site->is_irregular ? PW_REGULAR_PART : PW_IRREGULAR_PART);
+}
+
 /* A buffer that lasts, such as a weight, finds the period anew in its own past. But a mask that
  * every layer reads would take a layer for the period, although last step's mask is its twin. */
 static const logged *find_twin(pw_history *history, pw_node *living, uint64_t serial, uint64_t last,
-                               uint64_t site) {
-    uint64_t place = in_twin_operator(history, site);
+                               site_record *site) {
+    uint64_t place = in_twin_operator(history, site->site);
     const logged *twin = at(history, place);
-    uint64_t own = twin && twin->serial == serial ? 0 : in_own_past(history, last, site);
-    if (own > place ? !twin || is_living(living, twin->serial) : own)
+    bool is_own_twin = twin && twin->serial == serial;
+    uint64_t own = is_own_twin ? 0 : in_own_past(history, last, site->site);
+    if (own > place ? !twin || is_living(living, twin->serial) : own) {
         twin = at(history, place = own);
-    if (twin) {
-        history->twin = place - twin->into;
-        history->unseen = place + 1;
-        history->period = history->now - twin->time;
+        if (twin->followed == site->last_serial || is_living(living, twin->followed))
+            judge_order(site, twin->followed == site->last_serial);
+    } else if (is_own_twin) {
+        judge_order(site, true);
     }
+    if (!twin || (site->is_irregular && !is_own_twin))
+        return NULL;
+    history->twin = place - twin->into;
+    history->unseen = place + 1;
+    history->period = history->now - twin->time;
     return twin;
 }
 
@@ -101,22 +130,42 @@ static bool is_about(uint64_t gap, uint64_t period) {
 pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t serial, uint64_t *last,
                              uint64_t site) {
     end_gap(history, *last, false);
-    const logged *twin = find_twin(history, living, serial, *last, site);
+    site_record *record = &history->sites[site % SITES];
+    if (record->site != site)
+        *record = (site_record){.site = site};
+    const logged *twin = find_twin(history, living, serial, *last, record);
     const logged *before = at(history, *last);
+    bool is_irregular = !twin && record->is_irregular;
     /* A new site, as in the first token after a prompt, for a buffer that is used once a period. */
-    if (!twin && before && is_about(before->gap, history->period))
+    if (!twin && !is_irregular && before && is_about(before->gap, history->period))
         twin = before;
     /* With no twin it is due now, and so ages as under LRU. If the twin still waits for its next
      * use, the oldest of such buffers goes first, as suits what waits for backward. */
-    pw_prediction next = !twin        ? (pw_prediction){history->now, false}
-                         : !twin->gap ? (pw_prediction){PW_NEVER - history->now, false}
-                                      : (pw_prediction){history->now + twin->gap, !twin->fatal};
+    pw_prediction next = {.time = !twin        ? history->now
+                                  : !twin->gap ? PW_NEVER - history->now
+                                               : history->now + twin->gap,
+                          .is_use = twin && twin->gap && !twin->fatal,
+                          .is_irregular = is_irregular};
     *last = append(history, (logged){.site = site,
                                      .time = history->now,
                                      .serial = serial,
                                      .previous = *last,
+                                     .followed = record->last_serial,
                                      .into = (uint32_t)(history->length + 1 - history->current)});
+    record->last_serial = serial;
     return next;
+}
+
+uint64_t pw_recur(pw_recurrence *recurrence, const pw_history *history) {
+    uint64_t gap = recurrence->last ? history->now - recurrence->last : 0;
+    uint64_t before = recurrence->mean_gap ? recurrence->mean_gap : gap;
+    /* One long pause must not make something seem rare for ever. */
+    if (gap)
+        recurrence->mean_gap =
+            pw_less_a_part(pw_min(before, PW_LONGEST_PAUSE * gap), PW_GAP_MEMORY) +
+            gap / PW_GAP_MEMORY;
+    recurrence->last = history->now;
+    return history->now - history->period - recurrence->mean_gap / PW_RARITY_PART;
 }
 
 void pw_history_death(pw_history *history, uint64_t last) { end_gap(history, last, true); }

@@ -4,6 +4,9 @@
  * twin: the use at the same site one period earlier, perhaps of a buffer that is gone. The next use
  * is expected as long after this one as the twin's was. That predicts new activations too.
  *
+ * That fails where the program picks its buffers as it goes, as a router picks experts. A site is
+ * irregular while its buffers keep coming in a new order, and nothing is predicted there.
+ *
  * Every call takes bounded time. The manager's lock guards it. */
 #pragma once
 
@@ -15,6 +18,7 @@
 /* Operators and uses share a log. Places in it count from 1, and 0 is none. */
 typedef struct {
     struct pw_logged *log;
+    struct pw_site *sites;
     uint64_t length, now;
     uint64_t current;      /* the place of the latest operator */
     uint64_t twin, unseen; /* of its twin, and of that one's first use not yet matched */
@@ -23,8 +27,18 @@ typedef struct {
 
 typedef struct {
     uint64_t time;
-    bool is_use; /* or else it is the buffer's death, or a guess that only ranks it */
+    bool is_use;       /* or else it is the buffer's death, or a guess that only ranks it */
+    bool is_irregular; /* so there is no time */
 } pw_prediction;
+
+/* The uses of something that follows no period. */
+typedef struct {
+    uint64_t last, mean_gap;
+} pw_recurrence;
+
+/* Notes a use. Returns a time in the past, which ranks it behind all that is used in each period.
+ */
+uint64_t pw_recur(pw_recurrence *recurrence, const pw_history *history);
 
 pageweave_status pw_history_open(pw_history *history);
 void pw_history_begin_operator(pw_history *history, uint64_t site);

@@ -46,7 +46,7 @@ static pageweave_status validate(const pageweave_manager *manager) {
     for (pw_node *node = pw_tree_first(queues->known); node;
          node = pw_tree_next(queues->known, node)) {
         const pageweave_buffer *buffer = PW_RECORD_OF(node, pageweave_buffer, entry.known);
-        if (buffer->entry.leased)
+        if (buffer->entry.leased || buffer->is_part)
             continue;
         pw_state state = buffer->entry.state;
         PW_VERIFY(!buffer->copy == (state == PW_DIRTY));
@@ -91,6 +91,7 @@ void pw_move(pageweave_buffer *buffer, pw_state state) {
     if (state == PW_EVICTED || buffer->entry.state == PW_EVICTED)
         pw_forecast_observe(&manager->forecast, pw_lazily_evicted(&manager->queues));
     pw_queues_move(&manager->queues, &buffer->entry, state);
+    buffer->usage.overhead = 0;
     pw_unlock(&manager->lock);
 }
 
@@ -183,7 +184,7 @@ size_t pw_shortage_left(pageweave_manager *manager) {
     pw_lock(&manager->lock);
     size_t freed = manager->queues.freed_bytes - shortage.freed_before;
     pw_unlock(&manager->lock);
-    return pw_saturating_sub(shortage.goal, freed);
+    return shortage.manager == manager ? pw_saturating_sub(shortage.goal, freed) : 0;
 }
 
 static pageweave_status relieve(pageweave_manager *manager, size_t bytes, size_t *freed) {

@@ -24,6 +24,25 @@ typedef struct {
     uint64_t last_flush;    /* a round */
 } pw_saves;
 
+/* What usage.c remembers of a buffer. A burst is a run of uses of its rows that belong together. */
+typedef struct {
+    int sparseness;         /* rises with each burst, and falls when nearly all of it is used */
+    uint64_t last, opening; /* the time of the last use, and the gap before its burst */
+    uint64_t slices; /* a bit for each 64th of the buffer in which a use of the burst began */
+    uint64_t last_slice;
+    size_t covered;     /* by the burst */
+    size_t overhead;    /* of using it by rows, since its state last changed */
+    uint64_t successor; /* the serial number of the sparse buffer that is used next */
+    pw_recurrence recurrence;
+} pw_usage;
+
+/* What parts.c and part_room.c remember of a manager. */
+typedef struct {
+    pw_node *by_address;     /* the parts that have memory */
+    size_t temporary;        /* the largest block that rows have lately been copied to */
+    uint64_t temporary_time; /* when that was */
+} pw_parts;
+
 struct pageweave_buffer {
     pw_entry entry; /* first, so that the policy's answer leads back to its buffer */
     pageweave_manager *manager;
@@ -32,9 +51,15 @@ struct pageweave_buffer {
     /* The feeds', under the manager's lock. */
     pw_saved saved;
     uint64_t last_use; /* its place in the history */
+    pw_usage usage;
+
+    /* Under the manager's lock. A part is queued as a buffer, but has no storage or host copy. */
+    pw_node *parts; /* by offset */
+    bool is_part;
 
     /* The leaseholder's, or the lock holder's while the buffer is not leased. */
-    pw_host_copy *copy; /* unless it is dirty */
+    pw_host_copy *copy;          /* unless it is dirty */
+    pageweave_window *unwritten; /* has changes that the driver would not copy to the host yet */
     pw_users users;
     pw_event *settled; /* follows its last transfer, for users other than the one that joined it */
     size_t stuck;      /* of an escaped buffer: about what it keeps of the GPU for good */
@@ -57,6 +82,8 @@ struct pageweave_manager {
     pw_forecast forecast;
     pw_saves saves;
     pw_history history; /* with no log, unless the owner answers shortages */
+    pw_parts parts;
+    uint64_t last_sparse; /* the serial number of the sparse buffer that was used last */
     pw_channel *channels;
     pw_context *context;
     pageweave_owner owner;
@@ -101,7 +128,7 @@ void pw_note_full_host(pageweave_manager *manager);
 /* Whether some manager on the GPU answers shortages. */
 bool pw_answers_shortages(int device);
 
-/* What this thread's shortage still lacks. */
+/* What this thread's shortage still lacks, or 0 if it has none. */
 size_t pw_shortage_left(pageweave_manager *manager);
 
 /* Has those managers free about `bytes`, and sets `freed` to what they did. Hold no lock. */

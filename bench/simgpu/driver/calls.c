@@ -151,6 +151,7 @@ int64_t simgpu_counter(const char *name, int device) {
         {"unmappings", sim_count.unmappings},
         {"handles", sim_count.handles.now},
         {"events", sim_count.events.now},
+        {"launches", calls_to("sim_launch")},
         {"launches_checked", sim_count.launches_checked},
         {"launches_unread", sim_count.launches_unread},
         {"host_waits", sim_count.host_waits},

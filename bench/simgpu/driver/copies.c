@@ -180,6 +180,11 @@ bool sim_kernel_reaches(uintptr_t address, int device) {
     return is_reachable(address, 1, device, false);
 }
 
+int simgpu_reaches(uintptr_t address, int device) {
+    SIM_LOCK();
+    return sim_kernel_reaches(address, device);
+}
+
 CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,
                        size_t count) {
     SIM_LOCK();

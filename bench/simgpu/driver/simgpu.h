@@ -31,6 +31,9 @@ typedef struct {
     bool writes;
 } simgpu_access;
 
+/* Whether a kernel on that GPU could use the GPU memory at this address. */
+int simgpu_reaches(uintptr_t address, int device);
+
 /* Announces a kernel whose work the caller then does at once, on the CPU. Its accesses count as
  * unfinished until the host has waited for them. */
 CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_access *accesses,

@@ -58,16 +58,17 @@ CallSite look_up_call_site(const void *address) {
                                                            : CallSite::BOOKKEEPING;
 }
 
-void ignore_access(c10::StorageImpl & /*storage*/, const void * /*return_address*/) {}
+void ignore_access(c10::StorageImpl & /*storage*/, const c10::TensorImpl * /*tensor*/,
+                   const void * /*return_address*/) {}
 
-void (*storage_observer)(c10::StorageImpl &, const void *) = ignore_access;
+void (*storage_observer)(c10::StorageImpl &, const c10::TensorImpl *, const void *) = ignore_access;
 
 template <typename Result> struct StorageAccessor {
     static inline Result (*original)(const c10::TensorImpl *);
 
     [[gnu::noinline]] static Result observed(const c10::TensorImpl *tensor) {
         if (c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl())
-            storage_observer(*storage, __builtin_return_address(0));
+            storage_observer(*storage, tensor, __builtin_return_address(0));
         return original(tensor);
     }
 
@@ -142,7 +143,7 @@ std::string name_foreign_caller() {
 
 bool sees_accessors() {
     at::Tensor tensor = at::empty({1}, at::TensorOptions(at::kFloat));
-    storage_observer = [](c10::StorageImpl &, const void *site) {
+    storage_observer = [](c10::StorageImpl &, const c10::TensorImpl *, const void *site) {
         has_seen_accessor |= kind_of_call_site(site) == CallSite::PYTORCH;
     };
     auto restore = c10::make_scope_exit([] { storage_observer = ignore_access; });
@@ -150,7 +151,8 @@ bool sees_accessors() {
            is_seen_as_accessor([&] { at::TensorIteratorConfig().add_const_input(tensor).build(); });
 }
 
-void observe_storage_access(void (*observer)(c10::StorageImpl &, const void *)) {
+void observe_storage_access(void (*observer)(c10::StorageImpl &, const c10::TensorImpl *,
+                                             const void *)) {
     storage_observer = observer;
 }
 
@@ -162,6 +164,7 @@ c10::Storage torch::createStorage(PyObject *object) {
         pageweave::find_in_python_library(pageweave::CREATE_STORAGE));
     c10::Storage storage = original(object);
     if (storage)
-        pageweave::storage_observer(*storage.unsafeGetStorageImpl(), __builtin_return_address(0));
+        pageweave::storage_observer(*storage.unsafeGetStorageImpl(), nullptr,
+                                    __builtin_return_address(0));
     return storage;
 }

@@ -29,7 +29,8 @@ std::string name_foreign_caller();
 /* Whether the patches, once committed, do see PyTorch's accessors. Ask before observing. */
 bool sees_accessors();
 
-/* The observer may throw to the accessor's caller. */
-void observe_storage_access(void (*observer)(c10::StorageImpl &, const void *return_address));
+/* The observer may throw to the accessor's caller. It gets no tensor if a storage is unwrapped. */
+void observe_storage_access(void (*observer)(c10::StorageImpl &, const c10::TensorImpl *,
+                                             const void *return_address));
 
 } // namespace pageweave

@@ -96,6 +96,9 @@ void Holds::announce_external_stream(Hold &hold) noexcept {
 }
 
 void Holds::leave() noexcept {
+    claims_.clear();
+    if (open_windows_)
+        leave_windows();
     arguments_.erase(arguments_.begin() + frames_.back().first_argument, arguments_.end());
     frames_.pop_back();
     renew_watches();
@@ -143,15 +146,29 @@ Holds::Hold *Holds::find(Paged &paged) {
     return found == holds_.end() ? nullptr : &*found;
 }
 
+Holds::Hold &Holds::add_hold(Paged &paged, Use use, c10::cuda::CUDAStream stream, bool is_whole) {
+    bool has_buffer = paged.hold();
+    is_whole |= !has_buffer;
+    paged.hold_index.store(holds_.size(), std::memory_order_relaxed);
+    return holds_.emplace_back(Hold{c10::intrusive_ptr<Paged>::reclaim_copy(&paged), stream,
+                                    c10::hash_combine(site_, tensors_), use, has_buffer, is_whole,
+                                    is_whole});
+}
+
 void Holds::hold(Paged &paged, Use use) {
     c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(paged.device());
     Hold *held = find(paged);
     if (!held) {
-        bool has_buffer = paged.hold();
-        paged.hold_index.store(holds_.size(), std::memory_order_relaxed);
-        held =
-            &holds_.emplace_back(Hold{c10::intrusive_ptr<Paged>::reclaim_copy(&paged), stream,
-                                      c10::hash_combine(site_, tensors_), use, has_buffer, true});
+        held = &add_hold(paged, use, stream, true);
+    } else if (!held->is_whole) {
+        widen(*held);
+        /* The stream of a window may be given the whole in its place, and so has to wait for that.
+         */
+        if (held->stream != stream) {
+            pending_ = true;
+            fetch_pending();
+            return hold(paged, use);
+        }
     } else if (held->stream != stream || (use == Use::WRITE && held->use != use)) {
         /* Of a storage with no buffer, the library will hear one stream alone. */
         if (held->stream != stream && !held->has_buffer && awake_manager(paged.device()) &&
@@ -179,6 +196,30 @@ void Holds::use(c10::StorageImpl *storage, Use use) {
     tensors_++;
     if (Paged *paged = paged_for(*storage))
         hold(*paged, use);
+    if (frames_.back().trust == Trust::SCHEMA)
+        arguments_.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
+}
+
+void Holds::claim(const c10::TensorImpl &tensor, Use use, bool may_be_used_in_part) {
+    c10::StorageImpl *storage = tensor.unsafe_storage().unsafeGetStorageImpl();
+    Paged *paged = is_on_gpu(storage) && is_plain(tensor) ? Paged::of(*storage) : nullptr;
+    Hold *held = paged ? find(*paged) : nullptr;
+    bool is_candidate =
+        held ? !held->is_whole
+             : paged && (may_be_used_in_part ||
+                         2 * tensor.numel() * tensor.itemsize() <= storage->nbytes());
+    if (!is_candidate)
+        return this->use(storage, use);
+    begin_on(paged->device());
+    tensors_++;
+    c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(paged->device());
+    if (!held)
+        add_hold(*paged, use, stream, false);
+    else if (held->stream != stream)
+        hold(*paged, use);
+    else
+        held->use = std::max(held->use, use);
+    claims_.push_back({paged, &tensor, use});
     if (frames_.back().trust == Trust::SCHEMA)
         arguments_.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
 }
@@ -223,18 +264,23 @@ void Holds::expose_what_was_kept() {
             expose(*holds_[i].paged, PAGEWEAVE_ESCAPES, true);
 }
 
-void Holds::make_ready() {
+void Holds::fetch_pending() {
     /* By index, since an observer of a failed allocation may run operators. */
     for (size_t i = 0; pending_ && i < holds_.size(); i++) {
         if (!holds_[i].pending || !holds_[i].has_buffer)
             continue;
-        holds_[i].paged->announce(holds_[i].site, holds_[i].stream,
-                                  (holds_[i].use == Use::WRITE ? PAGEWEAVE_WRITES : 0) |
-                                      (is_in_passing_ ? PAGEWEAVE_IN_PASSING : 0));
+        holds_[i].paged->announce(
+            holds_[i].site, holds_[i].stream,
+            (holds_[i].use == Use::WRITE ? PAGEWEAVE_WRITES : 0) |
+                (is_in_passing_ || holds_[i].is_noted ? PAGEWEAVE_IN_PASSING : 0));
         holds_[i].announcements++;
         holds_[i].pending = false;
     }
     pending_ = false;
+}
+
+void Holds::make_ready() {
+    fetch_pending();
     if (devices_to_plan_ && is_any_stream_captured())
         devices_to_plan_ = 0;
     for (; devices_to_plan_; devices_to_plan_ &= devices_to_plan_ - 1) {
@@ -253,6 +299,10 @@ void Holds::expose(Paged &paged, unsigned flags, bool may_wait_for_python, bool 
     c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(paged.device());
     if (is_any_stream_captured() || (stream.id() && is_capturing(stream)))
         flags |= PAGEWEAVE_CAPTURING;
+    if (const Hold *in_part = find(paged); in_part && !in_part->is_whole) {
+        hold(paged, in_part->use);
+        fetch_pending();
+    }
     const Hold *held = find(paged);
     paged.expose({c10::hash_combine(site_, ++tensors_), stream, flags, held ? 1 : 0,
                   held && held->is_lent, for_graph},
@@ -287,7 +337,8 @@ bool Holds::lends_to(Paged &paged, Taker taker) {
     }
 }
 
-void Holds::pointer_taken(c10::StorageImpl &storage, Taker taker, bool is_mutable) {
+void Holds::pointer_taken(c10::StorageImpl &storage, const c10::TensorImpl *tensor, Taker taker,
+                          bool is_mutable) {
     bool is_written = is_mutable || is_in_python_call();
     taker = is_in_python_call() ? python_call_->taker_ : taker;
     bool is_kernel = !frames_.empty() && is_trusted_kernel(taker);
@@ -301,7 +352,7 @@ void Holds::pointer_taken(c10::StorageImpl &storage, Taker taker, bool is_mutabl
         unwatched_.push_back(c10::intrusive_ptr<Paged>::reclaim_copy(paged));
     }
     const Hold *held = find(*paged);
-    if (is_kernel && held)
+    if (is_kernel && held && shows(*held, tensor))
         return;
     bool was_taking = std::exchange(is_taking_pointer_, true);
     auto taken = c10::make_scope_exit([&] { is_taking_pointer_ = was_taking; });
@@ -331,18 +382,19 @@ void Holds::pointer_taken(c10::StorageImpl &storage, Taker taker, bool is_mutabl
 bool note_pointer_taken(c10::StorageImpl &storage) {
     if (!Paged::of(storage))
         return false;
-    Holds::of_this_thread().pointer_taken(storage, Taker::PYTORCH, true);
+    Holds::of_this_thread().pointer_taken(storage, nullptr, Taker::PYTORCH, true);
     return true;
 }
 
-void note_storage_access(c10::StorageImpl &storage, const void *return_address) {
+void note_storage_access(c10::StorageImpl &storage, const c10::TensorImpl *tensor,
+                         const void *return_address) {
     if (!may_be_paged(storage))
         return;
     Holds &holds = Holds::of_this_thread();
     CallSite site = kind_of_call_site(return_address);
     if (site != CallSite::BOOKKEEPING || holds.is_in_python_call())
-        holds.pointer_taken(storage, site == CallSite::FOREIGN ? Taker::FOREIGN : Taker::PYTORCH,
-                            false);
+        holds.pointer_taken(storage, tensor,
+                            site == CallSite::FOREIGN ? Taker::FOREIGN : Taker::PYTORCH, false);
 }
 
 void note_allocation(void *block, size_t size) {

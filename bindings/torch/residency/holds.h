@@ -2,6 +2,7 @@
  * pointers, so what any frame uses is held until the outermost one ends. */
 #pragma once
 
+#include <memory>
 #include <vector>
 
 #include "residency/paged.h"
@@ -29,6 +30,9 @@ enum class Use : uint8_t {
     READ_RAW, /* whoever takes its pointer only reads */
     WRITE,
 };
+
+/* Whether lookups.cpp stands in for the kernels of `index` and `index_select`. */
+inline std::atomic<bool> are_lookups_served{false};
 
 class Holds {
   public:
@@ -65,6 +69,16 @@ class Holds {
     void note_storage(c10::StorageImpl *storage);
     void use(c10::StorageImpl *storage, Use use);
 
+    /* The same for a tensor that may be only a small share of its storage, or of which the operator
+     * may use only that. Each claim is served, or becomes a use of the whole, in the second call.
+     */
+    void claim(const c10::TensorImpl &tensor, Use use, bool may_be_used_in_part);
+    void serve_claims(Selector selector, const Selection &selection, bool reads_nothing);
+    bool has_claims() const { return !claims_.empty(); }
+
+    /* The table's storage if nothing of it has been made ready, or else NULL. */
+    Paged *awaiting_lookup(const c10::TensorImpl &table);
+
     /* What a frame returns, it has made or has been given. */
     void created(c10::StorageImpl *storage);
     void allocated(void *block);
@@ -88,7 +102,9 @@ class Holds {
     /* Between operators, or as one begins. */
     void expose(c10::StorageImpl *storage, unsigned flags);
 
-    void pointer_taken(c10::StorageImpl &storage, Taker taker, bool is_mutable);
+    /* `tensor` is NULL if the pointer is not taken through one. */
+    void pointer_taken(c10::StorageImpl &storage, const c10::TensorImpl *tensor, Taker taker,
+                       bool is_mutable);
     bool is_in_python_call() const {
         return python_call_ && python_call_->depth_ == frames_.size();
     }
@@ -106,12 +122,29 @@ class Holds {
         ptrdiff_t first_argument;
     };
 
+    struct Claim {
+        Paged *paged;
+        const c10::TensorImpl *tensor;
+        Use use;
+    };
+
+    struct Window {
+        Footprint footprint;
+        bool writes;
+        uint64_t opened_in;   /* a frame's number */
+        uint64_t trusted_in;  /* that of the kernel of PyTorch's that is using it, or 0 */
+        bool had_python_lock; /* that kernel's frame */
+    };
+
     struct Hold {
         c10::intrusive_ptr<Paged> paged;
         c10::cuda::CUDAStream stream;
         uint64_t site;
         Use use;
         bool has_buffer, pending;
+        bool is_whole;         /* or else nothing of it is ready but a window */
+        bool is_noted = false; /* the library has heard of this use already */
+        std::unique_ptr<Window> window = nullptr;
         int announcements = 0;
         bool is_lent = false; /* its pointer, to other code than PyTorch's kernels */
         uint64_t made_in = 0; /* the number of the frame that made it */
@@ -122,13 +155,26 @@ class Holds {
     Paged *paged_for(c10::StorageImpl &storage);
     bool is_trusted_kernel(Taker taker) const;
     bool is_argument(const Paged &paged) const;
+    Hold &add_hold(Paged &paged, Use use, c10::cuda::CUDAStream stream, bool is_whole);
     void hold(Paged &paged, Use use);
+    void fetch_pending();
     void expose(Paged &paged, unsigned flags, bool may_wait_for_python, bool for_graph = false);
     static void announce_external_stream(Hold &hold) noexcept;
     void begin_on(c10::DeviceIndex device);
     void renew_watches();
 
+    /* In windows.cpp. */
+    bool serve(c10::ArrayRef<Claim> claims, Selector selector, const Selection &selection);
+    std::optional<Footprint> footprint_of(const Claim &claim, const Selection &selection);
+    bool is_in_window(const Claim &claim, const Selection &selection);
+    static bool shows(const Hold &held, const c10::TensorImpl *tensor);
+    void widen(Hold &held);
+    void close_window(Hold &held) noexcept;
+    void leave_windows() noexcept;
+
     std::vector<Frame> frames_;
+    std::vector<Claim> claims_;
+    int open_windows_ = 0;
     std::vector<Hold> holds_;
     std::vector<c10::intrusive_ptr<Paged>> unwatched_;
     std::vector<c10::weak_intrusive_ptr<c10::StorageImpl>>
@@ -146,7 +192,8 @@ class Holds {
 
 /* What the patches report. The first returns false for a storage that is not paged. */
 bool note_pointer_taken(c10::StorageImpl &storage);
-void note_storage_access(c10::StorageImpl &storage, const void *return_address);
+void note_storage_access(c10::StorageImpl &storage, const c10::TensorImpl *tensor,
+                         const void *return_address);
 void note_allocation(void *block, size_t size);
 
 } // namespace pageweave::paging

@@ -74,9 +74,47 @@ bool is_part_of_saving(const Behaviour &behaviour, c10::ArrayRef<const c10::IVal
                             : place.isDevice() && place.toDevice().is_cpu();
 }
 
+bool is_empty_product(c10::ArrayRef<const c10::IValue> inputs, const Behaviour &behaviour) {
+    for (size_t i = 0; behaviour.selector == Selector::PRODUCT && i < inputs.size(); i++)
+        if (const c10::TensorImpl *factor =
+                inputs[i].isTensor() ? inputs[i].unsafeToTensorImpl() : nullptr;
+            factor && behaviour.uses[i] != Use::WRITE && factor->unsafe_storage() &&
+            !factor->is_python_dispatch() && !factor->has_symbolic_sizes_strides() &&
+            !factor->numel())
+            return true;
+    return false;
+}
+
+/* Once a GPU has been short, an operator is given only the rows that it needs, where that pays. */
+void claim_inputs(Holds &holds, const Behaviour &behaviour,
+                  c10::ArrayRef<const c10::IValue> inputs) {
+    Selection selection = selection_of(behaviour.selector, inputs);
+    bool reads_nothing = is_empty_product(inputs, behaviour);
+    auto claim = [&](const c10::IValue &value, Use use) {
+        const c10::TensorImpl *tensor = value.isTensor() ? value.unsafeToTensorImpl() : nullptr;
+        if (tensor && tensor->unsafe_storage() &&
+            (behaviour.keeps_to_its_views || tensor == selection.table))
+            holds.claim(*tensor, use, reads_nothing || tensor == selection.table);
+        else
+            each_storage(value, [&](c10::StorageImpl *storage) { holds.use(storage, use); });
+    };
+    for (size_t i = 0; i < inputs.size(); i++) {
+        if (!inputs[i].isTensorList())
+            claim(inputs[i], behaviour.uses[i]);
+        else
+            for (const c10::IValue &item : inputs[i].toListRef())
+                claim(item, behaviour.uses[i]);
+    }
+    if (holds.has_claims())
+        holds.serve_claims(behaviour.selector, selection, reads_nothing);
+    holds.make_ready();
+}
+
 void use_inputs(Holds &holds, const Behaviour &behaviour, c10::ArrayRef<const c10::IValue> inputs) {
     if (is_part_of_saving(behaviour, inputs))
         holds.pass_unnoticed();
+    if (pageweave_paging_has_woken && behaviour.site && !behaviour.exposes && !behaviour.shares)
+        return claim_inputs(holds, behaviour, inputs);
     /* NCCL may register the pages of a captured collective, which must then never be replaced. */
     bool wires = behaviour.shares || (behaviour.exposes && is_any_stream_captured());
     for (size_t i = 0; i < inputs.size(); i++) {

@@ -26,10 +26,7 @@ bool in_forked_child;
 
 } // namespace
 
-/* Python reads it. */
-extern "C" {
-__attribute__((visibility("default"))) std::atomic<bool> pageweave_paging_has_woken{false};
-}
+std::atomic<bool> pageweave_paging_has_woken{false};
 
 using Watch = PointerWatch<Paged::destroy>;
 
@@ -83,7 +80,10 @@ void Paged::destroy(void *dying) {
 
     Lock guard(paged->lock_);
     paged->dead_ = true;
+    bool has_window = paged->window_;
     guard.unlock();
+    if (has_window)
+        paged->close_window(std::nullopt);
     if (paged->close_buffer() && paged->memory_)
         free_memory(paged->memory_);
     paged->drop_promise();
@@ -259,7 +259,13 @@ void Paged::announce(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags
     if (is_any_stream_captured())
         fetch_without_waiting(stream);
     access(site, stream, flags);
-    Guard guard(lock_);
+    Lock guard(lock_);
+    /* The window's thread may be about to read the pointer, for a stream that has not waited. */
+    if (window_ && holds_ > 1) {
+        guard.unlock();
+        stream.synchronize();
+        guard.lock();
+    }
     show(memory_);
 }
 

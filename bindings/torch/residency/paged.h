@@ -19,12 +19,16 @@
 #include <thread>
 #include <vector>
 
+#include "residency/footprints.h"
 #include "residency/owner.h"
 
 namespace pageweave::paging {
 
 /* Call it once. Of the hooks, the caller gives those that the holds answer. */
 void start_storages(bool (*pointer_taken)(c10::StorageImpl &), void (*allocated)(void *, size_t));
+
+/* Whether any GPU has been short. Python reads it too. */
+extern "C" __attribute__((visibility("default"))) std::atomic<bool> pageweave_paging_has_woken;
 
 /* NULL until the GPU has been short. */
 pageweave_manager *awake_manager(c10::DeviceIndex device);
@@ -70,6 +74,12 @@ class Paged final : public c10::intrusive_ptr_target, public Owned {
     void announce(uint64_t site, c10::cuda::CUDAStream stream, unsigned flags);
     void release(bool had_buffer, int announcements, uint64_t site,
                  c10::cuda::CUDAStream stream) noexcept;
+
+    /* In windows.cpp. In place of an announcement, shows only these rows until the second is
+     * called. It fails if there is no room, or another thread holds the storage. One that comes
+     * later waits for a window that writes, and replaces any other with the whole storage. */
+    bool open_window(const Footprint &footprint, c10::cuda::CUDAStream stream, bool writes);
+    void close_window(std::optional<c10::cuda::CUDAStream> stream) noexcept;
 
     /* Hands the address out. It stays valid from then on. */
     void expose(const Exposure &how, c10::function_ref<const char *()> name_taker);
@@ -135,6 +145,10 @@ class Paged final : public c10::intrusive_ptr_target, public Owned {
     int holds_ = 0;
     unsigned exposure_ = 0;
     bool dead_ = false, has_known_taker_ = false;
+
+    pageweave_window *window_ = nullptr;
+    void *window_origin_ = nullptr;
+    bool is_window_exclusive_ = false; /* its thread counts as the mover */
 
     void *promised_ = nullptr;
     int is_promise_fresh_ = 0;

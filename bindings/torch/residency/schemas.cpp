@@ -49,6 +49,25 @@ bool is_written(const c10::Argument &argument) {
 
 bool has(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
+/* An operator that is missing here is given the whole of each of its tensors. */
+Selector selector_of(const c10::FunctionSchema &schema) {
+    auto is_among = [&](std::string_view names) { return has(names, " " + schema.name() + " "); };
+    bool returns_new = !schema.is_mutable();
+    if (schema.arguments().size() < 2)
+        return Selector::NONE;
+    if (is_among(" aten::index aten::index_put_ aten::_index_put_impl_ "))
+        return returns_new ? Selector::LOOKUP : Selector::INDEXING;
+    if (is_among(" aten::linear aten::matmul aten::mm aten::addmm aten::bmm "))
+        return Selector::PRODUCT;
+    if (schema.arguments().size() < 3)
+        return Selector::NONE;
+    if (is_among(" aten::index_select aten::index_copy_ aten::index_add_ aten::index_fill_ "))
+        return returns_new ? Selector::LOOKUP_ALONG : Selector::INDEXING_ALONG;
+    return is_among(" aten::_grouped_mm ")                   ? Selector::GROUPS
+           : is_among(" transformers::grouped_mm_fallback ") ? Selector::GROUPS_BY_OPERATORS
+                                                             : Selector::NONE;
+}
+
 Behaviour describe(const c10::FunctionSchema &schema) {
     std::string_view full = schema.name(), library = full.substr(0, full.find(':'));
     std::string name(full.substr(library.size() + 2));
@@ -71,7 +90,10 @@ Behaviour describe(const c10::FunctionSchema &schema) {
                         : name == "copy_"    ? 0
                         : name == "_to_copy" ? schema.argumentIndexWithName("device").value_or(-1)
                                              : -1,
-                        builtin && name == "set_"};
+                        builtin && name == "set_",
+                        builtin && !has(name, "resize") && !has(name, "as_strided") &&
+                            !has(name, "set_") && name != "set",
+                        selector_of(schema)};
     for (const c10::Argument &argument : arguments)
         behaviour.uses.push_back(writes_all || (is_written(argument) && name != "set_") ? Use::WRITE
                                  : known ? Use::READ_RAW

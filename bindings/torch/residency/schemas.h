@@ -15,7 +15,9 @@ struct Behaviour {
     bool shares;           /* it makes its argument copy-on-write */
     /* The argument that says where it copies to, or -1. Savers copy to the host. */
     int destination;
-    bool rebinds; /* it gives a tensor another storage, as savers do first */
+    bool rebinds;            /* it gives a tensor another storage, as savers do first */
+    bool keeps_to_its_views; /* it touches no byte of a storage that lies outside its tensors */
+    Selector selector;
 };
 
 /* This library's operators write only to the arguments that their schemas mark. */

@@ -15,8 +15,8 @@ def _install(patcher: Patcher) -> None:
     check(native.install(classify))
 
 
-def _gather_embeddings(_: Patcher) -> None:
-    check(native.unit.pageweave_paging_gather_embeddings())
+def _serve_lookups(_: Patcher) -> None:
+    check(native.unit.pageweave_paging_serve_lookups())
 
 
 def _skip_warm_up(patcher: Patcher) -> None:
@@ -28,7 +28,7 @@ def _skip_warm_up(patcher: Patcher) -> None:
 def start() -> None:
     if not apply(table.PAGING, _install):
         return
-    apply(table.EMBEDDINGS, _gather_embeddings)
+    apply(table.LOOKUPS, _serve_lookups)
     apply(table.DISPATCH, pointers.watch_past_the_dispatcher)
     apply(table.LISTS, foreach.split_lists)
     ddp.divide_start()

@@ -216,10 +216,10 @@ DDP = Feature(
     *_in("torch.distributed", "_broadcast_coalesced _compute_bucket_assignment_by_size"),
     is_divisible=True,
 )
-EMBEDDINGS = Feature(
-    "offload:all, on embeddings",
-    "an embedding's whole table is fetched for each lookup",
-    *_in("torch", "ops.aten.embedding"),
+LOOKUPS = Feature(
+    "offload:all, on lookups",
+    "a lookup of a few rows needs room on the GPU for its whole table",
+    *_in("torch", "ops.aten.index ops.aten.index_select"),
 )
 WARM_UP = Feature(
     "offload:all, with from_pretrained",

@@ -1,0 +1,173 @@
+#include "offload/residency/usage.h"
+
+#include "allocator/device.h"
+#include "offload/residency/part_tuning.h"
+#include "offload/residency/tuning.h"
+
+enum { SLICES = 64 };
+
+void pw_follow_history(pageweave_manager *manager) {
+    pw_clock *clock = &manager->queues.clock;
+    if (manager->queues.phase != PW_OPERATING)
+        *clock = (pw_clock){0};
+    manager->queues.phase = PW_OPERATING;
+    clock->now = manager->history.now;
+    clock->horizon = PW_HORIZON;
+    clock->period = manager->history.period;
+}
+
+static void predict(pageweave_buffer *buffer, uint64_t site) {
+    pageweave_manager *manager = buffer->manager;
+    pw_clock *clock = &manager->queues.clock;
+    pw_entry *entry = &buffer->entry;
+    pw_prediction next = pw_history_use(&manager->history, manager->queues.known, entry->known.key,
+                                        &buffer->last_use, site);
+    uint64_t rank = pw_recur(&buffer->usage.recurrence, &manager->history);
+    pw_follow_history(manager);
+    bool missed = entry->state == PW_EVICTED && entry->awaited && !next.is_irregular;
+    if (missed)
+        clock->drift = clock->now - entry->next_use;
+    if (missed || entry->shifted)
+        clock->drift_until = clock->now + PW_HORIZON;
+    entry->next_use = next.is_irregular ? rank : next.time;
+    entry->lead = pw_min(PW_HORIZON, PW_LEAST_LEAD + (next.time - clock->now) / PW_LEAD_PART);
+    entry->awaited = next.is_use;
+    entry->announced = true;
+    entry->shifted = false;
+    entry->entered = manager->queues.round;
+}
+
+static bool is_sparse(const pageweave_buffer *buffer) {
+    return buffer->usage.sparseness >= PW_SPARSE;
+}
+
+static void add_sparseness(pw_usage *usage, int change) {
+    int sum = usage->sparseness + change;
+    usage->sparseness = sum < 0 ? 0 : sum > PW_MOST_SPARSENESS ? PW_MOST_SPARSENESS : sum;
+}
+
+static void rank_last(pw_entry *entry) {
+    entry->next_use = PW_NEVER;
+    entry->awaited = false;
+}
+
+/* A prompt that comes between tokens follows no period, but uses the buffers in the tokens' order.
+ */
+static void read_ahead(pageweave_manager *manager, uint64_t serial) {
+    pw_entry *next = pw_queues_find(&manager->queues, serial);
+    if (!next || next->leased || next->state != PW_EVICTED)
+        return;
+    next->lead = PW_HORIZON / 2;
+    next->next_use = manager->history.now + next->lead;
+    next->awaited = true;
+    pw_queues_update(&manager->queues, next);
+}
+
+void pw_note_use(pageweave_buffer *buffer, uint64_t site) {
+    pw_usage *usage = &buffer->usage;
+    bool was_sparse = is_sparse(buffer);
+    predict(buffer, site);
+    add_sparseness(usage, PW_SPARSENESS_OF_WHOLE);
+    usage->covered = 0;
+    if (was_sparse)
+        read_ahead(buffer->manager, usage->successor);
+    if (is_sparse(buffer))
+        rank_last(&buffer->entry);
+}
+
+/* Rows that are picked by indices are a burst by themselves. Views are one until the program
+ * pauses, or comes back to where it has been. Returns whether the burst has covered the buffer. */
+static bool add_to_burst(pageweave_buffer *buffer, pageweave_rows rows, size_t cost) {
+    pw_usage *usage = &buffer->usage;
+    uint64_t now = buffer->manager->history.now, gap = now - usage->last;
+    size_t size = buffer->entry.size, enough = pw_less_a_part(size, PW_UNCOVERED_PART);
+    uint64_t slice = rows.offsets ? 1ULL << rows.offsets[0] / (size / SLICES + 1) % SLICES : 0;
+    if (!slice || !usage->covered || gap > PW_HORIZON ||
+        gap * PW_BURST_GAP_PART >= usage->opening ||
+        (usage->slices & slice && slice != usage->last_slice)) {
+        usage->opening = usage->covered ? gap : UINT64_MAX;
+        usage->slices = usage->covered = 0;
+        add_sparseness(usage, 1);
+    }
+    usage->last = now;
+    usage->slices |= usage->last_slice = slice;
+    if (usage->covered < enough && (usage->covered += cost) >= enough)
+        usage->sparseness = 0;
+    return usage->covered >= enough;
+}
+
+static void note_use_of_rows(pageweave_buffer *buffer, uint64_t site, bool is_covered,
+                             bool is_lookup) {
+    pageweave_manager *manager = buffer->manager;
+    if (is_sparse(buffer)) {
+        pageweave_buffer *before =
+            (pageweave_buffer *)pw_queues_find(&manager->queues, manager->last_sparse);
+        if (before && before != buffer)
+            before->usage.successor = buffer->entry.known.key;
+        manager->last_sparse = buffer->entry.known.key;
+        rank_last(&buffer->entry);
+    } else if (!is_lookup) {
+        /* A lookup is left out, so that a table which is also the model's head comes back for that.
+         */
+        predict(buffer, site);
+        buffer->entry.awaited &= is_covered;
+    }
+    pw_queues_update(&manager->queues, &buffer->entry);
+}
+
+/* In bytes that the link could have carried: all that is not the rows' own first transfer. */
+static size_t overhead_of(pageweave_rows rows, unsigned flags) {
+    bool is_small = rows.size < PAGEWEAVE_SMALLEST_MOVED, writes = flags & PAGEWEAVE_WRITES;
+    size_t waits = (size_t)!rows.offsets + (is_small || writes);
+    return waits * PW_COST_OF_A_WAIT + (is_small && flags & PAGEWEAVE_SIDE_BY_SIDE
+                                            ? PW_GATHER_RATE_PART * rows.count * rows.size
+                                            : rows.count * PW_COST_OF_A_COPY);
+}
+
+/* As with renting skis, paying by the row ends once that has cost as much as the whole would. */
+static bool has_cost_enough(const pageweave_buffer *buffer) {
+    const pageweave_manager *manager = buffer->manager;
+    size_t size = buffer->entry.size, capacity = manager->forecast.capacity;
+    return buffer->usage.overhead >= size &&
+           (buffer->entry.state != PW_EVICTED ||
+            pw_device_allocated(manager->context->ordinal) + size <=
+                pw_less_a_part(capacity, PW_ROOMY_PART));
+}
+
+static pageweave_extent_of_use choose(pageweave_buffer *buffer, uint64_t site, pageweave_rows rows,
+                                      unsigned flags) {
+    const pw_entry *entry = &buffer->entry;
+    bool writes = flags & PAGEWEAVE_WRITES, is_small = rows.size < PAGEWEAVE_SMALLEST_MOVED;
+    size_t bytes = rows.count * rows.size, overhead = overhead_of(rows, flags);
+    /* As many indices as there are rows still leave out a third of them, and hit some parts. */
+    size_t cost = overhead + (rows.offsets || writes ? bytes : bytes / 2);
+    if (cost > entry->size / PW_ROWS_COST_PART || !entry->announced || entry->held ||
+        entry->wired || has_cost_enough(buffer))
+        return PAGEWEAVE_WHOLE;
+    if (!(flags & PAGEWEAVE_IN_PASSING)) {
+        bool is_covered = add_to_burst(buffer, rows, is_small ? cost : bytes);
+        if (is_covered && (is_small || writes))
+            return PAGEWEAVE_WHOLE;
+        note_use_of_rows(buffer, site, is_covered, !rows.offsets && !writes);
+    }
+    /* Writing the rows through to the host spares a clean buffer its next write-back. */
+    if (entry->state != PW_EVICTED && (!writes || entry->state == PW_DIRTY))
+        return PAGEWEAVE_IN_PLACE;
+    buffer->usage.overhead += writes     ? cost
+                              : is_small ? overhead
+                                         : !rows.offsets * PW_COST_OF_A_WAIT;
+    return PAGEWEAVE_BY_ROWS;
+}
+
+pageweave_extent_of_use pw_choose_extent(pageweave_buffer *buffer, uint64_t site,
+                                         pageweave_rows rows, unsigned flags) {
+    pageweave_manager *manager = buffer->manager;
+    if (!rows.count || !rows.size || rows.count > buffer->entry.size / rows.size)
+        return PAGEWEAVE_WHOLE;
+    pw_lock(&manager->lock);
+    while (buffer->entry.leased)
+        pw_await(&manager->returned, &manager->lock);
+    pageweave_extent_of_use extent = choose(buffer, site, rows, flags);
+    pw_unlock(&manager->lock);
+    return extent;
+}
