@@ -66,7 +66,7 @@ def _elements_touched(operator: Any, args: Any, result: Any) -> int | None:
 def _groups(
     left: torch.Tensor, right: torch.Tensor, ends: torch.Tensor | None
 ) -> Iterator[tuple[int, int, int]]:
-    """The rows, depth and columns of each product of a grouped one, but for those that are empty."""
+    """The rows, depth and columns of the product for each group that is not empty."""
     shape = [left.shape[-2], left.shape[-1], right.shape[-1]]
     if ends is None:
         yield from itertools.repeat((shape[0], shape[1], shape[2]), len(left))

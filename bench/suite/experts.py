@@ -47,7 +47,7 @@ SHORT_PROMPT, LONG_PROMPT, TRAINED_TOKENS = 16, 4096, 2048
 # In tokens. An LRU cache of experts is full after the warm-up, in each of these jobs.
 WARM_UP, MEASURED = 24, 16
 _BETWEEN_PROMPTS = 8
-# These follow those that are measured. They are recorded, which is slow, to find what else needs room.
+# Recording is slow, so only a few last tokens are recorded, to find what else needs room.
 _RECORDED = 2
 # What pageweave leaves free by default.
 _HEADROOM = 256 * MIB
@@ -242,7 +242,7 @@ def in_child(
         model = mixtures.build(
             config, job.separate, capacity / GIB - spare if way == "peer" else None
         )
-        model = mixtures.with_lora(model) if job.work == _LORA else model
+        model = mixtures.with_lora(model, way == "peer") if job.work == _LORA else model
         if simulated:
             modes.enter_context(SmallValues(Routing(job.routing, log=choices)))
             modes.enter_context(Costs())

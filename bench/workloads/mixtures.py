@@ -74,9 +74,10 @@ def build(config: Any, separate: bool = False, peer_weights: float | None = None
     return model.eval()
 
 
-def with_lora(model: Any) -> Any:
+def with_lora(model: Any, peer: bool = False) -> Any:
     """On the attention's projections, with checkpointing."""
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    # The other kind stops recomputing early, before accelerate's hook can offload the experts.
+    model.gradient_checkpointing_enable({"use_reentrant": peer})
     model.config.use_cache = False
     targets = ["q_proj", "k_proj", "v_proj", "o_proj"]
     model = get_peft_model(model, LoraConfig(r=16, target_modules=targets))

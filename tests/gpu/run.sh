@@ -28,7 +28,7 @@ cmake --install "$work" --component python --prefix "$site" >/dev/null
 export SIMGPU_DIR=$work/bench PYTHONPATH=$PWD/bench PAGEWEAVE_TEST_GPU=1 PYTHONUNBUFFERED=1
 mkdir -p "$results"
 status=0
-for part in ${PARTS:-selftest probes tests upstream steps paging}; do
+for part in ${PARTS:-selftest probes tests upstream steps paging experts}; do
     case $part in
     selftest) timeout -s INT 570 "$work/env/bin/python" -m pageweave selftest --json >"$results/selftest.json" ;;
     probes) timeout 110 "$work/env/bin/python" tests/gpu/probe.py --report "$results/probes.json" ;;
@@ -43,7 +43,14 @@ for part in ${PARTS:-selftest probes tests upstream steps paging}; do
         timeout -s INT 570 "$work/env/bin/python" -m pageweave bench --work paging ${JOBS:+--job $JOBS} \
             --html "$results/paging.html" --json >"$results/paging.json"
         ;;
-    *) echo "PARTS may name selftest, probes, tests, upstream, steps and paging, not $part." >&2 && false ;;
+    experts)
+        # pageweave's figure comes first and alone, so that the slower peer cannot cost it its time.
+        timeout 300 "$work/env/bin/python" -m suite.experts uniform --card real |
+            tee "$results/experts.json" &&
+            timeout 270 "$work/env/bin/python" -m suite.experts uniform --card real --way peer \
+                --warm-up 1 --measured 3 | tee "$results/experts-peer.json"
+        ;;
+    *) echo "PARTS may name selftest, probes, tests, upstream, steps, paging and experts, not $part." >&2 && false ;;
     esac || status=1
 done
 echo "The answers are in $results."
