@@ -35,6 +35,8 @@ aten = torch.ops.aten
 _LARGEST_INTEGERS, _LARGEST_FLOATS = 4 << 20, 4 << 10
 _LARGEST_COPIED, _LARGEST_ROUTED = 256 << 10, 256 << 20
 _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
+# In inference mode these arrive whole, without the tag of the `nonzero` inside them.
+_FINDS = (aten.where.default, aten.nonzero_numpy.default)
 _PLUMBING = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<frozen")
 _WATCHERS = ("/pageweave/_account/", "/pageweave/simulate/")
 _STANDARD = sysconfig.get_path("stdlib")
@@ -102,12 +104,12 @@ class SmallValues(RealNumerics):
             return self.__torch_dispatch__(
                 operator, types, (args[0], self._without_masks(args[1]), *args[2:]), kwargs
             )
-        if operator is aten.scatter_.value:
+        if operator is aten.scatter_.value and inputs:
             self._begin_one_hot(args[0], args[2])
         routed = not self._routed.isdisjoint(map(_storage, inputs))
         small = all(map(self._has_values, inputs))
         known = small and all(_storage(each) in self._known or not each.numel() for each in inputs)
-        if torch.Tag.dynamic_output_shape in operator.tags and inputs:
+        if (torch.Tag.dynamic_output_shape in operator.tags or operator in _FINDS) and inputs:
             return self._sized_by_data(operator, args, kwargs, small, known)
 
         result = operator(*args, **kwargs)
@@ -195,12 +197,14 @@ class SmallValues(RealNumerics):
             result = operator(args[0], self._without_masks(args[1]))
             self._mark([result], known=False)
             return result
-        if not known:
+        # Integer indices give a result whose size is known.
+        if not known and (operator is not aten.index.Tensor or any(map(_is_mask, args[1]))):
             self.unknown_reads["size", calling_line()] += 1
         if not small:
             return operator(*args, **kwargs)
+        routed = not self._routed.isdisjoint(map(_storage, tensors_in(args)))
         result = self._compute(operator, tensors_in(args)[0].device, args, kwargs)
-        self._mark(tensors_in(result), known)
+        self._mark(tensors_in(result), known, routed)
         return result
 
     def _without_masks(self, indices: Sequence[Any]) -> list[Any]:

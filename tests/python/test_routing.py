@@ -64,9 +64,9 @@ class Router(torch.nn.Linear):
         return states * weights.sum(-1, keepdim=True)
 
 
-@pytest.mark.parametrize("tokens", [1, 4096])
+@pytest.mark.parametrize(("tokens", "inference"), [(1, False), (4096, False), (4096, True)])
 @on_a_3090
-def test_choices_are_in_the_gpus_memory_and_what_follows_from_them_is_computed(tokens):
+def test_choices_are_in_the_gpus_memory_and_what_follows_from_them_is_computed(tokens, inference):
     class Masks(torch.nn.Module):
         def forward(self, scores):
             chosen = scores.topk(8).indices
@@ -74,7 +74,7 @@ def test_choices_are_in_the_gpus_memory_and_what_follows_from_them_is_computed(t
             return chosen, mask.sum((1, 2)), chosen.int().histc(128, 0, 127), torch.where(mask[5])
 
     log = []
-    with SmallValues(Routing(log=log)) as mode:
+    with torch.inference_mode(inference), SmallValues(Routing(log=log)) as mode:
         scores = torch.empty(tokens, 128, device="cuda")
         chosen, sums, histogram, (_, rows) = Masks()(scores)
         # Outside a module, it is more likely to be a classifier's accuracy.
@@ -198,7 +198,7 @@ def test_lru_misses_a_whole_cycle_that_is_too_long_and_keeps_what_is_used_often(
 def test_the_benchmarks_lru_misses_the_share_of_uniform_experts_that_has_no_room():
     from suite import experts, tables
 
-    found = experts.measure("uniform", "offload:all", "3090", layers=2)
+    found = experts.measure("uniform", "offload:all", "3090", layers=2, warm_up=12, measured=12)
     assert found["read"] == 2 * 8 * 9 * MIB
     absent = 1 - found["room"] / (2 * 128 * 9 * MIB)
     assert found["lru_in"] == pytest.approx(absent * found["read"], rel=0.15)
