@@ -164,9 +164,13 @@ pageweave_status pw_block_lock(const void *pointer, pw_device **device, pw_block
 }
 
 size_t pw_device_allocated(int ordinal) {
-    pageweave_device_stats stats;
-    pageweave_get_device_stats(ordinal, &stats, sizeof stats);
-    return (size_t)stats.allocated_bytes[PAGEWEAVE_ALL].current;
+    pw_device *device = pw_device_peek(ordinal);
+    if (!device)
+        return 0;
+    pw_lock(&device->lock);
+    size_t allocated = pw_allocated(device);
+    pw_unlock(&device->lock);
+    return allocated;
 }
 
 size_t pw_device_take_peak(int ordinal) {

@@ -33,7 +33,7 @@ static pageweave_status open_context(int ordinal) {
     PW_TRY(PW_CALL(device_get, &context->device, ordinal));
     PW_TRY(PW_CALL(context_retain, &context->handle, context->device));
     context->ordinal = ordinal;
-    context->events_lock = (pw_mutex)PW_MUTEX(PW_RANK_EVENTS);
+    context->events_lock = (pw_mutex)PW_POLLED_MUTEX(PW_RANK_EVENTS);
     is_open[ordinal] = true;
     return PAGEWEAVE_OK;
 }

@@ -27,17 +27,18 @@ typedef enum {
 typedef struct {
     pthread_mutex_t mutex;
     pw_rank rank;
-    bool polled; /* `taken` stands in for the mutex */
+    bool polled; /* `taken` stands in for the mutex, which then only serves pw_await */
     atomic_bool taken;
+    int sleepers; /* in pw_await */
 } pw_mutex;
 
 #define PW_MUTEX(its_rank)                                                                         \
     { .mutex = PTHREAD_MUTEX_INITIALIZER, .rank = (its_rank) }
 
 /* For a lock that is mostly held for less time than it takes to wake a thread. Its waiters poll, so
- * releasing it is a plain store. Not for pw_await. */
+ * releasing it is a plain store. */
 #define PW_POLLED_MUTEX(its_rank)                                                                  \
-    { .rank = (its_rank), .polled = true }
+    { .mutex = PTHREAD_MUTEX_INITIALIZER, .rank = (its_rank), .polled = true }
 
 void pw_poll_for_lock(pw_mutex *lock);
 
@@ -68,7 +69,13 @@ static inline void pw_unlock(pw_mutex *lock) {
 }
 
 /* Sleeps until `change` is signalled, with the thread's only lock released meanwhile. */
-static inline void pw_await(pthread_cond_t *change, pw_mutex *lock) {
-    PW_ASSERT(pw_ranks_held == 1U << lock->rank);
-    pthread_cond_wait(change, &lock->mutex);
+void pw_await(pthread_cond_t *change, pw_mutex *lock);
+
+/* Wakes all who await `change` with a polled lock, which the caller holds. */
+static inline void pw_wake_all(pthread_cond_t *change, pw_mutex *lock) {
+    if (!lock->sleepers)
+        return;
+    pthread_mutex_lock(&lock->mutex);
+    pthread_cond_broadcast(change);
+    pthread_mutex_unlock(&lock->mutex);
 }

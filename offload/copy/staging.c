@@ -322,6 +322,8 @@ static bool is_queued(const pw_job *job) {
 }
 
 bool pw_job_is_queued(const pw_job *job) {
+    if (!job->stripe_count)
+        return true;
     pw_lock(&lock);
     bool queued = is_queued(job);
     pw_unlock(&lock);
@@ -335,6 +337,8 @@ static int64_t nanoseconds(void) {
 }
 
 static pageweave_status wait_until(const pw_job *job, bool (*is_done)(const pw_job *)) {
+    if (!job->stripe_count)
+        return PAGEWEAVE_OK;
     pw_lock(&lock);
     bool stalls = !is_done(job) && !job->failed;
     pw_unlock(&lock);
@@ -374,6 +378,8 @@ static void withdraw(pw_stripe *stripe) {
 }
 
 void pw_job_cancel(pw_job *job) {
+    if (!job->stripe_count)
+        return;
     pw_lock(&lock);
     job->cancelled = true;
     for (size_t i = 0; i < job->stripe_count; i++)

@@ -14,7 +14,7 @@ typedef struct slab {
     struct slab *next;
 } slab;
 
-static pw_mutex lock = PW_MUTEX(PW_RANK_STORE);
+static pw_mutex lock = PW_POLLED_MUTEX(PW_RANK_STORE);
 static const pw_options *options;
 static pw_free_list records;
 static slab *slabs;

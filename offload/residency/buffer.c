@@ -104,7 +104,7 @@ pageweave_status pw_buffer_close(pageweave_buffer *buffer) {
         pw_forecast_observe(&manager->forecast, pw_lazily_evicted(&manager->queues));
     pw_queues_remove(&manager->queues, &buffer->entry);
     pw_history_death(&manager->history, buffer->last_use);
-    pthread_cond_broadcast(&manager->returned);
+    pw_wake_all(&manager->returned, &manager->lock);
     pw_unlock(&manager->lock);
     manager->stuck -= buffer->stuck;
     free(buffer);

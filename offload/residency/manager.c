@@ -22,7 +22,7 @@ pageweave_status pw_manager_open(pageweave_manager **opened, int device,
     pageweave_manager *manager = malloc(sizeof *manager);
     if (!manager)
         return PW_NO_METADATA();
-    *manager = (pageweave_manager){.lock = PW_MUTEX(PW_RANK_RESIDENCY),
+    *manager = (pageweave_manager){.lock = PW_POLLED_MUTEX(PW_RANK_RESIDENCY),
                                    .returned = PTHREAD_COND_INITIALIZER,
                                    .saves = {.pass = 1},
                                    .forecast = pw_forecast_for(device),
@@ -81,7 +81,7 @@ void pw_return(pageweave_buffer *buffer) {
     pw_lock(&manager->lock);
     pw_queues_return(&manager->queues, &buffer->entry);
     PW_AUDIT(validate(manager));
-    pthread_cond_broadcast(&manager->returned);
+    pw_wake_all(&manager->returned, &manager->lock);
     pw_unlock(&manager->lock);
 }
 

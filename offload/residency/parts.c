@@ -35,7 +35,7 @@ static void *take_block(pw_part *part) {
     pw_queues_remove(&manager->queues, &part->queued.entry);
     pw_tree_remove(&manager->parts.by_address, &part->by_address);
     pw_event_drop(manager->context, &part->queued.settled);
-    pthread_cond_broadcast(&manager->returned);
+    pw_wake_all(&manager->returned, &manager->lock);
     part->block = NULL;
     if (!part->whole)
         free(part);

@@ -46,9 +46,10 @@ static void add_sparseness(pw_usage *usage, int change) {
     usage->sparseness = sum < 0 ? 0 : sum > PW_MOST_SPARSENESS ? PW_MOST_SPARSENESS : sum;
 }
 
-static void rank_last(pw_entry *entry) {
-    entry->next_use = PW_NEVER;
-    entry->awaited = false;
+/* Of those, the one that was used last goes first, since the others' turn comes sooner. */
+static void rank_last(pageweave_buffer *buffer) {
+    buffer->entry.next_use = PW_NEVER + buffer->manager->history.now;
+    buffer->entry.awaited = false;
 }
 
 /* A prompt that comes between tokens follows no period, but uses the buffers in the tokens' order.
@@ -72,7 +73,7 @@ void pw_note_use(pageweave_buffer *buffer, uint64_t site) {
     if (was_sparse)
         read_ahead(buffer->manager, usage->successor);
     if (is_sparse(buffer))
-        rank_last(&buffer->entry);
+        rank_last(buffer);
 }
 
 /* Rows that are picked by indices are a burst by themselves. Views are one until the program
@@ -105,7 +106,7 @@ static void note_use_of_rows(pageweave_buffer *buffer, uint64_t site, bool is_co
         if (before && before != buffer)
             before->usage.successor = buffer->entry.known.key;
         manager->last_sparse = buffer->entry.known.key;
-        rank_last(&buffer->entry);
+        rank_last(buffer);
     } else if (!is_lookup) {
         /* A lookup is left out, so that a table which is also the model's head comes back for that.
          */

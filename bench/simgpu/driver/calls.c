@@ -39,6 +39,7 @@ static bool fault_is_due(const char *name) {
 
 static _Thread_local unsigned depth;
 static _Thread_local int64_t own_time;
+static _Thread_local bool is_timed; /* the clock takes longer than most calls, so only on request */
 
 static int64_t real_time(void) {
     struct timespec now;
@@ -46,10 +47,13 @@ static int64_t real_time(void) {
     return now.tv_sec * 1000000000 + now.tv_nsec;
 }
 
-int64_t simgpu_own_nanoseconds(void) { return own_time; }
+int64_t simgpu_own_nanoseconds(void) {
+    is_timed = true;
+    return own_time;
+}
 
 CUresult sim_enter(sim_site *site, sim_needs needs) {
-    if (!depth++)
+    if (!depth++ && is_timed)
         own_time -= real_time();
     pthread_mutex_lock(&lock);
     if (!started) {
@@ -81,7 +85,7 @@ CUresult sim_enter(sim_site *site, sim_needs needs) {
 void sim_leave(const CUresult *entered) {
     (void)entered;
     pthread_mutex_unlock(&lock);
-    if (!--depth)
+    if (!--depth && is_timed)
         own_time += real_time();
 }
 

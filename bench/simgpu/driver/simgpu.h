@@ -15,7 +15,7 @@ void simgpu_configure(const char *settings);
 int64_t simgpu_counter(const char *name, int device);
 void simgpu_reset_peaks(void);
 
-/* The real time that this thread has spent inside the simulator. */
+/* The real time that this thread has spent inside the simulator since it first asked. */
 int64_t simgpu_own_nanoseconds(void);
 
 /* Fails the nth call from now to `function`, or to any if NULL; if `lasting`, all later ones

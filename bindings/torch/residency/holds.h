@@ -61,6 +61,12 @@ class Holds {
     }
     void leave() noexcept;
 
+    /* For a frame of PyTorch's own, whose operators then need no frames. */
+    void ignore_inner_operators() {
+        frames_.back().is_opaque = frames_.back().trust == Trust::PYTORCH;
+    }
+    bool ignores_inner_operators() const { return !frames_.empty() && frames_.back().is_opaque; }
+
     /* Keeps the outermost frame out of the history, unless it is there already. Saving a checkpoint
      * reads every tensor once, which would otherwise upset all that has been predicted. */
     void pass_unnoticed() { is_in_passing_ = !devices_begun_; }
@@ -120,6 +126,7 @@ class Holds {
         bool had_python_lock; /* if it is held later and was not then, Python runs inside */
         uint64_t number;
         ptrdiff_t first_argument;
+        bool is_opaque = false;
     };
 
     struct Claim {

@@ -132,6 +132,37 @@ void use_inputs(Holds &holds, const Behaviour &behaviour, c10::ArrayRef<const c1
     holds.make_ready();
 }
 
+/* Whether autograd or autocast's cache could keep something that is made from it. */
+bool may_leave_traces(const at::Tensor &tensor) {
+    if (!tensor.unsafeGetTensorImpl()->autograd_meta())
+        return false;
+    return tensor._fw_grad(0).defined() ||
+           (tensor.requires_grad() &&
+            (c10::GradMode::is_enabled() ||
+             !c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA)));
+}
+
+/* `linear` is six operators, one inside the other. If they use only its arguments, and make nothing
+ * that lasts but its result, the holds have nothing to learn from the inner ones. */
+bool is_self_contained(const Behaviour &behaviour, c10::ArrayRef<const c10::IValue> inputs) {
+    return behaviour.selector == Selector::PRODUCT && behaviour.uses.back() != Use::WRITE &&
+           std::all_of(inputs.begin(), inputs.end(), [](const c10::IValue &each) {
+               return !each.isTensor() ||
+                      (is_plain(*each.unsafeToTensorImpl()) && !may_leave_traces(each.toTensor()));
+           });
+}
+
+std::optional<at::StepCallbacks> (*get_step_callbacks)(at::RecordScope scope);
+
+/* A profiler's callbacks must still see every operator. */
+std::optional<at::StepCallbacks> callbacks_for(at::RecordScope scope) {
+    std::optional<at::StepCallbacks> found = get_step_callbacks(scope);
+    if (found && scope == at::RecordScope::FUNCTION && found->callbacks_.size() == 1 &&
+        Holds::of_this_thread().ignores_inner_operators())
+        found.reset();
+    return found;
+}
+
 void (*run_start_callbacks)(at::RecordFunction *call);
 
 /* This stands in for a callback, whose exceptions PyTorch would swallow. */
@@ -149,6 +180,8 @@ void before_operator(at::RecordFunction *call) {
                 behaviour->site);
     try {
         use_inputs(holds, *behaviour, inputs);
+        if (is_self_contained(*behaviour, inputs))
+            holds.ignore_inner_operators();
     } catch (...) {
         holds.leave();
         /* The dispatcher does not expect to unwind from here, and would leak its copies. */
@@ -210,7 +243,13 @@ std::vector<Write> stage_operators(const char *symbol, PyObject * /*holder*/) {
     return imports("libtorch_cpu", symbol, reinterpret_cast<void *>(before_operator));
 }
 
-const Patch operator_patches[] = {{"at::RecordFunction::runStartCallbacks", stage_operators},
+std::vector<Write> stage_callbacks(const char *symbol, PyObject * /*holder*/) {
+    get_step_callbacks = reinterpret_cast<decltype(get_step_callbacks)>(find_symbol(symbol));
+    return imports("libtorch_cpu", symbol, reinterpret_cast<void *>(callbacks_for));
+}
+
+const Patch operator_patches[] = {{"at::getStepCallbacksUnlessEmpty", stage_callbacks},
+                                  {"at::RecordFunction::runStartCallbacks", stage_operators},
                                   {"at::toDLPack", wire_before_export<0>},
                                   {"at::toDLPackVersioned", wire_before_export<1>}};
 

@@ -9,6 +9,7 @@
 #include <mutex>
 
 #include "adapter.h"
+#include "residency/brief_lock.h"
 
 namespace pageweave {
 
@@ -31,8 +32,8 @@ class Owned {
     c10::DeviceIndex device() const { return device_; }
 
   protected:
-    using Guard = std::lock_guard<std::recursive_mutex>;
-    using Lock = std::unique_lock<std::recursive_mutex>;
+    using Guard = std::lock_guard<BriefLock>;
+    using Lock = std::unique_lock<BriefLock>;
 
     explicit Owned(const c10::StorageImpl &storage)
         : size_(storage.nbytes()), device_(storage.device().index()) {}
@@ -57,7 +58,7 @@ class Owned {
     const c10::DeviceIndex device_;
 
     /* It is held across no call of the library's that could wait for another thread. */
-    std::recursive_mutex lock_;
+    BriefLock lock_;
     pageweave_buffer *buffer_ = nullptr;
 
   private:

@@ -13,7 +13,7 @@ namespace {
 struct PagedDevice {
     std::atomic<pageweave_manager *> manager{nullptr}; /* once it has had a paged storage */
     std::atomic<bool> awake{false}, has_failed_a_graph{false};
-    std::mutex lock;
+    BriefLock lock;
     std::list<Paged *> dormant; /* oldest first */
 };
 
@@ -47,7 +47,7 @@ void *Paged::replace_memory(void *memory) {
 
 void Paged::wake(int ordinal) {
     PagedDevice &device = paged_devices.at(ordinal);
-    std::lock_guard<std::mutex> listing(device.lock);
+    std::lock_guard<BriefLock> listing(device.lock);
     device.awake = pageweave_paging_has_woken = true;
     for (Paged *paged : std::exchange(device.dormant, {})) {
         paged->among_dormant_.reset();
@@ -59,7 +59,7 @@ void Paged::wake(int ordinal) {
 
 std::vector<c10::intrusive_ptr<Paged>> Paged::promised_while_dormant(c10::DeviceIndex device) {
     std::vector<c10::intrusive_ptr<Paged>> found;
-    std::lock_guard<std::mutex> listing(paged_devices.at(device).lock);
+    std::lock_guard<BriefLock> listing(paged_devices.at(device).lock);
     for (Paged *paged : paged_devices[device].dormant) {
         Guard guard(paged->lock_);
         if (paged->promised_)
@@ -73,7 +73,7 @@ void Paged::destroy(void *dying) {
         return;
     auto paged = c10::intrusive_ptr<Paged>::reclaim(static_cast<Paged *>(dying));
     PagedDevice &device = paged_devices.at(paged->device_);
-    std::unique_lock<std::mutex> listing(device.lock);
+    std::unique_lock<BriefLock> listing(device.lock);
     if (paged->among_dormant_)
         device.dormant.erase(*paged->among_dormant_);
     listing.unlock();
@@ -176,7 +176,7 @@ Paged *Paged::adopt(c10::StorageImpl &storage, bool escaped) {
     auto paged = c10::make_intrusive<Paged>(storage);
     paged->exposure_ = escaped ? PAGEWEAVE_ESCAPES : 0;
 
-    std::lock_guard<std::mutex> listing(device.lock);
+    std::lock_guard<BriefLock> listing(device.lock);
     if (Paged *earlier = of(storage))
         return earlier;
     if (!device.awake)

@@ -29,6 +29,7 @@ def start() -> None:
     if not apply(table.PAGING, _install):
         return
     apply(table.LOOKUPS, _serve_lookups)
+    apply(table.PRODUCTS)
     apply(table.DISPATCH, pointers.watch_past_the_dispatcher)
     apply(table.LISTS, foreach.split_lists)
     ddp.divide_start()

@@ -221,6 +221,14 @@ LOOKUPS = Feature(
     "a lookup of a few rows needs room on the GPU for its whole table",
     *_in("torch", "ops.aten.index ops.aten.index_select"),
 )
+PRODUCTS = Feature(
+    "offload:all, on matrix products",
+    "each matrix product takes a microsecond or two longer on the host",
+    _cpp(
+        "at::getStepCallbacksUnlessEmpty", "_ZN2at27getStepCallbacksUnlessEmptyENS_11RecordScopeE"
+    ),
+    unit="offload",
+)
 WARM_UP = Feature(
     "offload:all, with from_pretrained",
     "from_pretrained may ask for one block of the model's size",
