@@ -94,6 +94,9 @@ class SmallValues(RealNumerics):
             return NotImplemented
         kwargs = kwargs or {}
         inputs = [each for each in tensors_in((args, kwargs)) if each.is_cuda]
+        if operator.is_view and inputs and _storage(inputs[0]) in self._routed:
+            # In inference mode `to` and `reshape` arrive as views, although they may copy.
+            return super().__torch_dispatch__(operator, types, args, kwargs)
         if touches_no_element(operator) or any(hasattr(t, "__tensor_flatten__") for t in inputs):
             result = operator(*args, **kwargs)
             self._mark(self.new_tensors(result, inputs), known=False)
