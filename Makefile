@@ -105,8 +105,10 @@ soak: build-tests
 	seq 1000 20 1199 | xargs -P "$$(nproc)" -I @ env CK_RUN_CASE=test_schedules.c \
 		SCHEDULE_SEED=@ SCHEDULE_RUNS=20 SCHEDULE_OPERATIONS=500000 build/c_tests
 
+# The tests of a file share children, so a worker takes whole files, in the order of conftest.py.
+PYTEST = -m pytest -q --durations 30 -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder
+
 # Tests marked `once` do not depend on the version of PyTorch, so only the oldest stack runs them.
-PYTEST = -m pytest -q -n auto --maxprocesses 4 --dist loadfile
 test-torch-%: build-tests install-%
 	"$(ENVS)/$*/bin/python" $(PYTEST) $(if $(filter 2.5.1,$*),,-m "not once") $(TESTS)
 
@@ -115,7 +117,7 @@ test-quick test-rest: test-%: build-tests install-$(QUICK_STACK)
 	"$(ENVS)/$(QUICK_STACK)/bin/python" $(PYTEST) tests/python --part $* $(TESTS)
 
 test-extras-%: build install-%-extras
-	"$(ENVS)/$*-extras/bin/python" $(PYTEST) --dist load tests/extras $(TESTS)
+	"$(ENVS)/$*-extras/bin/python" $(PYTEST) --dist loadgroup tests/extras $(TESTS)
 
 # PyTorch's own tests of its allocator, on both.
 upstream: tools
@@ -123,7 +125,7 @@ upstream: tools
 	@scripts/upstream-tests.sh build/upstream
 
 test-upstream: build upstream install-$(UPSTREAM_STACK)
-	"$(ENVS)/$(UPSTREAM_STACK)/bin/python" -m pytest -q -s tests/upstream tests/operators
+	"$(ENVS)/$(UPSTREAM_STACK)/bin/python" -m pytest -q -s --durations 5 tests/upstream tests/operators
 
 # Every entry of PyTorch's OpInfo database on evicted inputs, of which test-upstream runs a sample.
 test-operators: build upstream install-$(UPSTREAM_STACK)

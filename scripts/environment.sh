@@ -16,6 +16,6 @@ else
     # uv is several times faster at unpacking PyTorch.
     uv=("$(dirname "$0")/uv.sh" "$1/tools")
     "${uv[@]}" venv -q --clear --seed "$folder"
-    "${uv[@]}" pip install -q --python "$folder/bin/python" -r "$list" pytest pytest-xdist build matplotlib rich
+    "${uv[@]}" pip install -q --python "$folder/bin/python" -r "$list" pytest 'pytest-xdist>=3.8' build matplotlib rich
 fi
 echo "$wanted" >"$folder/installed.txt"

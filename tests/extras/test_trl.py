@@ -7,6 +7,9 @@ import pageweave
 import small_llama
 from harness import NATIVE, OURS, call
 
+# One worker takes them all, or each would train for its own `results`.
+pytestmark = pytest.mark.xdist_group("trl")
+
 
 def train(kind, reentrant, folder, change=lambda model: model, **more):
     import trl

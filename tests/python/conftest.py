@@ -1,3 +1,4 @@
+import collections
 import fcntl
 import os
 import re
@@ -78,3 +79,7 @@ def pytest_collection_modifyitems(config, items):
         kept = quick if part == "quick" else kept - quick
     config.hook.pytest_deselected(items=[item for item in items if item not in kept])
     items[:] = [item for item in items if item in kept]
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        # Files with few tests run whole jobs. Left to the end, one keeps the other workers idle.
+        counts = collections.Counter(item.path for item in items)
+        items.sort(key=lambda item: (counts[item.path], item.path))
