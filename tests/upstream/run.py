@@ -50,6 +50,10 @@ def chosen(source):
 
 def run(name):
     """A test with parameters has become several, whose names go on from its own."""
+    # The tests would import the whole OpInfo database for one class, which is defined elsewhere.
+    # That is slow, and cannot be done before the forks since it starts CUDA.
+    core = importlib.import_module("torch.testing._internal.opinfo.core")
+    sys.modules["torch.testing._internal.common_methods_invocations"] = core
     kind_name, method = name.split(".")
     kind = getattr(importlib.import_module("test_cuda"), kind_name)
     methods = [method] if hasattr(kind, method) else [m for m in dir(kind) if m.startswith(method)]
