@@ -26,7 +26,7 @@ WORKLOADS = CHECKOUT / "bench" / "workloads"
 OURS = "backend:pageweave"
 NATIVE = None
 MIB, GIB = 2**20, 2**30
-FORKABLE_SETTINGS = {"conf", "card", "numerics", "cwd", "PAGEWEAVE_CONF"}
+FORKABLE_SETTINGS = {"conf", "card", "numerics", "cwd", "PAGEWEAVE_CONF", "EXTENSION"}
 
 
 def block(size, device="cuda"):

@@ -3,6 +3,7 @@
 One build serves both, since PyTorch's headers take so long: a variable chooses the fault.
 """
 
+import gc
 import importlib
 import os
 import shutil
@@ -92,12 +93,17 @@ def built(tmp_path_factory):
 def run_with(owner, names):
     obtain = _adapter.obtain
     _adapter.obtain = lambda target, unit: owner if unit == "offload" else obtain(target, unit)
+    # The numerics would import it at their first operator, which is too late to freeze it.
+    import torch._dynamo  # noqa: F401
+
     import simgpu
     from paging import LIMIT
 
     module = next(
         each for each in map(importlib.import_module, MODULES) if names[0] in each.cases.functions
     )
+    # Or the collection after each case would walk all that was imported.
+    gc.freeze()
     paging = {"offload": "all", "device_limit": LIMIT, "pinned_limit": "32M"}
     pageweave.install(**(module.AUTO if module.__name__ == "test_owner" else paging))
     functions = module.cases.functions

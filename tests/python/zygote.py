@@ -33,7 +33,7 @@ def become_child(order):
     os.chdir(order["cwd"])
     if simgpu.is_active():
         simgpu.configure(order["variables"]["SIMGPU"])
-    for name in ("SIMGPU", "PAGEWEAVE_CONF", "PYTORCH_CUDA_ALLOC_CONF"):
+    for name in ("SIMGPU", "PAGEWEAVE_CONF", "PYTORCH_CUDA_ALLOC_CONF", "EXTENSION"):
         if name in order["variables"]:
             os.environ[name] = order["variables"][name]
     harness.serve(Path(order["request"]))
@@ -47,6 +47,8 @@ def main():
     # Or each child's collections, and its exit, would copy and walk all that was imported.
     gc.freeze()
     gc.enable()
+    # Python's default, in place of that of sitecustomize.py, since the heap now counts as empty.
+    gc.set_threshold(*gc.get_threshold()[:2], 10)
     # Some optional packages start the driver as they are imported.
     trial = os.fork()
     if not trial:
