@@ -12,6 +12,27 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 # The fault, its file, the right text, the wrong text, and the tests that must catch it.
 MUTANTS = [
     (
+        "parts that outlast a write to their buffer",
+        "offload/residency/buffer.c",
+        "stop_transfer(buffer, stream, flags);\n    pw_parts_drop_all(buffer);",
+        "stop_transfer(buffer, stream, flags);",
+        "test_parts.c",
+    ),
+    (
+        "a second stream that does not wait for a part to be filled",
+        "offload/residency/parts.c",
+        "PW_TRY(pw_stream_follow(stream, part->queued.settled->handle));",
+        "",
+        "test_parts.c",
+    ),
+    (
+        "a part that outlasts a write to its rows",
+        "offload/residency/rows.c",
+        "pw_parts_drop(buffer, row_of(rows, i), window->part);",
+        "(void)i;",
+        "test_parts.c",
+    ),
+    (
         "a paged buffer that stays clean when it is written",
         "offload/residency/buffer.c",
         "flags & PAGEWEAVE_WRITES",

@@ -5,13 +5,13 @@ Each operator is also announced to the simulator, which treats it as a kernel st
 """
 
 import ctypes
+import functools
 import random
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from .control import Access, counter, driver, hazard
 
@@ -86,6 +86,7 @@ class HazardError(RuntimeError):
     """Something that would have gone wrong on a card."""
 
 
+@functools.cache
 def touches_no_element(operator: Any) -> bool:
     return bool(
         operator.is_view
@@ -95,6 +96,7 @@ def touches_no_element(operator: Any) -> bool:
     )
 
 
+@functools.cache
 def _may_copy(operator: Any) -> bool:
     """Views such as `reshape` and `to`, which arrive whole in inference mode and below autograd."""
     return bool(operator.is_view and operator.has_kernel_for_dispatch_key(_COMPOSITE))
@@ -115,7 +117,23 @@ def is_pretending() -> bool:
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    """Operators nest nothing but lists, tuples and dicts, and pytree is slow."""
+    found = []
+    tree = list(tree.values()) if isinstance(tree, dict) else tree
+    for each in tree if isinstance(tree, (list, tuple)) else [tree]:
+        if isinstance(each, torch.Tensor):
+            found.append(each)
+        elif isinstance(each, (list, tuple, dict)):
+            found += tensors_in(each)
+    return found
+
+
+def _mapped(change: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, (list, tuple)):
+        return type(tree)([_mapped(change, each) for each in tree])
+    if isinstance(tree, dict):
+        return {name: _mapped(change, each) for name, each in tree.items()}
+    return change(tree)
 
 
 def extent(tensor: torch.Tensor) -> int:
@@ -175,12 +193,20 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     return seen
 
 
+@functools.cache
+def _written_parameters(operator: Any) -> list[tuple[int, str]]:
+    return [
+        (position, parameter.name)
+        for position, parameter in enumerate(operator._schema.arguments)
+        if parameter.alias_info and parameter.alias_info.is_write
+    ]
+
+
 def written_by(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     return tensors_in(
         [
-            args[position] if position < len(args) else kwargs.get(parameter.name)
-            for position, parameter in enumerate(operator._schema.arguments)
-            if parameter.alias_info and parameter.alias_info.is_write
+            args[position] if position < len(args) else kwargs.get(name)
+            for position, name in _written_parameters(operator)
         ]
     )
 
@@ -226,6 +252,10 @@ class RealNumerics(TorchDispatchMode):
             return self._copy(*args, **kwargs)
         if operator is aten._local_scalar_dense.default:
             return operator(*args)
+        if operator is aten.histc.default and not args[0].is_floating_point():
+            # The CPU counts only floats.
+            with self:
+                return operator(args[0].double(), *args[1:], **kwargs).to(args[0].dtype)
         if operator in _LOOKUPS and _is_paged_out(args[0]):
             # An allocator may serve it by copies, which are real here.
             launches = counter("launches")
@@ -280,7 +310,9 @@ class RealNumerics(TorchDispatchMode):
             stand_ins[id(seen)] = (seen, value)
             return seen
 
-        def to_device(result: torch.Tensor) -> torch.Tensor:
+        def to_device(result: Any) -> Any:
+            if not isinstance(result, torch.Tensor):
+                return result
             original = stand_ins.get(id(result), (None, None))[1]
             if original is not None and original.shape == result.shape:
                 return original
@@ -295,12 +327,12 @@ class RealNumerics(TorchDispatchMode):
                 ctypes.memmove(address_of(placed), address_of(result), extent(result))
             return placed
 
-        results = operator(*tree_map(to_host, args), **tree_map(to_host, kwargs))
+        results = operator(*_mapped(to_host, args), **_mapped(to_host, kwargs))
         if self._rounds_randomly and operator is aten.mm.default:
             results *= 1 + random.SystemRandom().uniform(-1e-5, 1e-5)
         if kwargs.get("device") is not None and torch.device(kwargs["device"]).type == "cpu":
             return results
-        return tree_map_only(torch.Tensor, to_device, results)
+        return _mapped(to_device, results)
 
 
 def _cpu_generator(generator: torch.Generator) -> torch.Generator:

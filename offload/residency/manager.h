@@ -30,9 +30,10 @@ typedef struct {
     uint64_t last, opening; /* the time of the last use, and the gap before its burst */
     uint64_t slices; /* a bit for each 64th of the buffer in which a use of the burst began */
     uint64_t last_slice;
-    size_t covered;     /* by the burst */
-    size_t overhead;    /* of using it by rows, since its state last changed */
-    uint64_t successor; /* the serial number of the sparse buffer that is used next */
+    size_t covered, covered_before; /* by the burst, and by the last one; 0 after a whole use */
+    pw_prediction next_burst;       /* with no time if the history has not heard of this one */
+    size_t overhead;                /* of using it by rows, since its state last changed */
+    uint64_t successor;             /* the serial number of the sparse buffer that is used next */
     pw_recurrence recurrence;
 } pw_usage;
 

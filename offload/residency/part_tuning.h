@@ -29,6 +29,8 @@ enum {
     PW_GATHER_RATE_PART = 8,
     /* A burst that leaves out less than this part of the buffer counts as a use of the whole. */
     PW_UNCOVERED_PART = 4,
+    /* A burst is about to end when it is short of the one before by only this part. */
+    PW_BURST_TOLERANCE_PART = 16,
     /* A gap of this part of the one before a burst ends that burst. */
     PW_BURST_GAP_PART = 4,
     /* A buffer is sparse from this many bursts on, so that the two lookups in the table of a tied

@@ -6,6 +6,7 @@
 #include "offload/residency/actions.h"
 #include "offload/residency/part_room.h"
 #include "offload/residency/parts.h"
+#include "offload/residency/usage.h"
 
 static bool lies_in(pw_stretch inner, pw_stretch outer) {
     return inner.start >= outer.start && inner.size <= outer.size &&
@@ -15,8 +16,6 @@ static bool lies_in(pw_stretch inner, pw_stretch outer) {
 static pw_stretch row_of(pageweave_rows rows, size_t index) {
     return (pw_stretch){rows.offsets[index], rows.size};
 }
-
-static bool are_small(pageweave_rows rows) { return rows.size < PAGEWEAVE_SMALLEST_MOVED; }
 
 static pageweave_status check(const pageweave_buffer *buffer, pw_stretch shown, pageweave_rows rows,
                               CUstream stream) {
@@ -92,7 +91,7 @@ static pageweave_status copy_row(pageweave_buffer *buffer, pw_stretch row, uintp
 pageweave_status pw_read_rows(pageweave_buffer *buffer, pageweave_rows rows, void *target,
                               CUstream stream) {
     PW_TRY(check(buffer, (pw_stretch){0, buffer->entry.size}, rows, stream));
-    if (are_small(rows)) {
+    if (pw_are_small(rows)) {
         PW_TRY(lease_evicted(buffer));
         pageweave_status status = pw_host_copy_gather(buffer->copy, rows, target, stream);
         pw_return(buffer);
@@ -140,9 +139,9 @@ static pageweave_status show_copy(pageweave_window *window, pw_stretch shown, pa
     window->origin = pw_origin_of(window->block, shown);
     if (pw_options_if_fixed()->poison)
         PW_TRY(PW_CALL(fill, (CUdeviceptr)window->block, 0xFF, size, window->stream));
-    for (size_t i = 0; !are_small(rows) && i < rows.count; i++)
+    for (size_t i = 0; !pw_are_small(rows) && i < rows.count; i++)
         PW_TRY(copy_row(buffer, row_of(rows, i), window->origin, size, window->stream));
-    if (!are_small(rows))
+    if (!pw_are_small(rows))
         return PAGEWEAVE_OK;
     PW_TRY(lease_evicted(buffer));
     pageweave_status status =
@@ -163,7 +162,7 @@ static pageweave_status show(pageweave_window *window, pw_stretch shown, pagewea
     PW_TRY(status);
     if (!is_evicted)
         return show_in_place(window);
-    PW_TRY(show_part(window, shown, rows.size == shown.size && !are_small(rows)));
+    PW_TRY(show_part(window, shown, rows.size == shown.size && !pw_are_small(rows)));
     return window->part ? PAGEWEAVE_OK : show_copy(window, shown, rows);
 }
 

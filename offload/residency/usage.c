@@ -41,6 +41,10 @@ static bool is_sparse(const pageweave_buffer *buffer) {
     return buffer->usage.sparseness >= PW_SPARSE;
 }
 
+static bool is_covered(const pageweave_buffer *buffer) {
+    return buffer->usage.covered >= pw_less_a_part(buffer->entry.size, PW_UNCOVERED_PART);
+}
+
 static void add_sparseness(pw_usage *usage, int change) {
     int sum = usage->sparseness + change;
     usage->sparseness = sum < 0 ? 0 : sum > PW_MOST_SPARSENESS ? PW_MOST_SPARSENESS : sum;
@@ -56,7 +60,9 @@ static void rank_last(pageweave_buffer *buffer) {
  */
 static void read_ahead(pageweave_manager *manager, uint64_t serial) {
     pw_entry *next = pw_queues_find(&manager->queues, serial);
-    if (!next || next->leased || next->state != PW_EVICTED)
+    /* The last buffer's successor is the first, which the prompt has used already. */
+    if (!next || next->leased || next->state != PW_EVICTED ||
+        !((pageweave_buffer *)next)->usage.covered)
         return;
     next->lead = PW_HORIZON / 2;
     next->next_use = manager->history.now + next->lead;
@@ -77,48 +83,77 @@ void pw_note_use(pageweave_buffer *buffer, uint64_t site) {
 }
 
 /* Rows that are picked by indices are a burst by themselves. Views are one until the program
- * pauses, or comes back to where it has been. Returns whether the burst has covered the buffer. */
+ * pauses, or comes back to where it has been. Returns whether this use begins a burst. */
 static bool add_to_burst(pageweave_buffer *buffer, pageweave_rows rows, size_t cost) {
     pw_usage *usage = &buffer->usage;
     uint64_t now = buffer->manager->history.now, gap = now - usage->last;
-    size_t size = buffer->entry.size, enough = pw_less_a_part(size, PW_UNCOVERED_PART);
-    uint64_t slice = rows.offsets ? 1ULL << rows.offsets[0] / (size / SLICES + 1) % SLICES : 0;
-    if (!slice || !usage->covered || gap > PW_HORIZON ||
-        gap * PW_BURST_GAP_PART >= usage->opening ||
-        (usage->slices & slice && slice != usage->last_slice)) {
+    size_t slice_size = buffer->entry.size / SLICES + 1;
+    uint64_t slice = rows.offsets ? 1ULL << rows.offsets[0] / slice_size % SLICES : 0;
+    bool begins = !slice || !usage->covered || gap > PW_HORIZON ||
+                  gap * PW_BURST_GAP_PART >= usage->opening ||
+                  (usage->slices & slice && slice != usage->last_slice);
+    if (begins) {
         usage->opening = usage->covered ? gap : UINT64_MAX;
+        usage->covered_before = usage->covered;
         usage->slices = usage->covered = 0;
         add_sparseness(usage, 1);
     }
     usage->last = now;
     usage->slices |= usage->last_slice = slice;
-    if (usage->covered < enough && (usage->covered += cost) >= enough)
+    usage->covered += cost;
+    if (is_covered(buffer))
         usage->sparseness = 0;
-    return usage->covered >= enough;
+    return begins;
 }
 
-static void note_use_of_rows(pageweave_buffer *buffer, uint64_t site, bool is_covered,
-                             bool is_lookup) {
+static void note_sparse_use(pageweave_buffer *buffer, pageweave_rows rows) {
     pageweave_manager *manager = buffer->manager;
-    if (is_sparse(buffer)) {
-        pageweave_buffer *before =
-            (pageweave_buffer *)pw_queues_find(&manager->queues, manager->last_sparse);
-        if (before && before != buffer)
-            before->usage.successor = buffer->entry.known.key;
-        manager->last_sparse = buffer->entry.known.key;
-        rank_last(buffer);
-    } else if (!is_lookup) {
-        /* A lookup is left out, so that a table which is also the model's head comes back for that.
-         */
+    rank_last(buffer);
+    /* No prompt needs the whole of a table of small rows. */
+    if (pw_are_small(rows))
+        return;
+    pageweave_buffer *before =
+        (pageweave_buffer *)pw_queues_find(&manager->queues, manager->last_sparse);
+    if (before && before != buffer)
+        before->usage.successor = buffer->entry.known.key;
+    manager->last_sparse = buffer->entry.known.key;
+}
+
+/* A burst is one use to the history. What that predicts holds once the burst is about to end, and
+ * until then the buffer counts as needed now. */
+static void note_use_in_burst(pageweave_buffer *buffer, uint64_t site, bool begins) {
+    pw_usage *usage = &buffer->usage;
+    pw_entry *entry = &buffer->entry;
+    if (begins) {
         predict(buffer, site);
-        buffer->entry.awaited &= is_covered;
+        usage->next_burst = (pw_prediction){.time = entry->next_use, .is_use = entry->awaited};
     }
-    pw_queues_update(&manager->queues, &buffer->entry);
+    bool ends = is_covered(buffer) && usage->next_burst.time &&
+                usage->covered >= pw_less_a_part(usage->covered_before, PW_BURST_TOLERANCE_PART);
+    entry->next_use = ends ? usage->next_burst.time : buffer->manager->history.now;
+    entry->awaited = ends && usage->next_burst.is_use;
+}
+
+/* Returns false if the use is better made whole after all. */
+static bool note_use_of_rows(pageweave_buffer *buffer, uint64_t site, pageweave_rows rows,
+                             size_t cost, bool writes) {
+    bool begins = add_to_burst(buffer, rows, pw_are_small(rows) ? cost : rows.count * rows.size);
+    if (is_covered(buffer) && (pw_are_small(rows) || writes))
+        return false;
+    if (begins)
+        buffer->usage.next_burst.time = 0;
+    /* A lookup leaves the prediction alone, since the table may also be the model's head. */
+    if (is_sparse(buffer))
+        note_sparse_use(buffer, rows);
+    else if (rows.offsets || writes)
+        note_use_in_burst(buffer, site, begins);
+    pw_queues_update(&buffer->manager->queues, &buffer->entry);
+    return true;
 }
 
 /* In bytes that the link could have carried: all that is not the rows' own first transfer. */
 static size_t overhead_of(pageweave_rows rows, unsigned flags) {
-    bool is_small = rows.size < PAGEWEAVE_SMALLEST_MOVED, writes = flags & PAGEWEAVE_WRITES;
+    bool is_small = pw_are_small(rows), writes = flags & PAGEWEAVE_WRITES;
     size_t waits = (size_t)!rows.offsets + (is_small || writes);
     return waits * PW_COST_OF_A_WAIT + (is_small && flags & PAGEWEAVE_SIDE_BY_SIDE
                                             ? PW_GATHER_RATE_PART * rows.count * rows.size
@@ -138,19 +173,15 @@ static bool has_cost_enough(const pageweave_buffer *buffer) {
 static pageweave_extent_of_use choose(pageweave_buffer *buffer, uint64_t site, pageweave_rows rows,
                                       unsigned flags) {
     const pw_entry *entry = &buffer->entry;
-    bool writes = flags & PAGEWEAVE_WRITES, is_small = rows.size < PAGEWEAVE_SMALLEST_MOVED;
+    bool writes = flags & PAGEWEAVE_WRITES, is_small = pw_are_small(rows);
     size_t bytes = rows.count * rows.size, overhead = overhead_of(rows, flags);
     /* As many indices as there are rows still leave out a third of them, and hit some parts. */
     size_t cost = overhead + (rows.offsets || writes ? bytes : bytes / 2);
     if (cost > entry->size / PW_ROWS_COST_PART || !entry->announced || entry->held ||
         entry->wired || has_cost_enough(buffer))
         return PAGEWEAVE_WHOLE;
-    if (!(flags & PAGEWEAVE_IN_PASSING)) {
-        bool is_covered = add_to_burst(buffer, rows, is_small ? cost : bytes);
-        if (is_covered && (is_small || writes))
-            return PAGEWEAVE_WHOLE;
-        note_use_of_rows(buffer, site, is_covered, !rows.offsets && !writes);
-    }
+    if (!(flags & PAGEWEAVE_IN_PASSING) && !note_use_of_rows(buffer, site, rows, cost, writes))
+        return PAGEWEAVE_WHOLE;
     /* Writing the rows through to the host spares a clean buffer its next write-back. */
     if (entry->state != PW_EVICTED && (!writes || entry->state == PW_DIRTY))
         return PAGEWEAVE_IN_PLACE;

@@ -9,6 +9,11 @@
 
 #include "offload/residency/manager.h"
 
+/* Such rows are not kept as parts. */
+static inline bool pw_are_small(pageweave_rows rows) {
+    return rows.size < PAGEWEAVE_SMALLEST_MOVED;
+}
+
 /* These two need the manager's lock. The second is for a use of the whole. */
 void pw_follow_history(pageweave_manager *manager);
 void pw_note_use(pageweave_buffer *buffer, uint64_t site);

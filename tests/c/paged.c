@@ -4,6 +4,7 @@ paged pageds[MOST_PAGED];
 pageweave_manager *pager;
 bool refuses_to_pause;
 int open_pauses;
+pageweave_extent_of_use last_extent;
 static bool awake;
 
 static void *locate(void *storage, int only_if_idle) {
@@ -69,16 +70,101 @@ pageweave_status open_pager(void) {
     return pageweave_manager_open(&pager, 0, &pager_owner, sizeof pager_owner);
 }
 
+/* Only a buffer of up to 32 MiB can be written by rows. */
+enum { GRANULE = 64, GRANULES = 1 << 16 };
+static uint8_t edits[MOST_PAGED][GRANULES];
+
+static uint64_t word_of(const paged *used, size_t index) {
+    uint64_t edit = used->edits ? used->edits[index / GRANULE] : 0;
+    return used->mark + index + (edit << 24);
+}
+
+static void check_word(const paged *used, size_t index, uint64_t found) {
+    REQUIRE(found == word_of(used, index), "word %zu of buffer %td is wrong", index, used - pageds);
+}
+
 static void run_kernel(paged *used, bool checks, bool writes, CUstream stream) {
     static uint64_t last_mark;
-    uint64_t mark = writes ? ++last_mark << 32 : used->mark;
+    size_t count = used->size / sizeof *used->words;
     launch(used->words, used->size, writes, stream);
-    for (size_t i = 0; i < used->size / sizeof *used->words; i += 64) {
-        REQUIRE(!checks || used->words[i] == used->mark + i, "word %zu of buffer %td is wrong", i,
-                used - pageds);
-        used->words[i] = mark + i;
+    for (size_t i = 0; checks && i < count; i += GRANULE)
+        check_word(used, i, used->words[i]);
+    if (!writes)
+        return;
+    used->mark = ++last_mark << 32;
+    for (size_t i = 0; i < count; i += GRANULE)
+        used->words[i] = word_of(used, i);
+}
+
+static void run_kernel_on_row(paged *used, uint64_t *row, size_t offset, size_t size, bool writes,
+                              CUstream stream) {
+    launch(row, size, writes, stream);
+    for (size_t i = 0, first = offset / sizeof *row; i < size / sizeof *row; i += GRANULE) {
+        check_word(used, first + i, row[i]);
+        if (writes) {
+            if (!used->edits)
+                used->edits = memset(edits[used - pageds], 0, GRANULES);
+            used->edits[(first + i) / GRANULE]++;
+            row[i] = word_of(used, first + i);
+        }
     }
-    used->mark = mark;
+}
+
+static void run_kernel_on_rows(paged *used, uintptr_t origin, pageweave_rows rows, bool writes,
+                               CUstream stream) {
+    for (size_t i = 0; i < rows.count; i++)
+        run_kernel_on_row(used, (uint64_t *)(origin + rows.offsets[i]), rows.offsets[i], rows.size,
+                          writes, stream);
+}
+
+static pageweave_status look_up(paged *used, pageweave_rows rows, CUstream stream) {
+    void *result = NULL;
+    pageweave_status status =
+        pageweave_allocate(&result, rows.count * rows.size, 0, stream, PAGEWEAVE_PERMANENT_STREAM);
+    if (status == PAGEWEAVE_OK)
+        status = pageweave_buffer_read_rows(used->buffer, rows, result, stream);
+    for (size_t i = 0; status == PAGEWEAVE_OK && i < rows.count; i++)
+        run_kernel_on_row(used, (uint64_t *)((char *)result + i * rows.size), rows.offsets[i],
+                          rows.size, false, stream);
+    OK(pageweave_release(result));
+    return status;
+}
+
+static pageweave_status through_window(paged *used, pageweave_rows rows, CUstream stream,
+                                       unsigned flags) {
+    size_t start = SIZE_MAX, end = 0;
+    for (size_t i = 0; i < rows.count; i++) {
+        start = pw_min(start, rows.offsets[i]);
+        end = pw_max(end, rows.offsets[i] + rows.size);
+    }
+    pageweave_window *window = NULL;
+    void *origin = NULL;
+    pageweave_status status = pageweave_window_open(&window, &origin, used->buffer, start,
+                                                    end - start, rows, stream, flags);
+    if (status == PAGEWEAVE_OK)
+        run_kernel_on_rows(used, (uintptr_t)origin, rows, flags & PAGEWEAVE_WRITES, stream);
+    pageweave_window_close(window);
+    return status;
+}
+
+pageweave_status use_rows(paged *used, pageweave_rows rows, CUstream stream, unsigned flags) {
+    enum { SITE = 5 };
+    pageweave_rows asked = {flags & BY_INDICES ? NULL : rows.offsets, rows.count, rows.size};
+    unsigned writes = flags & PAGEWEAVE_WRITES;
+    pageweave_manager_begin_operator(pager, SITE);
+    last_extent = pageweave_buffer_choose(used->buffer, SITE, asked, flags & ~BY_INDICES);
+    if (last_extent != PAGEWEAVE_BY_ROWS ||
+        (flags & PAGEWEAVE_SIDE_BY_SIDE ? look_up(used, rows, stream)
+                                        : through_window(used, rows, stream, writes))) {
+        unsigned noted = last_extent == PAGEWEAVE_WHOLE ? 0 : PAGEWEAVE_IN_PASSING;
+        pageweave_status status = pageweave_buffer_access(
+            used->buffer, SITE, stream, writes | noted | PAGEWEAVE_PERMANENT_STREAM);
+        if (status != PAGEWEAVE_OK)
+            return status;
+        run_kernel_on_rows(used, (uintptr_t)used->words, rows, writes, stream);
+        pageweave_buffer_leave(used->buffer);
+    }
+    return pageweave_manager_plan(pager, stream, PAGEWEAVE_PERMANENT_STREAM);
 }
 
 void touch_paged(paged *used, bool writes, CUstream stream) {

@@ -10,6 +10,7 @@ typedef struct {
     uint64_t *words;          /* NULL while evicted, unless the address has escaped */
     size_t size;
     uint64_t mark;
+    uint8_t *edits;    /* how often each 512 bytes have been written as part of a row, or NULL */
     unsigned exposure; /* what it asks for as it wakes */
     void *promised;    /* a reserved address, or NULL */
 } paged;
@@ -27,6 +28,13 @@ pageweave_status make_paged(paged *made, size_t size, CUstream stream);
 
 /* One operator, whose kernel checks the words, and changes them if it writes or exposes. */
 pageweave_status use_paged(paged *used, uint64_t site, CUstream stream, unsigned flags);
+
+/* One operator on rows that start at multiples of 512, served as the library chooses, and whole if
+ * that fails. With BY_INDICES it first asks without the offsets. A write changes only those rows.
+ */
+#define BY_INDICES (1U << 20)
+pageweave_status use_rows(paged *used, pageweave_rows rows, CUstream stream, unsigned flags);
+extern pageweave_extent_of_use last_extent;
 
 /* Lets the library place it first, as an owner does before it hands an address out. */
 pageweave_status escape_paged(paged *used, unsigned flags);

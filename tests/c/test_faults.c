@@ -188,6 +188,28 @@ static void page_promised(void) {
         succeeds(pageweave_buffer_end_escape(pageds->buffer));
 }
 
+/* A lookup, a part, a window of two parts, small rows both ways, and the whole made from its parts.
+ */
+static void page_rows(void) {
+    enum { LOOKUP = PAGEWEAVE_SIDE_BY_SIDE };
+    static const size_t offsets[] = {2 * MIB, 0};
+    static const struct {
+        size_t count, size;
+        unsigned flags;
+    } uses[] = {{1, 64 * KIB, LOOKUP},      {2, 64 * KIB, 0},      {1, 64 * KIB, PAGEWEAVE_WRITES},
+                {2, KIB, PAGEWEAVE_WRITES}, {1, 64 * KIB, LOOKUP}, {2, KIB, LOOKUP}};
+    if (!succeeds(open_pager()) || !succeeds(make_paged(pageds, 2 * MIB + 512 * KIB, NULL)))
+        return;
+    OK(pageweave_release(try_block(8 * MIB, 0, NULL)));
+    for (int i = 0; pageds->buffer && i < COUNT(uses); i++) {
+        succeeds(use_rows(pageds, (pageweave_rows){offsets, uses[i].count, uses[i].size},
+                          i == 4 ? other : NULL, uses[i].flags | PAGEWEAVE_IN_PASSING));
+    }
+    if (pageds->buffer)
+        succeeds(use_rows(pageds, (pageweave_rows){offsets, 1, 128 * KIB}, NULL, 0));
+    succeeds(use_paged(pageds, 1, NULL, 0));
+}
+
 static const scenario scenarios[] = {
     {"memory:40M,data:sparse", "", grow_stitch_borrow_wait_and_trim},
     {"memory:40M,data:sparse,alias:refused", "", grow_stitch_borrow_wait_and_trim},
@@ -203,6 +225,7 @@ static const scenario scenarios[] = {
     {"memory:4M", "offload:all,headroom:0", page},
     {"memory:12M", "offload:all,headroom:0", page_escaped},
     {"memory:6M", "offload:all,headroom:0", page_promised},
+    {"memory:8M", "offload:all,headroom:0", page_rows},
 };
 
 static void check_and_free_everything(void) {

@@ -125,6 +125,7 @@ static void use_everything_in_the_child(void *host_block) {
     void *block = NULL;
     char text[4096];
     pageweave_offload_mode mode = 0;
+    pageweave_rows row = {&(size_t){0}, 1, 1};
     alarm(20);
     bool refused =
         pageweave_allocate(&block, 1, 0, NULL, 0) && pageweave_host_allocate(&block, 1) &&
@@ -141,13 +142,15 @@ static void use_everything_in_the_child(void *host_block) {
         pageweave_manager_advance(inherited_manager, NULL) &&
         pageweave_manager_plan(inherited_manager, NULL, 0) &&
         pageweave_working_room(0, &(size_t){0}) &&
-        pageweave_buffer_gather(inherited.buffer, NULL, 0, 0, NULL) &&
+        pageweave_buffer_read_rows(inherited.buffer, row, NULL, NULL) &&
+        pageweave_window_open(&(pageweave_window *){NULL}, &block, inherited.buffer, 0, 1, row,
+                              NULL, 0) &&
         pageweave_switch_stream(0, NULL, NULL) && pageweave_restore(inherited_copy, NULL, NULL) &&
         pageweave_validate() && strstr(pageweave_last_error(), "spawn");
     pageweave_discard(inherited_copy);
     pageweave_reset_host_stats(PAGEWEAVE_RESET_PEAKS);
     pageweave_manager_begin_operator(inherited_manager, 0);
-    bool harmless = !pageweave_buffer_prefers_gather(inherited.buffer, 1) &&
+    bool harmless = pageweave_buffer_choose(inherited.buffer, 1, row, 0) == PAGEWEAVE_WHOLE &&
                     pageweave_manager_portion(inherited_manager) == SIZE_MAX &&
                     !pageweave_manager_yield(inherited_manager) &&
                     !pageweave_buffer_close(inherited.buffer) &&

@@ -171,33 +171,11 @@ END_TEST
 
 static const char *const pinning[] = {"", "pinned_limit:4M", "pinned_limit:0"};
 
-TEST_LOOP(rows_are_gathered_from_every_kind_of_host_copy, COUNT(pinning)) {
-    start_paging("memory:16M", pinning[_i]);
-    make_many(1, 7 * MIB);
-    squeeze();
-    size_t offsets[] = {0, 7 * MIB - 1024, 4 * MIB - 512, MIB - 512, 2 * MIB - 512};
-    uint64_t rows[COUNT(offsets)][128];
-    ck_assert(pageweave_buffer_prefers_gather(pageds->buffer, sizeof rows));
-    ck_assert(!pageweave_buffer_prefers_gather(pageds->buffer, MIB));
-    OK(pageweave_buffer_gather(pageds->buffer, offsets, COUNT(offsets), sizeof *rows, rows));
-    for (int i = 0; i < COUNT(offsets); i++)
-        for (size_t word = 0; word < 128; word += 64)
-            ck_assert_uint_eq(rows[i][word], pageds->mark + offsets[i] / 8 + word);
-    ck_assert_int_eq(offload_stats().bytes_to_device, 0);
-    ck_assert(pageweave_buffer_gather(pageds->buffer, offsets + 1, 1, 1025, rows));
-    ck_assert(pageweave_buffer_gather(pageds->buffer, &(size_t){SIZE_MAX}, 1, 8, rows));
-    OK(use_paged(pageds, 1, NULL, PAGEWEAVE_WRITES));
-    ck_assert(!pageweave_buffer_prefers_gather(pageds->buffer, sizeof rows));
-    ck_assert(pageweave_buffer_gather(pageds->buffer, offsets, 1, 8, rows));
-}
-END_TEST
-
-TEST(a_larger_gpu_has_larger_portions_and_gathers_only_from_larger_tables) {
+TEST(a_larger_gpu_has_larger_portions) {
     start_paging("memory:1G", "");
     make_many(1, 2 * MIB);
     squeeze();
     ck_assert_uint_eq(pageweave_manager_portion(pager), 8 * MIB);
-    ck_assert(!pageweave_buffer_prefers_gather(pageds->buffer, KIB));
 }
 END_TEST
 

@@ -116,15 +116,6 @@ def a_sparse_tensors_parts_are_fetched():
 
 
 @cases.add
-def a_few_rows_of_an_evicted_table_are_read_on_the_host():
-    table, rows = evicted(8 * MIB).view(-1, 128)[3:], torch.tensor([[7, 0], [16380, 7]])
-    with _disable_current_modes(), traffic() as bytes_moved:
-        found = torch.embedding(table, rows.cuda()).cpu()
-    assert torch.equal(found, noise(8 * MIB).view(-1, 128)[3:][rows])
-    assert bytes_moved == [0, 0]
-
-
-@cases.add
 def lists_larger_than_the_gpu_are_split():
     def compute(device):
         first, second = ([noise(MIB, n + k).to(device) for n in range(20)] for k in (0, 50))

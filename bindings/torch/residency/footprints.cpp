@@ -70,13 +70,14 @@ bool would_be_contiguous(const Selection &selection) {
            !table.is_neg();
 }
 
-/* Of several tensors of indices, the one that picks the smallest share. */
+/* Of several tensors of indices, the one whose slices are the quickest to copy. */
 template <typename Indices>
 Selection by_list(const c10::TensorImpl *table, size_t count, Indices indices_at, bool is_lookup) {
     if (!table || !is_plain(*table) || static_cast<int64_t>(count) > table->dim())
         return {};
     Selection best;
     int given = 0;
+    size_t least = 0;
     for (int64_t each = 0; each < static_cast<int64_t>(count); each++) {
         const c10::TensorImpl *indices = indices_at(each);
         if (!indices)
@@ -84,8 +85,12 @@ Selection by_list(const c10::TensorImpl *table, size_t count, Indices indices_at
         if (!are_indices(indices, *table, true))
             return {};
         auto most = static_cast<size_t>(indices->numel());
-        if (!given++ || most * table->size(best.dimension) < best.most * table->size(each))
+        Layout slice(*table, each);
+        size_t cost = most * slice.row_count * (slice.row_size + PAGEWEAVE_SMALLEST_MOVED);
+        if (!given++ || cost < least) {
             best = {table, indices, each, most, true};
+            least = cost;
+        }
     }
     best.is_side_by_side = is_lookup && given == 1 && would_be_contiguous(best);
     return best;
