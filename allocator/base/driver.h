@@ -18,6 +18,7 @@
     X(device_attribute, cuDeviceGetAttribute)                                                      \
     X(context_retain, cuDevicePrimaryCtxRetain)                                                    \
     X(context_state, cuDevicePrimaryCtxGetState)                                                   \
+    X(context_current, cuCtxGetCurrent)                                                            \
     X(context_push, cuCtxPushCurrent_v2)                                                           \
     X(context_pop, cuCtxPopCurrent_v2)                                                             \
     X(context_synchronize, cuCtxSynchronize)                                                       \

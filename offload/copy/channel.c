@@ -46,8 +46,12 @@ pageweave_status pw_scope_open(pw_channel *channels, pw_scope *scope) {
     scope->open = false;
     PW_REFUSE_IN_CHILD();
     PW_TRY(pw_channels_settle(channels));
-    PW_TRY(pw_context_enter(channels->context));
-    *scope = (pw_scope){true, pw_capture_relax()};
+    CUcontext current = NULL;
+    pw_driver.context_current(&current);
+    bool enters = current != channels->context->handle;
+    if (enters)
+        PW_TRY(pw_context_enter(channels->context));
+    *scope = (pw_scope){true, enters, pw_capture_relax()};
     return PAGEWEAVE_OK;
 }
 
@@ -55,7 +59,8 @@ void pw_scope_close(pw_scope scope) {
     if (!scope.open)
         return;
     pw_capture_restore(scope.mode);
-    pw_context_leave();
+    if (scope.has_entered)
+        pw_context_leave();
 }
 
 /* A worker often waits a whole layer for its event, and should not spin meanwhile. */

@@ -34,7 +34,7 @@ pageweave_status pw_channels_settle(pw_channel *channels);
 /* The context entered, the channels settled, and the thread free to wait and query beside a stream
  * capture. One that did not open may be closed too. */
 typedef struct {
-    bool open;
+    bool open, has_entered; /* the second unless the context was current already */
     CUstreamCaptureMode mode;
 } pw_scope;
 

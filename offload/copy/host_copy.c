@@ -270,12 +270,10 @@ void pw_host_copy_free(pw_host_copy *copy) {
 
     pw_context *context = copy->channels->context;
     for (transfer *each = copy->transfers + PW_DIRECTIONS; each-- > copy->transfers;) {
-        pw_job_cancel(&each->job);
+        pw_job_free(&each->job, context);
         free(each->wanted);
         pw_event_drop(context, &each->ready);
         pw_event_drop(context, &each->direct_done);
-        for (size_t i = 0; i < PW_WORKERS; i++)
-            pw_event_drop(context, &each->job.stripes[i].done);
     }
     pw_store_give(&copy->placement);
     free(copy);

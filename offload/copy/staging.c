@@ -48,7 +48,7 @@ static void end_stripe(pw_worker *self) {
 static void fail_stripe(pw_worker *self, const char *reason) {
     pw_job *job = self->current->job;
     job->failed = true;
-    snprintf(job->error, sizeof job->error, "%.127s", reason);
+    snprintf(job->stripes->error, sizeof job->stripes->error, "%.127s", reason);
     end_stripe(self);
 }
 
@@ -293,6 +293,8 @@ pageweave_status pw_job_submit(pw_job *job) {
     size_t crew = worker_count(job->ring);
     job->chunk_size = job->ring.size ? job->ring.size / PW_DIRECTIONS / crew : CHUNK_WITHOUT_RING;
     size_t count = pw_min(crew, (job->end - job->start + job->chunk_size - 1) / job->chunk_size);
+    if (!job->stripes && !(job->stripes = calloc(PW_WORKERS, sizeof *job->stripes)))
+        return PW_NO_METADATA();
     PW_TRY(pw_channel_add_lanes(job->channel, crew));
     for (size_t i = 0; i < count; i++)
         PW_TRY(pw_event_need(job->channel->context, &job->stripes[i].done));
@@ -350,7 +352,7 @@ static pageweave_status wait_until(const pw_job *job, bool (*is_done)(const pw_j
         stalled += nanoseconds() - began;
     }
     pageweave_status status =
-        job->failed ? PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "%s", job->error) : PAGEWEAVE_OK;
+        job->failed ? PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "%s", job->stripes->error) : PAGEWEAVE_OK;
     pw_unlock(&lock);
     pw_profile_end(span);
     return status;
@@ -385,6 +387,13 @@ void pw_job_cancel(pw_job *job) {
     for (size_t i = 0; i < job->stripe_count; i++)
         withdraw(&job->stripes[i]);
     pw_unlock(&lock);
+}
+
+void pw_job_free(pw_job *job, pw_context *context) {
+    pw_job_cancel(job);
+    for (size_t i = 0; job->stripes && i < PW_WORKERS; i++)
+        pw_event_drop(context, &job->stripes[i].done);
+    free(job->stripes);
 }
 
 CUstream pw_stripe_stream(const pw_stripe *stripe) {

@@ -16,7 +16,8 @@ typedef struct pw_stripe {
     bool begun; /* something of it may be on the worker's stream */
     /* All of it is, with `done` behind it. Before, a wait for that event would be a no-op. */
     bool queued;
-    bool ended; /* the worker will not look at the job again */
+    bool ended;      /* the worker will not look at the job again */
+    char error[128]; /* in the first stripe: why the job failed */
 } pw_stripe;
 
 typedef struct pw_job {
@@ -30,17 +31,15 @@ typedef struct pw_job {
     CUevent ready;               /* that the copy follows */
     const struct pw_job *source; /* that wrote the pieces, for a job that reads them */
 
-    pw_stripe stripes[PW_WORKERS];
+    pw_stripe *stripes; /* one for each worker, or NULL until the job is first submitted */
     size_t stripe_count, chunk_size;
     bool failed, cancelled;
-    char error[128];
 } pw_job;
 
 /* Makes a job that has ended, or has been cancelled, one with nothing to do. */
 void pw_job_clear(pw_job *job);
 
-/* Of a clear job. Needs the context entered. The stripes keep their events, for the caller to put
- * back. */
+/* Of a clear job. Needs the context entered. */
 pageweave_status pw_job_submit(pw_job *job);
 
 /* Of a job that has been submitted. */
@@ -57,6 +56,9 @@ pageweave_status pw_job_finish(const pw_job *job);
 /* Afterwards no worker touches the job, its pieces or its stripes, and what has been queued is all
  * that will be. It waits for a chunk's memcpy at most, never for the GPU's other work. */
 void pw_job_cancel(pw_job *job);
+
+/* Cancels it too. */
+void pw_job_free(pw_job *job, pw_context *context);
 
 CUstream pw_stripe_stream(const pw_stripe *stripe);
 

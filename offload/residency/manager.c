@@ -113,16 +113,22 @@ void pw_note_full_host(pageweave_manager *manager) {
     pw_unlock(&manager->lock);
 }
 
-/* Write-backs end in the order in which they began, nearly always, so only the oldest is asked. */
-static void notice_ended_write_backs(pw_queues *queues) {
+/* Write-backs end in the order in which they began, nearly always, so only the oldest is asked.
+ * Once one has been found running, the driver is not asked again in that round. */
+static void notice_ended_write_backs(pageweave_manager *manager) {
+    pw_queues *queues = &manager->queues;
     for (pw_kind kind = 0; kind < PW_KINDS; kind++) {
         pageweave_buffer *oldest =
             (pageweave_buffer *)pw_tree_first(queues->ready[kind][PW_WRITING]);
-        if (oldest && pw_host_copy_has_ended(oldest->copy)) {
-            pw_queues_lease(queues, &oldest->entry);
-            pw_queues_move(queues, &oldest->entry, PW_CLEAN);
-            pw_queues_return(queues, &oldest->entry);
+        if (!oldest || manager->found_writing[kind] == queues->round)
+            continue;
+        if (!pw_host_copy_has_ended(oldest->copy)) {
+            manager->found_writing[kind] = queues->round;
+            continue;
         }
+        pw_queues_lease(queues, &oldest->entry);
+        pw_queues_move(queues, &oldest->entry, PW_CLEAN);
+        pw_queues_return(queues, &oldest->entry);
     }
 }
 
@@ -154,7 +160,7 @@ pw_action pw_manager_next_action(pageweave_manager *manager) {
     pw_lock(&manager->lock);
     pw_queues_wake(queues, queues->round);
     if (queues->phase != PW_FLUSHING && queues->phase != PW_ACQUIRING)
-        notice_ended_write_backs(queues);
+        notice_ended_write_backs(manager);
     pw_action action = shortage.manager == manager
                            ? next_in_shortage(queues, manager->forecast.capacity)
                            : pw_policy(queues, pw_forecast_room(&manager->forecast, queues->round));

@@ -82,7 +82,8 @@ struct pageweave_manager {
     pw_queues queues;
     pw_forecast forecast;
     pw_saves saves;
-    pw_history history; /* with no log, unless the owner answers shortages */
+    pw_history history;               /* with no log, unless the owner answers shortages */
+    uint64_t found_writing[PW_KINDS]; /* the last round in which a write-back had not ended */
     pw_parts parts;
     uint64_t last_sparse; /* the serial number of the sparse buffer that was used last */
     pw_channel *channels;

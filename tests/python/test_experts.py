@@ -1,4 +1,4 @@
-"""Mixtures of experts that exceed the GPU: the same bits, sound launches, and only their traffic."""
+"""Mixtures of experts that exceed the GPU: the same bits, sound launches and little traffic."""
 
 import hashlib
 

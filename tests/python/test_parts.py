@@ -1,6 +1,7 @@
 """offload:all moves only the rows that an operator uses, and gives it the same values."""
 
 import contextlib
+import functools
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -10,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import simgpu
-from harness import MIB, REAL_GPU, TORCH, Cases, call
+from harness import REAL_GPU, TORCH, Cases, call
 from paging import ALL, both_ways, kernels_compute, noise, read_raw, squeeze, traffic
 
 pytestmark = pytest.mark.card
@@ -227,7 +228,7 @@ def code_inside_an_operator_may_use_more_than_its_rows():
             lambda w: read_raw(w[6].data_ptr(), ROW).view(SHAPE),
         ):
             weights, twin = stack()
-            with Meddler(weights, lambda: action(weights)) as meddler:  # noqa: B023
+            with Meddler(weights, functools.partial(action, weights)) as meddler:
                 found = use(weights)
             assert torch.equal(meddler.results[0], twin[6])
             assert_same(found, use(twin))
