@@ -58,6 +58,8 @@ struct pageweave_buffer {
     pw_node *parts; /* by offset */
     bool is_part;
 
+    void *_Atomic abandoned; /* a block that was meant for its rows, and cannot be freed yet */
+
     /* The leaseholder's, or the lock holder's while the buffer is not leased. */
     pw_host_copy *copy;          /* unless it is dirty */
     pageweave_window *unwritten; /* has changes that the driver would not copy to the host yet */

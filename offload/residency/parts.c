@@ -107,7 +107,13 @@ void pw_parts_drop(pageweave_buffer *buffer, pw_stretch bytes, const pw_part *ke
     }
 }
 
+void pw_release_abandoned(pageweave_buffer *buffer) {
+    if (buffer->abandoned && pw_channels_settle(buffer->manager->channels) == PAGEWEAVE_OK)
+        release(atomic_exchange(&buffer->abandoned, NULL));
+}
+
 void pw_parts_drop_all(pageweave_buffer *buffer) {
+    pw_release_abandoned(buffer);
     if (buffer->unwritten)
         pw_window_discard(buffer->unwritten);
     buffer->unwritten = NULL;

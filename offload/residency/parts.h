@@ -51,7 +51,13 @@ void pw_part_leave(pw_part *part);
 void *pw_part_evict(pw_part *part);
 void pw_part_evict_with_neighbours(pw_part *part);
 
-/* The rest need the buffer leased. All but the last three also need it evicted, and a scope open.
+/* Frees a block that a failed transfer was filling, if that is now known to have stopped. */
+void pw_release_abandoned(pageweave_buffer *buffer);
+
+/* Frees its memory, and its record. */
+void pw_window_discard(pageweave_window *window);
+
+/* The rest need the buffer leased. All but the last two also need it evicted, and a scope open.
  */
 
 /* Fills the block and makes it a part, in use by `stream`. A failure leaves the block the caller's.
@@ -74,6 +80,3 @@ void pw_parts_drop(pageweave_buffer *buffer, pw_stretch bytes, const pw_part *ke
 
 /* Before the host copy is freed. */
 void pw_parts_drop_all(pageweave_buffer *buffer);
-
-/* Frees its memory, and its record. */
-void pw_window_discard(pageweave_window *window);

@@ -32,6 +32,7 @@ static pageweave_status check(const pageweave_buffer *buffer, pw_stretch shown, 
 
 /* It holds the lease only if it succeeds. */
 static pageweave_status lease_evicted(pageweave_buffer *buffer) {
+    pw_release_abandoned(buffer);
     pw_lease(buffer);
     pageweave_status status =
         buffer->entry.state == PW_EVICTED && buffer->entry.announced
@@ -42,10 +43,11 @@ static pageweave_status lease_evicted(pageweave_buffer *buffer) {
     return status;
 }
 
-/* A failed transfer may still be writing to it. */
-static void release_if_settled(pageweave_manager *manager, void *block) {
-    if (pw_channels_settle(manager->channels) == PAGEWEAVE_OK)
-        pw_block_release(block);
+/* After a failure, a transfer may still be writing to it. */
+static void abandon(pageweave_buffer *buffer, void *block) {
+    if (block)
+        buffer->abandoned = block;
+    pw_release_abandoned(buffer);
 }
 
 /* Sets `part` to one that is in use, or to NULL if there is no room for it. */
@@ -65,7 +67,7 @@ static pageweave_status need_part(pageweave_buffer *buffer, pw_stretch bytes, si
         pw_return(buffer);
     }
     if (status != PAGEWEAVE_OK)
-        release_if_settled(manager, block);
+        abandon(buffer, block);
     return status;
 }
 
@@ -179,8 +181,8 @@ pageweave_status pw_window_open(pageweave_window **opened, void **origin, pagewe
     memcpy(window->offsets, rows.offsets, written * sizeof *rows.offsets);
     pageweave_status status = show(window, shown, rows);
     if (status != PAGEWEAVE_OK) {
-        if (pw_channels_settle(buffer->manager->channels) != PAGEWEAVE_OK)
-            window->block = NULL;
+        abandon(buffer, window->block);
+        window->block = NULL;
         pw_window_discard(window);
         return status;
     }

@@ -203,7 +203,8 @@ static void page_rows(void) {
     OK(pageweave_release(try_block(8 * MIB, 0, NULL)));
     for (int i = 0; pageds->buffer && i < COUNT(uses); i++) {
         succeeds(use_rows(pageds, (pageweave_rows){offsets, uses[i].count, uses[i].size},
-                          i == 4 ? other : NULL, uses[i].flags | PAGEWEAVE_IN_PASSING));
+                          i == 4 && !pageds->words ? other : NULL,
+                          uses[i].flags | PAGEWEAVE_IN_PASSING));
     }
     if (pageds->buffer)
         succeeds(use_rows(pageds, (pageweave_rows){offsets, 1, 128 * KIB}, NULL, 0));
