@@ -159,7 +159,7 @@ test-wheel: build wheel
 	"$(ENVS)/2.11.0/bin/python" tests/release.py dist/*manylinux*.whl "$(ENVS)/2.11.0/bin/python" "$(ENVS)/conda-2.10/bin/python"
 
 # The tables of docs/measurements.md. All of them take well over an hour.
-FIGURES ?= advice demo placement offload counts paging saved operators context lean
+FIGURES ?= advice demo placement offload counts paging experts saved operators context lean
 STACK_demo = 2.5.1
 STACK_offload = 2.5.1-extras
 docs-figures: build install-2.11.0 $(foreach name,$(FIGURES),$(STACK_$(name):%=install-%))

@@ -58,7 +58,9 @@ struct pageweave_buffer {
     pw_node *parts; /* by offset */
     bool is_part;
 
-    void *_Atomic abandoned; /* a block that was meant for its rows, and cannot be freed yet */
+    /* Blocks that a failed transfer may still be filling. Nothing more is started until it stops.
+     */
+    void *_Atomic abandoned_part, *_Atomic abandoned_window;
 
     /* The leaseholder's, or the lock holder's while the buffer is not leased. */
     pw_host_copy *copy;          /* unless it is dirty */

@@ -108,8 +108,11 @@ void pw_parts_drop(pageweave_buffer *buffer, pw_stretch bytes, const pw_part *ke
 }
 
 void pw_release_abandoned(pageweave_buffer *buffer) {
-    if (buffer->abandoned && pw_channels_settle(buffer->manager->channels) == PAGEWEAVE_OK)
-        release(atomic_exchange(&buffer->abandoned, NULL));
+    if ((!buffer->abandoned_part && !buffer->abandoned_window) ||
+        pw_channels_settle(buffer->manager->channels) != PAGEWEAVE_OK)
+        return;
+    release(atomic_exchange(&buffer->abandoned_part, NULL));
+    release(atomic_exchange(&buffer->abandoned_window, NULL));
 }
 
 void pw_parts_drop_all(pageweave_buffer *buffer) {

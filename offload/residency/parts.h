@@ -51,7 +51,7 @@ void pw_part_leave(pw_part *part);
 void *pw_part_evict(pw_part *part);
 void pw_part_evict_with_neighbours(pw_part *part);
 
-/* Frees a block that a failed transfer was filling, if that is now known to have stopped. */
+/* Frees the blocks that a failed transfer was filling, if that is now known to have stopped. */
 void pw_release_abandoned(pageweave_buffer *buffer);
 
 /* Frees its memory, and its record. */

@@ -44,9 +44,9 @@ static pageweave_status lease_evicted(pageweave_buffer *buffer) {
 }
 
 /* After a failure, a transfer may still be writing to it. */
-static void abandon(pageweave_buffer *buffer, void *block) {
+static void abandon(pageweave_buffer *buffer, void *_Atomic *place, void *block) {
     if (block)
-        buffer->abandoned = block;
+        *place = block;
     pw_release_abandoned(buffer);
 }
 
@@ -67,7 +67,7 @@ static pageweave_status need_part(pageweave_buffer *buffer, pw_stretch bytes, si
         pw_return(buffer);
     }
     if (status != PAGEWEAVE_OK)
-        abandon(buffer, block);
+        abandon(buffer, &buffer->abandoned_part, block);
     return status;
 }
 
@@ -181,7 +181,7 @@ pageweave_status pw_window_open(pageweave_window **opened, void **origin, pagewe
     memcpy(window->offsets, rows.offsets, written * sizeof *rows.offsets);
     pageweave_status status = show(window, shown, rows);
     if (status != PAGEWEAVE_OK) {
-        abandon(buffer, window->block);
+        abandon(buffer, &buffer->abandoned_window, window->block);
         window->block = NULL;
         pw_window_discard(window);
         return status;
