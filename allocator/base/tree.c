@@ -2,12 +2,8 @@
 
 #include "allocator/base/paths.h"
 
-static bool precedes(const pw_node *node, uint64_t key, uint64_t tie) {
-    return node->key != key ? node->key < key : node->tie < tie;
-}
-
 static pw_node **child_towards(pw_node *parent, const pw_node *node) {
-    return precedes(parent, node->key, node->tie) ? &parent->larger : &parent->smaller;
+    return pw_tree_precedes(parent, node->key, node->tie) ? &parent->larger : &parent->smaller;
 }
 
 PW_OFF_PATH void pw_tree_insert(pw_node **root, pw_node *node) {
@@ -18,7 +14,7 @@ PW_OFF_PATH void pw_tree_insert(pw_node **root, pw_node *node) {
 
     pw_node **smaller = &node->smaller, **larger = &node->larger;
     for (pw_node *rest = *link; rest;) {
-        if (precedes(rest, node->key, node->tie)) {
+        if (pw_tree_precedes(rest, node->key, node->tie)) {
             *smaller = rest;
             smaller = &rest->larger;
             rest = rest->larger;
@@ -55,7 +51,7 @@ PW_OFF_PATH void pw_tree_remove(pw_node **root, const pw_node *node) {
 pw_node *pw_tree_from(pw_node *root, uint64_t key, uint64_t tie) {
     pw_node *found = NULL;
     for (pw_node *node = root; node;) {
-        if (precedes(node, key, tie)) {
+        if (pw_tree_precedes(node, key, tie)) {
             node = node->larger;
         } else {
             found = node;
@@ -69,7 +65,7 @@ pw_node *pw_tree_up_to(pw_node *root, uint64_t key, uint64_t tie) {
     const pw_node place = {.key = key, .tie = tie};
     pw_node *found = NULL;
     for (pw_node *node = root; node;) {
-        if (precedes(&place, node->key, node->tie)) {
+        if (pw_tree_precedes(&place, node->key, node->tie)) {
             node = node->smaller;
         } else {
             found = node;

@@ -18,6 +18,10 @@ static inline uint32_t pw_tree_priority(const pw_node *node) {
     return (uint32_t)((value ^ value >> 32) * 0x9E3779B97F4A7C15ULL >> 32);
 }
 
+static inline bool pw_tree_precedes(const pw_node *node, uint64_t key, uint64_t tie) {
+    return node->key != key ? node->key < key : node->tie < tie;
+}
+
 /* The record that a node, which is not NULL, is the given member of. */
 #define PW_RECORD_OF(node, type, member) ((type *)((uintptr_t)(node)-offsetof(type, member)))
 
@@ -40,6 +44,10 @@ pw_node *pw_tree_from(pw_node *root, uint64_t key, uint64_t tie);
 pw_node *pw_tree_up_to(pw_node *root, uint64_t key, uint64_t tie);
 
 static inline pw_node *pw_tree_first(pw_node *root) { return pw_tree_from(root, 0, 0); }
+
+static inline pw_node *pw_tree_last(pw_node *root) {
+    return pw_tree_up_to(root, UINT64_MAX, UINT64_MAX);
+}
 
 static inline pw_node *pw_tree_next(pw_node *root, const pw_node *node) {
     return pw_tree_from(root, node->key, node->tie + 1);

@@ -10,26 +10,26 @@ static pw_action act(pw_action_kind kind, pw_entry *entry) {
 
 /* Finding buffers */
 
-static pw_entry *first_in(pw_node *queue) { return (pw_entry *)pw_tree_first(queue); }
-
-static pw_entry *last_in(pw_node *queue) {
-    return (pw_entry *)pw_tree_up_to(queue, UINT64_MAX, UINT64_MAX);
-}
-
-/* If an entry has larger ones below it, the next is among them, which shortens the search. */
-static pw_entry *after(pw_entry *entry) {
-    pw_node *below = entry->queued.larger;
-    return (pw_entry *)pw_tree_next(below ? below : *entry->queue, &entry->queued);
+/* Its neighbour is below it if anything on that side is, which shortens the search. */
+static pw_entry *after(const pw_entry *entry) {
+    const pw_node *node = &entry->queued;
+    return (pw_entry *)pw_tree_from(node->larger ? node->larger : *entry->queue, node->key,
+                                    node->tie + 1);
 }
 
 static pw_entry *before(const pw_entry *entry) {
-    return (pw_entry *)pw_tree_up_to(*entry->queue, entry->queued.key, entry->queued.tie - 1);
+    const pw_node *node = &entry->queued;
+    return (pw_entry *)pw_tree_up_to(node->smaller ? node->smaller : *entry->queue, node->key,
+                                     node->tie - 1);
 }
 
 /* The time until its next use, or 0 for NULL. One that is overdue counts as that much later. */
 static uint64_t distance(const pw_queues *queues, const pw_entry *entry) {
     uint64_t now = queues->clock.now;
-    return !entry ? 0 : 1 + (entry->next_use > now ? entry->next_use - now : now - entry->next_use);
+    if (!entry)
+        return 0;
+    uint64_t far = entry->next_use > now ? entry->next_use - now : now - entry->next_use;
+    return 1 + (pw_is_unpredicted(entry) ? pw_less_a_part(far, PW_AGE_PENALTY_PART) : far);
 }
 
 static pw_entry *farther(const pw_queues *queues, pw_entry *first, pw_entry *second) {
@@ -38,11 +38,10 @@ static pw_entry *farther(const pw_queues *queues, pw_entry *first, pw_entry *sec
 
 static pw_entry *farthest(const pw_queues *queues, pw_state state) {
     pw_entry *found = NULL;
-    for (pw_kind kind = 0; kind < PW_KINDS; kind++) {
-        pw_node *queue = queues->ready[kind][state];
-        if (queue)
-            found = farther(queues, found, farther(queues, last_in(queue), first_in(queue)));
-    }
+    for (pw_kind kind = 0; kind < PW_KINDS; kind++)
+        if (queues->ready[kind][state])
+            found = farther(queues, found,
+                            farther(queues, queues->last[kind][state], queues->first[kind][state]));
     return found;
 }
 
@@ -61,42 +60,96 @@ static pw_entry *best_victim(const pw_queues *queues, pw_state state, size_t lar
     return other && distance(queues, other) >= nearest ? other : best;
 }
 
-/* How good a victim it is. */
+/* How good a victim it is. Buffers with no prediction go by age alone, so that a first pass over
+ * them leaves all of them clean, and later steps have nothing to write. */
 static uint64_t worth(const pw_queues *queues, const pw_entry *entry) {
     uint64_t far = distance(queues, entry);
-    return entry && entry->state == PW_DIRTY ? pw_less_a_part(far, PW_DIRTY_PENALTY_PART) : far;
+    bool needs_copy = entry && entry->state != PW_CLEAN && !pw_is_unpredicted(entry);
+    return needs_copy ? pw_less_a_part(far, PW_DIRTY_PENALTY_PART) : far;
 }
 
-/* The write-back that began first, and so ends first, of those not needed within `beyond`. */
-static pw_entry *first_written(const pw_queues *queues, uint64_t beyond) {
-    for (pw_kind kind = 0; kind < PW_KINDS; kind++) {
-        pw_entry *entry = first_in(queues->ready[kind][PW_WRITING]);
-        for (int i = 0; entry && i < PW_LONGEST_WALK; i++, entry = after(entry))
-            if (distance(queues, entry) > beyond)
-                return entry;
-    }
-    return NULL;
+/* The write-back that began first, and so ends first, of those that are not needed within `beyond`
+ * and could stand in for this dirty buffer. */
+static pw_entry *first_written(const pw_queues *queues, const pw_entry *dirty, uint64_t beyond) {
+    const pw_clock *clock = &queues->clock;
+    uint64_t near =
+        pw_max(beyond, pw_min(clock->period, distance(queues, dirty)) / PW_STAND_IN_PART);
+    pw_entry *found = NULL;
+    for (pw_kind kind = 0; !found && kind < PW_KINDS; kind++)
+        found =
+            pw_queue_first_outside(queues->ready[kind][PW_WRITING],
+                                   pw_saturating_sub(clock->now + 1, near), clock->now + near - 1);
+    return found;
+}
+
+/* Of this write-back and those that began later. */
+static size_t bytes_written_from(const pw_queues *queues, const pw_entry *first) {
+    if (!first)
+        return 0;
+    return bytes_in(queues, PW_WRITING) -
+           pw_queue_bytes_up_to(*first->queue, first->queued.key - 1);
 }
 
 static bool host_is_full(const pw_queues *queues) {
     return queues->host_refusal && queues->round - queues->host_refusal < PW_HORIZON;
 }
 
+/* Room that is freed beyond need lies unused, and its bytes cross the link once more in each step.
+ * So of the clean buffers nearly as far as the best, this finds one of those that would free least.
+ */
+static pw_entry *closest_fit(const pw_queues *queues, pw_entry *best, size_t wanted, size_t window,
+                             uint64_t beyond) {
+    uint64_t near = pw_max(beyond, pw_less_a_part(distance(queues, best), PW_CLOSE_FIT_PART) - 1);
+    size_t spare = pw_max(PW_LEAST_SPARE, window / PW_SPARE_PART);
+    size_t least_excess = window, in_smaller = 0;
+    pw_entry *entry = best;
+    for (int i = 0; i < PW_CLOSE_FIT_WALK && distance(queues, entry) > near;
+         i++, entry = before(entry)) {
+        size_t freed = entry->size >= wanted ? entry->size : (in_smaller += entry->size);
+        if (freed < wanted || freed - wanted >= least_excess)
+            continue;
+        best = entry;
+        least_excess = freed - wanted;
+        if (least_excess <= spare || entry->size < wanted)
+            break;
+    }
+    return best;
+}
+
+/* The oldest buffer has been fetched once already, so the job is cycling through more than fits.
+ * Going on by age would evict a run of neighbours, and later steps would keep that shape, since
+ * each fetch displaces what was used just before it. The link would then idle for most of a step,
+ * and the GPU for the rest. So these victims are taken from evenly spread ages. */
+static pw_entry *scattered(const pw_queues *queues, pw_entry *oldest, size_t largest) {
+    uint64_t now = queues->clock.now, age = now - oldest->next_use;
+    uint64_t span = age - age * PW_SPARED_EIGHTHS / 8;
+    /* Multiples of the golden ratio, here in 16 bits, fill an interval evenly. */
+    uint64_t share = (uint16_t)(queues->evictions * 40503);
+    uint64_t time = now - span + (span * share >> 16);
+    pw_entry *other = (pw_entry *)pw_tree_from(*oldest->queue, time, 0);
+    return other && pw_is_unpredicted(other) && other->size <= largest ? other : oldest;
+}
+
 /* A step towards freeing `wanted` bytes, at the cost of buffers not needed within `beyond`. */
 static pw_action displace(const pw_queues *queues, pw_room room, size_t wanted, uint64_t beyond) {
-    size_t largest = wanted + pw_window(room.capacity);
+    size_t window = pw_window(room.capacity), largest = wanted + window;
     pw_entry *dirty = host_is_full(queues) ? NULL : best_victim(queues, PW_DIRTY, largest);
-    pw_entry *written = first_written(queues, beyond);
-    pw_entry *victim = farther(queues, best_victim(queues, PW_CLEAN, largest), written);
+    pw_entry *written = first_written(queues, dirty, beyond);
+    pw_entry *clean = best_victim(queues, PW_CLEAN, largest), *victim = clean;
+    if (worth(queues, written) > worth(queues, clean) || distance(queues, clean) <= beyond)
+        victim = written;
     if (worth(queues, dirty) > worth(queues, victim))
         victim = dirty;
     if (distance(queues, victim) <= beyond)
         return nothing;
-    if (victim != dirty)
-        return act(PW_EVICT, victim);
+    if (victim == clean && !pw_is_unpredicted(clean))
+        return act(PW_EVICT, closest_fit(queues, clean, wanted, window, beyond));
+    if (victim == clean)
+        return act(PW_EVICT, clean->was_written ? clean : scattered(queues, clean, largest));
     /* Enough write-backs are started before any is waited for. */
-    return written && bytes_in(queues, PW_WRITING) >= wanted ? act(PW_EVICT, written)
-                                                             : act(PW_WRITE_BACK, dirty);
+    return victim == written || bytes_written_from(queues, written) >= wanted
+               ? act(PW_EVICT, written)
+               : act(PW_WRITE_BACK, dirty);
 }
 
 static pw_action relieve_shortage(const pw_queues *queues, pw_room room) {
@@ -111,21 +164,28 @@ static pw_action relieve_shortage(const pw_queues *queues, pw_room room) {
     return action.kind ? action : act(PW_WRITE_BACK, farthest(queues, PW_DIRTY));
 }
 
-/* Whether `bytes` could go, with no write-back started, before this buffer's turn comes. */
-static bool others_go_first(const pw_queues *queues, const pw_entry *dirty, size_t bytes) {
-    size_t ready = bytes_in(queues, PW_WRITING);
-    pw_entry *clean = farthest(queues, PW_CLEAN);
-    /* The walk is spared if even the nearest of many is a better victim. */
-    const pw_entry *nearest = clean ? first_in(*clean->queue) : NULL;
-    if (nearest && queues->totals[pw_kind_of(nearest)][PW_CLEAN].count > PW_LONGEST_WALK &&
-        nearest->next_use > queues->clock.now && worth(queues, nearest) >= worth(queues, dirty))
-        return true;
-    for (int i = 0; ready < bytes && i < PW_LONGEST_WALK; i++, clean = before(clean)) {
-        if (worth(queues, clean) < worth(queues, dirty))
-            return false;
-        ready += clean->size;
+/* How much could go before this buffer's turn comes, with no write-back started. */
+static size_t bytes_ahead_of(const pw_queues *queues, const pw_entry *dirty) {
+    uint64_t now = queues->clock.now, near = worth(queues, dirty) - 1;
+    size_t bytes = bytes_written_from(queues, first_written(queues, dirty, 0));
+    for (pw_kind kind = 0; kind < PW_KINDS; kind++) {
+        const pw_node *clean = queues->ready[kind][PW_CLEAN];
+        bytes += pw_queue_bytes(clean) - pw_queue_bytes_up_to(clean, now + near - 1) +
+                 pw_queue_bytes_up_to(clean, pw_saturating_sub(now, near));
     }
-    return true;
+    return bytes;
+}
+
+/* How much should have been written back by now for bursts, going by the last period's largest. */
+static size_t bytes_for_bursts(const pw_queues *queues, pw_room room) {
+    const pw_clock *clock = &queues->clock;
+    pw_burst largest = queues->largest_burst;
+    size_t always = pw_min(largest.bytes / PW_LESSER_BURST_PART, pw_window(room.capacity));
+    uint64_t left = pw_saturating_sub(largest.began + clock->period, clock->now);
+    uint64_t lead = clock->period / PW_BURST_LEAD_PART;
+    if (!left || left >= lead)
+        return always;
+    return always + pw_min(largest.bytes, room.capacity / PW_BURST_PART) / lead * (lead - left);
 }
 
 /* Writes the next victims back early, so that compute hides it. It stops once the job fits. */
@@ -136,7 +196,8 @@ static pw_action write_behind(const pw_queues *queues, pw_room room) {
     pw_entry *clean = due ? farthest(queues, PW_CLEAN) : NULL;
     if (clean)
         return act(PW_EVICT, clean);
-    size_t wanted = pw_max(due, pw_saturating_sub(room.allocated + window, room.capacity));
+    size_t reserve = window + bytes_for_bursts(queues, room);
+    size_t wanted = pw_max(due, pw_saturating_sub(room.allocated + reserve, room.capacity));
     if (!wanted || host_is_full(queues) ||
         clock->now > queues->last_eviction + clock->period + clock->horizon)
         return nothing;
@@ -144,7 +205,7 @@ static pw_action write_behind(const pw_queues *queues, pw_room room) {
     uint64_t unused_for =
         pw_max(distance(queues, dirty), pw_saturating_sub(clock->quiet_until, clock->now));
     bool is_next = dirty && unused_for > PW_FAR_HORIZONS * clock->horizon &&
-                   !others_go_first(queues, dirty, wanted);
+                   bytes_ahead_of(queues, dirty) < wanted;
     return act(PW_WRITE_BACK, is_next ? dirty : NULL);
 }
 
@@ -165,11 +226,11 @@ static bool may_leave(const pw_queues *queues, const pw_entry *entry) {
 }
 
 static pw_entry *next_to_leave(const pw_queues *queues, pw_state state) {
-    pw_node *queue = queues->ready[PW_EAGER][state];
+    pw_entry *first = queues->first[PW_EAGER][state];
     /* What backward has gone past lies at the front, so it needs no search. */
     if (state == PW_DIRTY && queues->phase == PW_ACQUIRING)
-        return queue && may_leave(queues, first_in(queue)) ? first_in(queue) : NULL;
-    pw_entry *entry = state == PW_WRITING ? first_in(queue) : last_in(queue);
+        return first && may_leave(queues, first) ? first : NULL;
+    pw_entry *entry = state == PW_WRITING ? first : queues->last[PW_EAGER][state];
     while (entry && !may_leave(queues, entry))
         entry = state == PW_WRITING ? after(entry) : before(entry);
     return entry;
@@ -211,8 +272,16 @@ static bool fits_window(const pw_queues *queues, pw_room room, const pw_entry *e
     if (entry->urgency == PAGEWEAVE_MOVE_WHEN_IDLE)
         return !exceeds_eager_window(ahead.count + 1, ahead.bytes + entry->size);
     /* A whole layer's compute hides the transfer, so one layer ahead is enough. */
-    const pw_entry *last = last_in(queues->ready[PW_EAGER][PW_FETCHING]);
+    const pw_entry *last = queues->last[PW_EAGER][PW_FETCHING];
     return !last || last->next_use == entry->next_use;
+}
+
+/* Evicting a buffer that is being written makes the next operator wait for that. A prefetch is not
+ * worth it if the copy has only just begun, or outlasts the prefetches that are in flight. */
+static bool would_stall(const pw_queues *queues, pw_room room, const pw_entry *victim) {
+    return victim->state == PW_WRITING &&
+           (victim->entered == queues->round ||
+            (victim->size > pw_window(room.capacity) && bytes_in(queues, PW_FETCHING)));
 }
 
 static pw_action prefetch(const pw_queues *queues, pw_room room) {
@@ -233,10 +302,7 @@ static pw_action prefetch(const pw_queues *queues, pw_room room) {
     uint64_t due = pw_min(distance(queues, entry), clock->horizon);
     pw_action action =
         displace(queues, room, lacking, PW_DISPLACEMENT_FACTOR * due + PW_DISPLACEMENT_GAP);
-    /* The operator that is about to run would wait for a write-back that has only just begun. */
-    bool stalls = action.kind == PW_EVICT && action.entry->state == PW_WRITING &&
-                  action.entry->entered == queues->round;
-    return stalls ? nothing : action;
+    return action.kind == PW_EVICT && would_stall(queues, room, action.entry) ? nothing : action;
 }
 
 pw_action pw_policy(const pw_queues *queues, pw_room room) {

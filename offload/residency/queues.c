@@ -35,22 +35,116 @@ static pw_node **queue_for(const pw_queues *queues, const pw_entry *entry) {
 /* Write-backs end in turn, and a buffer is prefetched when its lead begins. */
 static uint64_t key_for(const pw_entry *entry) {
     if (entry->state == PW_WRITING)
-        return entry->entered;
+        return entry->turn;
     if (entry->state == PW_EVICTED)
         return entry->awaited ? entry->next_use - entry->lead : 0;
     return entry->next_use;
 }
 
-static void enqueue(pw_queues *queues, pw_entry *entry) {
-    entry->queue = queue_for(queues, entry);
-    entry->queued.key = entry->queue == &queues->deferred ? entry->retry : key_for(entry);
-    if (entry->queue)
-        pw_tree_insert(entry->queue, &entry->queued);
+/* Summaries */
+
+static void add_summary(pw_summary *sum, const pw_node *child) {
+    if (!child)
+        return;
+    const pw_summary *part = &((const pw_entry *)child)->summary;
+    sum->bytes += part->bytes;
+    sum->earliest = pw_min(sum->earliest, part->earliest);
+    sum->latest = pw_max(sum->latest, part->latest);
 }
 
-static void dequeue(pw_entry *entry) {
-    if (entry->queue)
-        pw_tree_remove(entry->queue, &entry->queued);
+static pw_summary summary_of(const pw_entry *entry) {
+    pw_summary sum = {entry->size, entry->next_use, entry->next_use};
+    add_summary(&sum, entry->queued.smaller);
+    add_summary(&sum, entry->queued.larger);
+    return sum;
+}
+
+/* An insertion or a removal changes only the nodes on the way to either side of its place. */
+static void summarize(pw_node *node, const pw_node *changed) {
+    if (!node)
+        return;
+    if (!pw_tree_precedes(node, changed->key, changed->tie))
+        summarize(node->smaller, changed);
+    if (!pw_tree_precedes(changed, node->key, node->tie))
+        summarize(node->larger, changed);
+    ((pw_entry *)node)->summary = summary_of((pw_entry *)node);
+}
+
+size_t pw_queue_bytes_up_to(const pw_node *queue, uint64_t key) {
+    size_t bytes = 0;
+    for (const pw_node *node = queue; node; node = node->key <= key ? node->larger : node->smaller)
+        if (node->key <= key)
+            bytes += pw_queue_bytes(node) - pw_queue_bytes(node->larger);
+    return bytes;
+}
+
+static bool has_one_outside(const pw_node *queue, uint64_t from, uint64_t to) {
+    const pw_entry *root = (const pw_entry *)queue;
+    return root && (root->summary.earliest < from || root->summary.latest > to);
+}
+
+pw_entry *pw_queue_first_outside(pw_node *queue, uint64_t from, uint64_t to) {
+    while (has_one_outside(queue, from, to)) {
+        pw_entry *entry = (pw_entry *)queue;
+        if (has_one_outside(queue->smaller, from, to))
+            queue = queue->smaller;
+        else if (entry->next_use < from || entry->next_use > to)
+            return entry;
+        else
+            queue = queue->larger;
+    }
+    return NULL;
+}
+
+/* Queues */
+
+static bool is_ready(const pw_queues *queues, const pw_entry *entry) {
+    return entry->queue == &queues->ready[pw_kind_of(entry)][entry->state];
+}
+
+/* No decision needs the summaries of the other queues. */
+static bool is_summarized(pw_state state) { return state == PW_WRITING || state == PW_CLEAN; }
+
+/* A clean buffer that will die before any further use is the best victim: it costs no copy in
+ * either direction. It need not be told from one whose use is too far off to predict. */
+static void rank_if_spent(const pw_clock *clock, pw_entry *entry) {
+    if (entry->state == PW_CLEAN && !entry->awaited && entry->next_use > clock->now)
+        entry->next_use = pw_max(entry->next_use, PW_NEVER / 2);
+}
+
+static void enqueue(pw_queues *queues, pw_entry *entry) {
+    pw_node *node = &entry->queued;
+    if (!(entry->queue = queue_for(queues, entry)))
+        return;
+    rank_if_spent(&queues->clock, entry);
+    node->key = entry->queue == &queues->deferred ? entry->retry : key_for(entry);
+    pw_tree_insert(entry->queue, node);
+    if (!is_ready(queues, entry))
+        return;
+    pw_entry **first = &queues->first[pw_kind_of(entry)][entry->state];
+    pw_entry **last = &queues->last[pw_kind_of(entry)][entry->state];
+    if (!*first || !pw_tree_precedes(&(*first)->queued, node->key, node->tie))
+        *first = entry;
+    if (!*last || pw_tree_precedes(&(*last)->queued, node->key, node->tie))
+        *last = entry;
+    if (is_summarized(entry->state))
+        summarize(*entry->queue, node);
+}
+
+static void dequeue(pw_queues *queues, pw_entry *entry) {
+    if (!entry->queue)
+        return;
+    pw_tree_remove(entry->queue, &entry->queued);
+    if (is_ready(queues, entry)) {
+        pw_entry **first = &queues->first[pw_kind_of(entry)][entry->state];
+        pw_entry **last = &queues->last[pw_kind_of(entry)][entry->state];
+        if (*first == entry)
+            *first = (pw_entry *)pw_tree_first(*entry->queue);
+        if (*last == entry)
+            *last = (pw_entry *)pw_tree_last(*entry->queue);
+        if (is_summarized(entry->state))
+            summarize(*entry->queue, &entry->queued);
+    }
     entry->queue = NULL;
 }
 
@@ -82,12 +176,15 @@ pw_entry *pw_queues_find(const pw_queues *queues, uint64_t serial) {
 
 void pw_queues_lease(pw_queues *queues, pw_entry *entry) {
     PW_CHECK(!entry->leased);
-    dequeue(entry);
+    dequeue(queues, entry);
     entry->leased = true;
     queues->leases++;
 }
 
 void pw_queues_return(pw_queues *queues, pw_entry *entry) {
+    /* A use with no twin is reported as due at once. */
+    if (entry->users && entry->announced && entry->next_use == queues->clock.now)
+        entry->untwinned = entry->next_use;
     entry->leased = false;
     queues->leases--;
     enqueue(queues, entry);
@@ -107,17 +204,41 @@ static void follow_drift(const pw_clock *clock, pw_entry *entry) {
         entry->next_use += clock->drift;
 }
 
+/* The largest burst is forgotten once it should have come again. */
+static void add_to_burst(pw_queues *queues, size_t bytes) {
+    const pw_clock *clock = &queues->clock;
+    pw_burst *burst = &queues->burst, *largest = &queues->largest_burst;
+    if (clock->now - burst->began >= PW_BURST_OPERATORS)
+        *burst = (pw_burst){.began = clock->now};
+    burst->bytes += bytes;
+    if (burst->bytes >= largest->bytes ||
+        burst->began + PW_BURST_OPERATORS >= largest->began + clock->period)
+        *largest = *burst;
+}
+
+static void note_eviction(pw_queues *queues, pw_entry *entry) {
+    if (entry->was_written && queues->round - entry->dirtied > PW_HORIZON)
+        add_to_burst(queues, entry->size);
+    entry->was_written = false;
+    queues->evictions++;
+    queues->freed_bytes += entry->size;
+    queues->last_eviction = queues->clock.now;
+}
+
 void pw_queues_move(pw_queues *queues, pw_entry *entry, pw_state state) {
     PW_CHECK(transitions[entry->state] & TO(state));
     count_out(queues, entry);
+    if (state == PW_WRITING) {
+        entry->turn = ++queues->write_backs;
+        entry->dirtied = entry->entered;
+        entry->was_written = entry->announced;
+    }
     entry->state = state;
     entry->entered = queues->round;
     entry->retry = 0;
     count_in(queues->totals, entry);
-    if (state == PW_EVICTED) {
-        queues->freed_bytes += entry->size;
-        queues->last_eviction = queues->clock.now;
-    }
+    if (state == PW_EVICTED)
+        note_eviction(queues, entry);
     if (state == PW_FETCHING && !entry->users)
         follow_drift(&queues->clock, entry);
     if (state == PW_FETCHING)
@@ -132,7 +253,7 @@ void pw_queues_hasten(pw_queues *queues, pw_entry *entry, pageweave_urgency urge
 }
 
 void pw_queues_update(pw_queues *queues, pw_entry *entry) {
-    dequeue(entry);
+    dequeue(queues, entry);
     enqueue(queues, entry);
 }
 

@@ -17,22 +17,33 @@ typedef enum { PW_DIRTY, PW_WRITING, PW_CLEAN, PW_EVICTED, PW_FETCHING, PW_STATE
 /* An eager buffer leaves as soon as it can, and a lazy one only for lack of room. */
 typedef enum { PW_EAGER, PW_LAZY, PW_KINDS } pw_kind;
 
+/* Of a buffer and those below it in its queue's tree. */
+typedef struct {
+    size_t bytes;
+    uint64_t earliest, latest; /* next use */
+} pw_summary;
+
 /* A buffer, as the policy sees it. */
 typedef struct {
     pw_node queued; /* first, so that a queue's node leads back to its entry */
-    pw_node known;  /* by serial number, which is also the tie in each queue */
+    pw_summary summary;
+    pw_node known; /* by serial number, which is also the tie in each queue */
     pw_node **queue;
     size_t size;
     pageweave_urgency urgency;
     pw_state state;
     int users; /* who hold it acquired or accessed */
 
-    uint64_t entered;  /* the round in which it got its state */
-    uint64_t retry;    /* having been passed over, it is offered no action before this round */
-    uint64_t next_use; /* a time, or 0 if no feed has reported it */
-    uint64_t lead;     /* how long before that it may be prefetched */
-    bool awaited;      /* that time is of a real use, so it is worth a prefetch */
-    bool shifted;      /* it was prefetched because of the drift */
+    uint64_t entered;   /* the round in which it got its state */
+    uint64_t turn;      /* the number of its latest write-back */
+    uint64_t dirtied;   /* the round of its last use before that write-back */
+    uint64_t retry;     /* having been passed over, it is offered no action before this round */
+    uint64_t next_use;  /* a time, or 0 if no feed has reported it */
+    uint64_t untwinned; /* the time of its latest use that led to no prediction */
+    uint64_t lead;      /* how long before that it may be prefetched */
+    bool awaited;       /* that time is of a real use, so it is worth a prefetch */
+    bool shifted;       /* it was prefetched because of the drift */
+    bool was_written;   /* it is paged, and has been written back since it last came to the GPU */
 
     bool announced;    /* each use is reported, so it is idle whenever it has no users */
     bool leased;       /* some thread is working on it */
@@ -56,6 +67,13 @@ typedef struct {
     uint64_t drift, drift_until;
 } pw_clock;
 
+/* Evictions close together, of paged buffers that were written back, and had lain unused for long
+ * enough to be written ahead. */
+typedef struct {
+    uint64_t began; /* a time */
+    size_t bytes;
+} pw_burst;
+
 /* What was last reported, which tells how long an eager buffer's copy has had to run. */
 typedef enum { PW_OPERATING, PW_SAVING, PW_FLUSHING, PW_ADVANCING, PW_ACQUIRING } pw_phase;
 
@@ -67,13 +85,16 @@ typedef struct {
     pw_node *deferred; /* by retry */
     pw_node *known;
     pw_total totals[PW_KINDS][PW_STATES];
+    pw_entry *first[PW_KINDS][PW_STATES], *last[PW_KINDS][PW_STATES]; /* in `ready` */
 
     pw_clock clock;
-    uint64_t last_eviction; /* a time */
+    uint64_t last_eviction;        /* a time */
+    pw_burst burst, largest_burst; /* the latest, and the largest of the last period */
 
     pw_phase phase;
     uint64_t round, serial;
-    uint64_t stale_before;    /* prefetches from earlier rounds guessed wrong */
+    uint64_t write_backs, evictions; /* ever */
+    uint64_t stale_before;           /* prefetches from earlier rounds guessed wrong */
     uint64_t prefetch_paused; /* the round in which a prefetch was offered and is not yet made */
     uint64_t host_refusal;    /* the last round in which the host had no room */
     size_t leases;
@@ -84,9 +105,25 @@ static inline pw_kind pw_kind_of(const pw_entry *entry) {
     return entry->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED ? PW_LAZY : PW_EAGER;
 }
 
+/* Nothing is known of its next use, so it ranks by its age. */
+static inline bool pw_is_unpredicted(const pw_entry *entry) {
+    return entry->next_use == entry->untwinned;
+}
+
 static inline size_t pw_lazily_evicted(const pw_queues *queues) {
     return queues->totals[PW_LAZY][PW_EVICTED].bytes;
 }
+
+/* The next three take a queue in `ready`, of buffers that are clean or being written. */
+static inline size_t pw_queue_bytes(const pw_node *queue) {
+    return queue ? ((const pw_entry *)queue)->summary.bytes : 0;
+}
+
+/* The size of those whose key is this or less. */
+size_t pw_queue_bytes_up_to(const pw_node *queue, uint64_t key);
+
+/* The first whose next use lies before `from` or after `to`, or NULL. */
+pw_entry *pw_queue_first_outside(pw_node *queue, uint64_t from, uint64_t to);
 
 void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size);
 pw_entry *pw_queues_find(const pw_queues *queues, uint64_t serial);

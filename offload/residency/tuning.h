@@ -26,9 +26,25 @@ enum {
     PW_WINDOW_PART = 32,
     /* A victim of a better size may be needed sooner than the farthest, by this part. */
     PW_FIT_TOLERANCE_PART = 8,
-    /* A dirty victim counts as nearer by this part. It crosses the link twice, but the two
-     * directions work at once. */
-    PW_DIRTY_PENALTY_PART = 16,
+    /* To free fewer bytes, a clean victim may be needed sooner by this part. Each step back adds to
+     * the traffic, so the search is short. It ends at a victim that is too large by less than the
+     * last part of a window. */
+    PW_CLOSE_FIT_PART = 32,
+    PW_CLOSE_FIT_WALK = 16,
+    PW_SPARE_PART = 32,
+    /* A victim that is not yet clean counts as nearer by this part. It crosses the link twice, but
+     * the two directions work at once. */
+    PW_DIRTY_PENALTY_PART = 8,
+    /* An age counts as less by this part. In a job that repeats itself, the oldest buffer with no
+     * prediction is one period old and needed next, so it must lose to one needed a period from
+     * now. */
+    PW_AGE_PENALTY_PART = 8,
+    /* Scattered victims are not taken from this many eighths of the ages, the oldest, which a job
+     * that repeats itself needs first. */
+    PW_SPARED_EIGHTHS = 3,
+    /* A write-back in flight stands in for a better victim only if its use is at least this part as
+     * far. Otherwise what was written ahead of a burst would leave just before its use. */
+    PW_STAND_IN_PART = 2,
     /* A use that is this many horizons away is far: it is worth an early write-back, and a prefetch
        for it was a mistake. */
     PW_FAR_HORIZONS = 2,
@@ -44,6 +60,23 @@ enum {
     /* No decision looks at more buffers of one queue, which bounds its time. */
     PW_LONGEST_WALK = 64,
 };
+
+/* Bursts of evictions, as when one large tensor is made */
+enum {
+    /* Evictions within this many operators make one burst. */
+    PW_BURST_OPERATORS = 16,
+    /* Its write-backs are spread over this part of the period, so that no long queue forms. */
+    PW_BURST_LEAD_PART = 4,
+    /* At most this part of the GPU is written ahead of it. A job's first steps have larger bursts
+     * than the rest, and each byte that is written needs pinned memory. */
+    PW_BURST_PART = 8,
+    /* Only the largest burst is foreseen. For the others, this part of it is always written ahead,
+     * up to a window. */
+    PW_LESSER_BURST_PART = 4,
+};
+
+/* A victim that is too large by less than this wastes no page. */
+#define PW_LEAST_SPARE (2 * PW_MIB)
 
 /* Prefetches leave backward a window of room for its gradients, but at most this much. */
 #define PW_LARGEST_MARGIN (256 * PW_MIB)
