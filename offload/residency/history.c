@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "offload/residency/part_tuning.h"
 #include "offload/residency/queues.h"
 #include "offload/residency/tuning.h"
 

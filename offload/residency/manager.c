@@ -118,8 +118,7 @@ void pw_note_full_host(pageweave_manager *manager) {
 static void notice_ended_write_backs(pageweave_manager *manager) {
     pw_queues *queues = &manager->queues;
     for (pw_kind kind = 0; kind < PW_KINDS; kind++) {
-        pageweave_buffer *oldest =
-            (pageweave_buffer *)pw_tree_first(queues->ready[kind][PW_WRITING]);
+        pageweave_buffer *oldest = (pageweave_buffer *)queues->first[kind][PW_WRITING];
         if (!oldest || manager->found_writing[kind] == queues->round)
             continue;
         if (!pw_host_copy_has_ended(oldest->copy)) {

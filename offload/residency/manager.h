@@ -24,14 +24,14 @@ typedef struct {
     uint64_t last_flush;    /* a round */
 } pw_saves;
 
-/* What usage.c remembers of a buffer. A burst is a run of uses of its rows that belong together. */
+/* What usage.c remembers of a buffer. A visit is a run of uses of its rows that belong together. */
 typedef struct {
-    int sparseness;         /* rises with each burst, and falls when nearly all of it is used */
-    uint64_t last, opening; /* the time of the last use, and the gap before its burst */
-    uint64_t slices; /* a bit for each 64th of the buffer in which a use of the burst began */
+    int sparseness;         /* rises with each visit, and falls when nearly all of it is used */
+    uint64_t last, opening; /* the time of the last use, and the gap before its visit */
+    uint64_t slices; /* a bit for each 64th of the buffer in which a use of the visit began */
     uint64_t last_slice;
-    size_t covered, covered_before; /* by the burst, and by the last one; 0 after a whole use */
-    pw_prediction next_burst;       /* with no time if the history has not heard of this one */
+    size_t covered, covered_before; /* by the visit, and by the last one; 0 after a whole use */
+    pw_prediction next_visit;       /* with no time if the history has not heard of this one */
     size_t overhead;                /* of using it by rows, since its state last changed */
     uint64_t successor;             /* the serial number of the sparse buffer that is used next */
     pw_recurrence recurrence;

@@ -2,7 +2,6 @@
 
 #include "allocator/blocks.h"
 #include "allocator/device.h"
-#include "offload/residency/part_tuning.h"
 #include "offload/residency/parts.h"
 #include "offload/residency/tuning.h"
 

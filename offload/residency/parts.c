@@ -2,7 +2,7 @@
 
 #include "allocator/blocks.h"
 #include "allocator/device.h"
-#include "offload/residency/part_tuning.h"
+#include "offload/residency/tuning.h"
 
 static pw_part *part_at(pw_node *node) {
     return node ? PW_RECORD_OF(node, pw_part, by_offset) : NULL;

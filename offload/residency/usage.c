@@ -1,7 +1,6 @@
 #include "offload/residency/usage.h"
 
 #include "allocator/device.h"
-#include "offload/residency/part_tuning.h"
 #include "offload/residency/tuning.h"
 
 enum { SLICES = 64 };
@@ -82,15 +81,15 @@ void pw_note_use(pageweave_buffer *buffer, uint64_t site) {
         rank_last(buffer);
 }
 
-/* Rows that are picked by indices are a burst by themselves. Views are one until the program
- * pauses, or comes back to where it has been. Returns whether this use begins a burst. */
-static bool add_to_burst(pageweave_buffer *buffer, pageweave_rows rows, size_t cost) {
+/* Rows that are picked by indices are a visit by themselves. Views are one until the program
+ * pauses, or comes back to where it has been. Returns whether this use begins a visit. */
+static bool add_to_visit(pageweave_buffer *buffer, pageweave_rows rows, size_t cost) {
     pw_usage *usage = &buffer->usage;
     uint64_t now = buffer->manager->history.now, gap = now - usage->last;
     size_t slice_size = buffer->entry.size / SLICES + 1;
     uint64_t slice = rows.offsets ? 1ULL << rows.offsets[0] / slice_size % SLICES : 0;
     bool begins = !slice || !usage->covered || gap > PW_HORIZON ||
-                  gap * PW_BURST_GAP_PART >= usage->opening ||
+                  gap * PW_VISIT_GAP_PART >= usage->opening ||
                   (usage->slices & slice && slice != usage->last_slice);
     if (begins) {
         usage->opening = usage->covered ? gap : UINT64_MAX;
@@ -119,34 +118,34 @@ static void note_sparse_use(pageweave_buffer *buffer, pageweave_rows rows) {
     manager->last_sparse = buffer->entry.known.key;
 }
 
-/* A burst is one use to the history. What that predicts holds once the burst is about to end, and
+/* A visit is one use to the history. What that predicts holds once the visit is about to end, and
  * until then the buffer counts as needed now. */
-static void note_use_in_burst(pageweave_buffer *buffer, uint64_t site, bool begins) {
+static void note_use_in_visit(pageweave_buffer *buffer, uint64_t site, bool begins) {
     pw_usage *usage = &buffer->usage;
     pw_entry *entry = &buffer->entry;
     if (begins) {
         predict(buffer, site);
-        usage->next_burst = (pw_prediction){.time = entry->next_use, .is_use = entry->awaited};
+        usage->next_visit = (pw_prediction){.time = entry->next_use, .is_use = entry->awaited};
     }
-    bool ends = is_covered(buffer) && usage->next_burst.time &&
-                usage->covered >= pw_less_a_part(usage->covered_before, PW_BURST_TOLERANCE_PART);
-    entry->next_use = ends ? usage->next_burst.time : buffer->manager->history.now;
-    entry->awaited = ends && usage->next_burst.is_use;
+    bool ends = is_covered(buffer) && usage->next_visit.time &&
+                usage->covered >= pw_less_a_part(usage->covered_before, PW_VISIT_TOLERANCE_PART);
+    entry->next_use = ends ? usage->next_visit.time : buffer->manager->history.now;
+    entry->awaited = ends && usage->next_visit.is_use;
 }
 
 /* Returns false if the use is better made whole after all. */
 static bool note_use_of_rows(pageweave_buffer *buffer, uint64_t site, pageweave_rows rows,
                              size_t cost, bool writes) {
-    bool begins = add_to_burst(buffer, rows, pw_are_small(rows) ? cost : rows.count * rows.size);
+    bool begins = add_to_visit(buffer, rows, pw_are_small(rows) ? cost : rows.count * rows.size);
     if (is_covered(buffer) && (pw_are_small(rows) || writes))
         return false;
     if (begins)
-        buffer->usage.next_burst.time = 0;
+        buffer->usage.next_visit.time = 0;
     /* A lookup leaves the prediction alone, since the table may also be the model's head. */
     if (is_sparse(buffer))
         note_sparse_use(buffer, rows);
     else if (rows.offsets || writes)
-        note_use_in_burst(buffer, site, begins);
+        note_use_in_visit(buffer, site, begins);
     pw_queues_update(&buffer->manager->queues, &buffer->entry);
     return true;
 }

@@ -18,7 +18,7 @@ _loaded: ctypes.CDLL | None = None
 # Each function's result, and then its arguments.
 Signatures = dict[str, tuple[Any, ...]]
 
-ABI_VERSION = 9
+ABI_VERSION = 10
 SIGNATURES: Signatures = {
     "pageweave_abi_version": (c_int,),
     "pageweave_last_error": (c_char_p,),

@@ -44,7 +44,8 @@ bool is_plain(const c10::TensorImpl &tensor);
 struct Footprint {
     size_t start = 0, end = 0; /* of the tensor */
     size_t row_size = 0, row_count = 0;
-    std::vector<size_t> offsets; /* of the rows; none until a selection's indices have been read */
+    std::vector<size_t>
+        offsets{}; /* of the rows; none until a selection's indices have been read */
 
     /* These need a plain tensor. The second has as many rows as the selection can pick. */
     static Footprint extent_of(const c10::TensorImpl &tensor);
