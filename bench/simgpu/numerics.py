@@ -54,12 +54,24 @@ def _is_paged_out(tensor: torch.Tensor) -> bool:
     )
 
 
+def _use_whole(tensors: list[torch.Tensor]) -> None:
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
+        torch.ops.simgpu.use.default(tensors)
+
+
 def use(tensors: Iterable[torch.Tensor]) -> None:
     """Call it before reading tensors that the operator's real kernel might not have read. One that
     is in reach is left alone, since it may have only the rows that the operator needs."""
     if absent := list(filter(_is_paged_out, tensors)):
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            torch.ops.simgpu.use.default(absent)
+        _use_whole(absent)
+
+
+@functools.cache
+def _reaches_past_its_views(operator: Any) -> bool:
+    """By strides of its own, or by resizing a result."""
+    name = operator.name()
+    has_out = any(each.is_out for each in operator._schema.arguments)
+    return has_out or "as_strided" in name or "_reshape_alias" in name or "resize" in name
 
 
 _LOOKUPS = (aten.embedding.default, aten.index.Tensor, aten.index_select.default)
@@ -175,8 +187,8 @@ def _announce_host(
         raise HazardError(hazard())
 
 
-def on_host(tensor: torch.Tensor) -> torch.Tensor:
-    """The same bytes, seen as a CPU tensor."""
+def on_host(tensor: torch.Tensor, whole_storage: bool = False) -> torch.Tensor:
+    """The same bytes, seen as a CPU tensor. The rest of its storage may not be on the GPU."""
     if not tensor.is_cuda:
         return tensor
     use([tensor])
@@ -184,12 +196,14 @@ def on_host(tensor: torch.Tensor) -> torch.Tensor:
     if not storage.nbytes():
         # An empty out= tensor has to grow, which borrowed bytes cannot.
         return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-    alias = torch._C._construct_storage_from_data_pointer(
-        _start_of(storage), torch.device("cpu"), storage.nbytes()
-    )
+    start, size, offset = address_of(tensor), extent(tensor), 0
+    if whole_storage or not size:
+        start, size, offset = _start_of(storage), storage.nbytes(), int(tensor.storage_offset())
+    alias = torch._C._construct_storage_from_data_pointer(start, torch.device("cpu"), size)
     seen = torch.empty(0, dtype=tensor.dtype, device="cpu")
-    seen.set_(alias, tensor.storage_offset(), tensor.shape, tensor.stride())
+    seen.set_(alias, offset, tensor.shape, tensor.stride())
     torch._C._set_conj(seen, tensor.is_conj())
+    torch._C._set_neg(seen, tensor.is_neg())
     return seen
 
 
@@ -294,7 +308,8 @@ class RealNumerics(TorchDispatchMode):
     ) -> Any:
         name = str(operator)
         inputs = tensors_in((args, kwargs))
-        use(inputs)
+        whole = _reaches_past_its_views(operator)
+        (_use_whole if whole else use)([each for each in inputs if each.is_cuda])
         _announce_kernel(name, device, inputs, written_by(operator, args, kwargs))
 
         stand_ins: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
@@ -306,7 +321,7 @@ class RealNumerics(TorchDispatchMode):
                 return _cpu_generator(value)
             if not isinstance(value, torch.Tensor):
                 return value
-            seen = on_host(value)
+            seen = on_host(value, whole)
             stand_ins[id(seen)] = (seen, value)
             return seen
 

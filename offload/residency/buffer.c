@@ -159,8 +159,8 @@ pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUst
     PW_TRY(add_user(buffer, stream, flags));
     if (buffer->manager->owner.answers_shortages)
         pw_block_label(target, buffer->use);
-    PW_TRY(
-        pw_parts_restore(buffer, (pw_stretch){0, buffer->entry.size}, (uintptr_t)target, stream));
+    PW_TRY(pw_parts_restore(buffer, (pw_stretch){0, buffer->entry.size}, (uintptr_t)target, stream,
+                            flags));
     buffer->restored |= !buffer->entry.announced;
     pw_move(buffer, PW_FETCHING);
     return PAGEWEAVE_OK;

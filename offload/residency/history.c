@@ -158,11 +158,16 @@ pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t seri
 uint64_t pw_recur(pw_recurrence *recurrence, const pw_history *history) {
     uint64_t gap = recurrence->last ? history->now - recurrence->last : 0;
     uint64_t before = recurrence->mean_gap ? recurrence->mean_gap : gap;
-    /* One long pause must not make something seem rare for ever. */
-    if (gap)
+    if (gap) {
+        uint64_t change = pw_max(gap, recurrence->last_gap) - pw_min(gap, recurrence->last_gap);
+        recurrence->equal_gaps =
+            change <= gap / PW_GAP_TOLERANCE_PART ? recurrence->equal_gaps + 1 : 1;
+        recurrence->last_gap = gap;
+        /* One long pause must not make something seem rare for ever. */
         recurrence->mean_gap =
             pw_less_a_part(pw_min(before, PW_LONGEST_PAUSE * gap), PW_GAP_MEMORY) +
             gap / PW_GAP_MEMORY;
+    }
     recurrence->last = history->now;
     return history->now - history->period - recurrence->mean_gap / PW_RARITY_PART;
 }

@@ -33,7 +33,8 @@ typedef struct {
 
 /* The uses of something that follows no period. */
 typedef struct {
-    uint64_t last, mean_gap;
+    uint64_t last, last_gap, mean_gap;
+    uint64_t equal_gaps; /* in a row */
 } pw_recurrence;
 
 /* Notes a use. Returns a time in the past, which ranks it behind all that is used in each period.

@@ -26,10 +26,11 @@ typedef struct {
 
 /* What usage.c remembers of a buffer. A visit is a run of uses of its rows that belong together. */
 typedef struct {
-    int sparseness;         /* rises with each visit, and falls when nearly all of it is used */
-    uint64_t last, opening; /* the time of the last use, and the gap before its visit */
-    uint64_t slices; /* a bit for each 64th of the buffer in which a use of the visit began */
-    uint64_t last_slice;
+    size_t visits;                  /* since it was last used whole */
+    size_t usual_visits;            /* that came between two such uses, if they were few */
+    int prompts;                    /* whole uses in a row that have followed many visits */
+    uint64_t bytes_used;            /* the manager's count, at its last use */
+    size_t last_offset;             /* of that use's rows */
     size_t covered, covered_before; /* by the visit, and by the last one; 0 after a whole use */
     pw_prediction next_visit;       /* with no time if the history has not heard of this one */
     size_t overhead;                /* of using it by rows, since its state last changed */
@@ -89,6 +90,7 @@ struct pageweave_manager {
     pw_history history;               /* with no log, unless the owner answers shortages */
     uint64_t found_writing[PW_KINDS]; /* the last round in which a write-back had not ended */
     pw_parts parts;
+    uint64_t bytes_used;  /* adds up the size of each use's buffer */
     uint64_t last_sparse; /* the serial number of the sparse buffer that was used last */
     pw_channel *channels;
     pw_context *context;

@@ -135,15 +135,19 @@ static void begin_use(pw_part *part, CUstream stream) {
 }
 
 static void rank(pw_part *part) {
-    part->queued.entry.next_use =
-        pw_recur(&part->queued.usage.recurrence, &part->queued.manager->history);
+    pw_recurrence *uses = &part->queued.usage.recurrence;
+    pw_entry *entry = &part->queued.entry;
+    uint64_t by_age = pw_recur(uses, &part->queued.manager->history);
+    entry->awaited = uses->equal_gaps >= PW_EQUAL_GAPS;
+    entry->next_use = entry->awaited ? uses->last + uses->last_gap : by_age;
 }
 
-static pageweave_status ready_for(const pw_part *part, CUstream stream) {
+static pageweave_status ready_for(const pw_part *part, CUstream stream, unsigned flags) {
     if (stream == part->stream)
         return PAGEWEAVE_OK;
     PW_TRY(pw_stream_follow(stream, part->queued.settled->handle));
-    return pw_block_record_stream(part->block, part->queued.manager->context, stream, false);
+    return pw_block_record_stream(part->block, part->queued.manager->context, stream,
+                                  !(flags & PAGEWEAVE_PERMANENT_STREAM));
 }
 
 pageweave_status pw_part_use(pageweave_buffer *buffer, pw_stretch bytes, CUstream stream,
@@ -158,7 +162,7 @@ pageweave_status pw_part_use(pageweave_buffer *buffer, pw_stretch bytes, CUstrea
     }
     pw_unlock(&buffer->manager->lock);
     *found = has_bytes ? part : NULL;
-    return has_bytes ? ready_for(part, stream) : PAGEWEAVE_OK;
+    return has_bytes ? ready_for(part, stream, PAGEWEAVE_PERMANENT_STREAM) : PAGEWEAVE_OK;
 }
 
 void pw_part_leave(pw_part *part) {
@@ -209,8 +213,8 @@ static pw_part *use_first_in(pageweave_buffer *buffer, pw_stretch bytes, CUstrea
 }
 
 static pageweave_status copy_from(const pw_part *part, pw_stretch bytes, uintptr_t origin,
-                                  CUstream stream) {
-    PW_TRY(ready_for(part, stream));
+                                  CUstream stream, unsigned flags) {
+    PW_TRY(ready_for(part, stream, flags));
     return PW_CALL(copy_on_device, origin + bytes.start,
                    pw_origin_of(part->block, part->bytes) + bytes.start, bytes.size, stream);
 }
@@ -232,7 +236,8 @@ static pageweave_status reserve_gap(gap_list *gaps) {
 }
 
 static pageweave_status copy_from_parts(pageweave_buffer *buffer, pw_stretch bytes,
-                                        uintptr_t origin, CUstream stream, gap_list *gaps) {
+                                        uintptr_t origin, CUstream stream, unsigned flags,
+                                        gap_list *gaps) {
     while (bytes.size) {
         PW_TRY(reserve_gap(gaps));
         pw_part *part = use_first_in(buffer, bytes, stream);
@@ -243,7 +248,8 @@ static pageweave_status copy_from_parts(pageweave_buffer *buffer, pw_stretch byt
                 (pw_stretch){origin + bytes.start, start - bytes.start};
         if (!part)
             break;
-        pageweave_status status = copy_from(part, (pw_stretch){start, end - start}, origin, stream);
+        pageweave_status status =
+            copy_from(part, (pw_stretch){start, end - start}, origin, stream, flags);
         pw_part_leave(part);
         PW_TRY(status);
         bytes = from(bytes, end);
@@ -252,12 +258,12 @@ static pageweave_status copy_from_parts(pageweave_buffer *buffer, pw_stretch byt
 }
 
 pageweave_status pw_parts_restore(pageweave_buffer *buffer, pw_stretch bytes, uintptr_t origin,
-                                  CUstream stream) {
+                                  CUstream stream, unsigned flags) {
     PW_TRY(pw_write_unwritten(buffer));
     if (!buffer->parts && bytes.size == buffer->entry.size)
         return pw_host_copy_restore(buffer->copy, (void *)origin, stream);
     gap_list gaps = {0};
-    pageweave_status status = copy_from_parts(buffer, bytes, origin, stream, &gaps);
+    pageweave_status status = copy_from_parts(buffer, bytes, origin, stream, flags, &gaps);
     if (status == PAGEWEAVE_OK)
         return pw_host_copy_restore_some(buffer->copy, origin, gaps.stretches, gaps.count, stream);
     free(gaps.stretches);
@@ -266,7 +272,7 @@ pageweave_status pw_parts_restore(pageweave_buffer *buffer, pw_stretch bytes, ui
 
 pageweave_status pw_parts_fetch(pageweave_buffer *buffer, pw_stretch bytes, uintptr_t origin,
                                 CUstream stream) {
-    PW_TRY(pw_parts_restore(buffer, bytes, origin, stream));
+    PW_TRY(pw_parts_restore(buffer, bytes, origin, stream, PAGEWEAVE_PERMANENT_STREAM));
     return pw_host_copy_join(buffer->copy, stream);
 }
 

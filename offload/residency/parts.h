@@ -66,9 +66,9 @@ pageweave_status pw_part_add(pageweave_buffer *buffer, pw_stretch bytes, void *b
                              CUstream stream, pw_part **added);
 
 /* Copies these bytes to their offset from `origin`: from parts where it can, and the rest by a
- * transfer, which is left pending. The second joins it. */
+ * transfer, which is left pending. The second joins it, on a permanent stream. */
 pageweave_status pw_parts_restore(pageweave_buffer *buffer, pw_stretch bytes, uintptr_t origin,
-                                  CUstream stream);
+                                  CUstream stream, unsigned flags);
 pageweave_status pw_parts_fetch(pageweave_buffer *buffer, pw_stretch bytes, uintptr_t origin,
                                 CUstream stream);
 

@@ -108,6 +108,10 @@ enum {
      * gains where popularity is stable, but loses more where a token reuses the last one's experts.
      */
     PW_RARITY_PART = 8,
+    /* A part is expected back in time once so many gaps in a row have been equal, to within the
+     * second part. By age, parts that are used in a cycle would each go just before their use. */
+    PW_EQUAL_GAPS = 3,
+    PW_GAP_TOLERANCE_PART = 16,
 };
 
 /* Using a buffer by rows */
@@ -120,13 +124,18 @@ enum {
     PW_UNCOVERED_PART = 4,
     /* A visit is about to end when it is short of the one before by only this part. */
     PW_VISIT_TOLERANCE_PART = 16,
-    /* A gap of this part of the one before a visit ends that visit. */
-    PW_VISIT_GAP_PART = 4,
-    /* A buffer is sparse from this many visits on, so that the two lookups in the table of a tied
-     * encoder and decoder do not make it so. One whole use, as by a prompt, leaves it sparse. */
-    PW_SPARSE = 3,
-    PW_SPARSENESS_OF_WHOLE = -2,
-    PW_MOST_SPARSENESS = PW_SPARSE - PW_SPARSENESS_OF_WHOLE,
+    /* A visit ends once other buffers have been used that would fill this part of the GPU. */
+    PW_VISIT_GAP_PART = 2,
+    /* A loop over small rows waits at each, and usually goes on. So from the second on they count
+     * this many times, which has the whole fetched sooner. */
+    PW_LOOP_FACTOR = 4,
+    /* A buffer is sparse after this many visits more than usually come between its whole uses, as
+     * the lookups in a table that is also the model's head do. No more than the second count as
+     * usual. */
+    PW_SPARSE_VISITS = 3,
+    PW_MOST_USUAL_VISITS = 4,
+    /* Once so many prompts in a row have used a sparse buffer whole, the history predicts them. */
+    PW_PROMPTS_TO_LEARN = 3,
     /* A buffer that has cost as much by rows as it would whole comes back, if this part of the GPU
      * would still be free. */
     PW_ROOMY_PART = 8,

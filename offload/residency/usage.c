@@ -3,8 +3,6 @@
 #include "allocator/device.h"
 #include "offload/residency/tuning.h"
 
-enum { SLICES = 64 };
-
 void pw_follow_history(pageweave_manager *manager) {
     pw_clock *clock = &manager->queues.clock;
     if (manager->queues.phase != PW_OPERATING)
@@ -37,31 +35,28 @@ static void predict(pageweave_buffer *buffer, uint64_t site) {
 }
 
 static bool is_sparse(const pageweave_buffer *buffer) {
-    return buffer->usage.sparseness >= PW_SPARSE;
+    return buffer->usage.visits >= buffer->usage.usual_visits + PW_SPARSE_VISITS;
 }
 
 static bool is_covered(const pageweave_buffer *buffer) {
     return buffer->usage.covered >= pw_less_a_part(buffer->entry.size, PW_UNCOVERED_PART);
 }
 
-static void add_sparseness(pw_usage *usage, int change) {
-    int sum = usage->sparseness + change;
-    usage->sparseness = sum < 0 ? 0 : sum > PW_MOST_SPARSENESS ? PW_MOST_SPARSENESS : sum;
-}
-
-/* Of those, the one that was used last goes first, since the others' turn comes sooner. */
+/* Of sparse buffers, the one that was used last goes first, since the others' turn comes sooner. */
 static void rank_last(pageweave_buffer *buffer) {
     buffer->entry.next_use = PW_NEVER + buffer->manager->history.now;
     buffer->entry.awaited = false;
 }
 
-/* A prompt that comes between tokens follows no period, but uses the buffers in the tokens' order.
- */
-static void read_ahead(pageweave_manager *manager, uint64_t serial) {
-    pw_entry *next = pw_queues_find(&manager->queues, serial);
-    /* The last buffer's successor is the first, which the prompt has used already. */
-    if (!next || next->leased || next->state != PW_EVICTED ||
-        !((pageweave_buffer *)next)->usage.covered)
+/* A prompt after tokens follows no period, but it uses the buffers in the tokens' order. */
+static void read_ahead(const pageweave_buffer *buffer) {
+    pageweave_manager *manager = buffer->manager;
+    pw_entry *next = pw_queues_find(&manager->queues, buffer->usage.successor);
+    if (!next || next->leased || next->state != PW_EVICTED)
+        return;
+    /* The last buffer's successor is the first, which this prompt has used already. */
+    const pw_usage *its = &((pageweave_buffer *)next)->usage;
+    if (!its->visits && its->prompts >= buffer->usage.prompts)
         return;
     next->lead = PW_HORIZON / 2;
     next->next_use = manager->history.now + next->lead;
@@ -69,39 +64,49 @@ static void read_ahead(pageweave_manager *manager, uint64_t serial) {
     pw_queues_update(&manager->queues, next);
 }
 
+/* Returns how much of other buffers has been used since this one was. */
+static uint64_t count_use(pageweave_buffer *buffer) {
+    uint64_t between = buffer->manager->bytes_used - buffer->usage.bytes_used;
+    buffer->usage.bytes_used = buffer->manager->bytes_used += buffer->entry.size;
+    return between;
+}
+
 void pw_note_use(pageweave_buffer *buffer, uint64_t site) {
     pw_usage *usage = &buffer->usage;
-    bool was_sparse = is_sparse(buffer);
     predict(buffer, site);
-    add_sparseness(usage, PW_SPARSENESS_OF_WHOLE);
-    usage->covered = 0;
-    if (was_sparse)
-        read_ahead(buffer->manager, usage->successor);
-    if (is_sparse(buffer))
+    count_use(buffer);
+    bool follows_tokens = usage->visits > PW_MOST_USUAL_VISITS;
+    if (usage->visits)
+        usage->usual_visits = follows_tokens ? 0 : usage->visits;
+    bool repeats = !usage->visits && usage->prompts && usage->prompts < PW_PROMPTS_TO_LEARN;
+    usage->prompts = follows_tokens ? 1 : repeats ? usage->prompts + 1 : 0;
+    usage->visits = usage->covered = 0;
+    if (usage->prompts)
+        read_ahead(buffer);
+    /* Its parts then outlast the prompt. */
+    if (usage->prompts && usage->prompts < PW_PROMPTS_TO_LEARN)
         rank_last(buffer);
 }
 
-/* Rows that are picked by indices are a visit by themselves. Views are one until the program
- * pauses, or comes back to where it has been. Returns whether this use begins a visit. */
+/* Rows that are picked by indices are a visit by themselves. Views are one for as long as the
+ * buffer could easily have stayed on the GPU between them. Returns whether this use begins one. */
 static bool add_to_visit(pageweave_buffer *buffer, pageweave_rows rows, size_t cost) {
     pw_usage *usage = &buffer->usage;
-    uint64_t now = buffer->manager->history.now, gap = now - usage->last;
-    size_t slice_size = buffer->entry.size / SLICES + 1;
-    uint64_t slice = rows.offsets ? 1ULL << rows.offsets[0] / slice_size % SLICES : 0;
-    bool begins = !slice || !usage->covered || gap > PW_HORIZON ||
-                  gap * PW_VISIT_GAP_PART >= usage->opening ||
-                  (usage->slices & slice && slice != usage->last_slice);
+    bool begins = count_use(buffer) > buffer->manager->forecast.capacity / PW_VISIT_GAP_PART ||
+                  !rows.offsets || !usage->covered;
+    size_t offset = rows.offsets ? rows.offsets[0] : SIZE_MAX;
     if (begins) {
-        usage->opening = usage->covered ? gap : UINT64_MAX;
         usage->covered_before = usage->covered;
-        usage->slices = usage->covered = 0;
-        add_sparseness(usage, 1);
+        usage->covered = pw_are_small(rows) ? cost : rows.count * rows.size;
+        usage->visits++;
+    } else if (pw_are_small(rows)) {
+        usage->covered += PW_LOOP_FACTOR * cost;
+    } else if (offset != usage->last_offset) {
+        usage->covered += rows.count * rows.size;
     }
-    usage->last = now;
-    usage->slices |= usage->last_slice = slice;
-    usage->covered += cost;
+    usage->last_offset = offset;
     if (is_covered(buffer))
-        usage->sparseness = 0;
+        usage->visits = 0;
     return begins;
 }
 
@@ -136,7 +141,7 @@ static void note_use_in_visit(pageweave_buffer *buffer, uint64_t site, bool begi
 /* Returns false if the use is better made whole after all. */
 static bool note_use_of_rows(pageweave_buffer *buffer, uint64_t site, pageweave_rows rows,
                              size_t cost, bool writes) {
-    bool begins = add_to_visit(buffer, rows, pw_are_small(rows) ? cost : rows.count * rows.size);
+    bool begins = add_to_visit(buffer, rows, cost);
     if (is_covered(buffer) && (pw_are_small(rows) || writes))
         return false;
     if (begins)

@@ -291,6 +291,49 @@ TEST(another_stream_waits_for_a_part_and_keeps_it_from_reuse) {
 }
 END_TEST
 
+TEST(a_stream_that_has_put_the_whole_together_may_be_destroyed) {
+    start_paging("memory:32M", "");
+    make_stacks(1);
+    use_row(pageds, 3, VIEW);
+    CUstream transient = new_stream();
+    OK(pageweave_buffer_access(pageds->buffer, 1, transient, 0));
+    pageweave_buffer_leave(pageds->buffer);
+    DRIVER(cuStreamSynchronize(transient));
+    DRIVER(cuStreamDestroy(transient));
+    squeeze();
+    use_row(pageds, 3, VIEW);
+}
+END_TEST
+
+TEST(parts_that_are_used_in_a_cycle_are_not_all_fetched_each_time) {
+    enum { BUFFERS = 10, SIZE = 3 };
+    start_paging("memory:24M", "");
+    make_stacks(BUFFERS);
+    for (size_t i = 0; i < 8 * BUFFERS; i++) {
+        if (i == 7 * BUFFERS)
+            fetched();
+        OK(use_rows(&pageds[i % BUFFERS], (pageweave_rows){&(size_t){0}, 1, SIZE * MIB}, NULL,
+                    VIEW));
+    }
+    ck_assert_uint_le(fetched(), 5 * SIZE * MIB);
+}
+END_TEST
+
+TEST(a_few_lookups_between_whole_uses_cancel_no_prefetch) {
+    start_paging("memory:32M", "");
+    make_stacks(6);
+    int64_t late = 0;
+    for (size_t i = 0; i < 36; i++) {
+        late = i == 30 ? offload_stats().late_fetches : late;
+        for (size_t row = 0; row < 3; row++)
+            use_row(&pageds[i % 6], row, LOOKUP);
+        OK(use_paged(&pageds[i % 6], 8, NULL, 0));
+        idle(TOKEN_OPERATORS);
+    }
+    ck_assert_int_eq(offload_stats().late_fetches, late);
+}
+END_TEST
+
 /* Decoding */
 
 enum { STACKS = 6, DENSE = STACKS, HOT_ROWS = 4, PICKED = 3 };
@@ -337,13 +380,15 @@ TEST_LOOP(parts_that_are_used_often_stay_and_so_do_dense_weights, 2) {
 }
 END_TEST
 
-TEST(a_prompt_between_tokens_is_read_ahead_and_keeps_most_parts) {
+TEST(prompts_between_tokens_are_read_ahead) {
     uint64_t seed = 2;
     start_decoding(LOOKUP, &seed);
-    int64_t late = offload_stats().late_fetches;
-    prompt();
-    ck_assert_int_le(offload_stats().late_fetches - late, 2);
-    ck_assert_uint_lt(fetched(), STACKS * ROWS * ROW);
+    for (int prompts = 0; prompts < 5; prompts++) {
+        int64_t late = offload_stats().late_fetches;
+        prompt();
+        ck_assert_int_le(offload_stats().late_fetches - late, 2);
+        ck_assert_uint_lt(fetched(), STACKS * ROWS * ROW);
+    }
     decode(10, LOOKUP, &seed);
     for (size_t i = 0; i < STACKS; i++)
         ck_assert_ptr_null(pageds[i].words);

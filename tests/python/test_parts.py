@@ -81,6 +81,8 @@ def lookups_fetch_the_rows_that_they_name():
             (lambda w: w.transpose(0, 1).index_select(-2, on(w, [8])), ROW),
             (lambda w: w[on(w, [8, 2]), on(w, [0, 255])], 2 * ROW),
             (lambda w: embedding(on(w, [[7, 0], [8188, 7]]), w.view(-1, 256)[3:]), 4 * 1024),
+            (lambda w: w.view(EXPERTS, -1, 1).transpose(1, 2)[on(w, [3])], ROW),
+            (lambda w: w[torch._neg_view(on(w, [-3]))], EXPERTS * ROW),
             (lambda w: w[on(w, list(range(EXPERTS)))], EXPERTS * ROW),
         ]
     )
@@ -200,6 +202,45 @@ def a_result_that_outgrows_its_view_is_not_lost():
         with pytest.warns(UserWarning, match="resized"):
             torch.add(torch.ones(2, *SHAPE, device=each.device), 1, out=each[6])
     assert_same(weights, twin)
+
+
+@cases.add
+def operators_that_reach_past_their_view_get_the_whole():
+    def gaps(result):
+        return result.as_strided(SHAPE, (256, 1), 5 * ROW // 4).cpu()
+
+    alias = torch.ops.aten._reshape_alias_copy
+    weights, twin = stack()
+    assert torch.equal(alias(weights[::8], (3, 65536), (65536, 1)).cpu(), twin[:3].flatten(1))
+    weights, twin = stack()
+    found, expected = (torch.slice_scatter(w[3], w[9, :2], 0, 4, 6) for w in (weights, twin))
+    assert torch.equal(found.cpu(), expected)
+    # The stand-in for a kernel does not copy the gaps of a view.
+    if REAL_GPU or not kernels_compute():
+        weights, twin = stack()
+        ones = torch.ones(SHAPE).cuda()
+        assert torch.equal(gaps(torch.select_scatter(weights[::31], ones, 0, 1)), twin[5])
+
+
+@cases.add
+def a_hook_inside_an_operator_sees_every_row():
+    ends = torch.tensor([0] * 4 + [2] * 28, dtype=torch.int32).cuda()
+    uses = [lambda w: torch.ones(2, *SHAPE, device="cuda", requires_grad=True) * w[::31]]
+    for product in grouped_products():
+        states = torch.ones(2, 256, device="cuda", requires_grad=True)
+        uses.append(functools.partial(product, states, offs=ends))
+    for use in uses:
+        weights, twin = stack()
+        seen = []
+
+        def pack(saved, weights=weights, seen=seen):
+            seen.append(weights[5].cpu())
+            return saved
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda saved: saved):
+            use(weights)
+        assert seen
+        assert all(torch.equal(each, twin[5]) for each in seen)
 
 
 class Meddler(TorchDispatchMode):

@@ -54,7 +54,7 @@ const c10::TensorImpl *tensor_in(const c10::IValue &value) {
 
 bool are_indices(const c10::TensorImpl *indices, const c10::TensorImpl &table,
                  bool may_be_on_host) {
-    return indices && is_plain(*indices) &&
+    return indices && is_plain(*indices) && !indices->is_neg() &&
            (indices->dtype() == at::kLong || indices->dtype() == at::kInt) &&
            (indices->device() == table.device() || (may_be_on_host && indices->is_cpu()));
 }
@@ -64,7 +64,7 @@ bool would_be_contiguous(const Selection &selection) {
     const c10::TensorImpl &table = *selection.table;
     int64_t expected = 1;
     for (int64_t each = table.dim(); --each; expected *= table.size(each))
-        if (table.size(each) > 1 && table.strides()[each] != expected)
+        if (table.strides()[each] != expected)
             return false;
     return !selection.dimension && selection.indices->is_contiguous() && !table.is_conj() &&
            !table.is_neg();

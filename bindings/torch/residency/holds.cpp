@@ -352,8 +352,11 @@ void Holds::pointer_taken(c10::StorageImpl &storage, const c10::TensorImpl *tens
         unwatched_.push_back(c10::intrusive_ptr<Paged>::reclaim_copy(paged));
     }
     const Hold *held = find(*paged);
-    if (is_kernel && held && shows(*held, tensor))
+    if (is_kernel && held && shows(*held, tensor)) {
+        if (held->window)
+            held->window->is_pointed_at = true;
         return;
+    }
     bool was_taking = std::exchange(is_taking_pointer_, true);
     auto taken = c10::make_scope_exit([&] { is_taking_pointer_ = was_taking; });
     if (!lends_to(*paged, taker)) {

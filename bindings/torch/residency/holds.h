@@ -138,9 +138,8 @@ class Holds {
     struct Window {
         Footprint footprint;
         bool writes;
-        uint64_t opened_in;   /* a frame's number */
-        uint64_t trusted_in;  /* that of the kernel of PyTorch's that is using it, or 0 */
-        bool had_python_lock; /* that kernel's frame */
+        uint64_t opened_in; /* a frame's number */
+        bool is_pointed_at = false;
     };
 
     struct Hold {

@@ -55,10 +55,10 @@ void Paged::close_window(std::optional<c10::cuda::CUDAStream> stream) noexcept {
     }
 }
 
-/* An outer kernel may have the pointer to a window that only reads, so that stays open. */
+/* A window that a kernel may yet read stays open. Any other makes room for the whole. */
 void Holds::widen(Hold &held) {
     held.is_whole = held.pending = true;
-    if (held.window && held.window->writes)
+    if (held.window && (held.window->writes || !held.window->is_pointed_at))
         close_window(held);
 }
 
@@ -69,12 +69,9 @@ void Holds::close_window(Hold &held) noexcept {
 }
 
 void Holds::leave_windows() noexcept {
-    for (Hold &each : holds_) {
-        if (each.window && each.window->trusted_in == frames_.back().number)
-            each.window->trusted_in = 0;
+    for (Hold &each : holds_)
         if (each.window && each.window->opened_in == frames_.back().number)
             close_window(each);
-    }
 }
 
 bool Holds::shows(const Hold &held, const c10::TensorImpl *tensor) {
@@ -99,24 +96,15 @@ std::optional<Footprint> Holds::footprint_of(const Claim &claim, const Selection
     return Footprint::of(selection, find(*claim.paged)->stream);
 }
 
-/* The operators that PyTorch's own kernel calls are given its whole table, but are a part of it,
- * and need no other rows. Those that Python calls may be anything. */
+/* An inner operator cannot be trusted to need no other rows than its caller: a hook may run it. */
 bool Holds::is_in_window(const Claim &claim, const Selection &selection) {
-    Window &window = *find(*claim.paged)->window;
-    const Frame frame = frames_.back();
-    if ((claim.use == Use::WRITE && !window.writes) || !shows(*find(*claim.paged), claim.tensor))
+    const Hold *held = find(*claim.paged);
+    if (!held->window || (claim.use == Use::WRITE && !held->window->writes) ||
+        !shows(*held, claim.tensor))
         return false;
-    if (window.trusted_in && frame.trust == Trust::PYTORCH &&
-        frame.had_python_lock <= window.had_python_lock)
-        return true;
     std::optional<Footprint> needed = footprint_of(claim, selection);
-    if (!needed || !find(*claim.paged)->window || !window.footprint.has_rows_of(*needed))
-        return false;
-    if (!window.trusted_in && frame.trust == Trust::PYTORCH) {
-        window.trusted_in = frame.number;
-        window.had_python_lock = frame.had_python_lock;
-    }
-    return true;
+    held = find(*claim.paged);
+    return needed && held->window && held->window->footprint.has_rows_of(*needed);
 }
 
 /* Returns false if the operator needs the whole storage after all. */
@@ -152,10 +140,8 @@ bool Holds::serve(c10::ArrayRef<Claim> claims, Selector selector, const Selectio
         !first.paged->open_window(*exact, find(*first.paged)->stream, writes))
         return false;
     std::sort(exact->offsets.begin(), exact->offsets.end());
-    const Frame &frame = frames_.back();
-    find(*first.paged)->window = std::make_unique<Window>(
-        Window{std::move(*exact), writes, frame.number,
-               frame.trust == Trust::PYTORCH ? frame.number : 0, frame.had_python_lock});
+    find(*first.paged)->window =
+        std::make_unique<Window>(Window{std::move(*exact), writes, frames_.back().number});
     open_windows_++;
     return true;
 }
