@@ -39,6 +39,11 @@ inline pageweave_status record_stream(void *pointer, c10::cuda::CUDAStream strea
     return record(pointer, stream.device_index(), stream);
 }
 
+/* Through PyTorch, since the default stream's bare handle would mean the current GPU's. */
+inline void synchronize_quietly(c10::cuda::CUDAStream stream) noexcept {
+    reason_for_failure([&] { stream.synchronize(); });
+}
+
 inline bool is_capturing(cudaStream_t stream) {
     cudaStreamCaptureStatus status{};
     cudaStreamIsCapturing(stream, &status);

@@ -11,7 +11,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import simgpu
-from harness import REAL_GPU, TORCH, Cases, call
+from harness import REAL_GPU, TORCH, Cases, call, in_child
 from paging import ALL, both_ways, kernels_compute, noise, read_raw, squeeze, traffic
 
 pytestmark = pytest.mark.card
@@ -329,6 +329,17 @@ def gradients_flow_through_parts():
 def test_case(name, numerics):
     conf = f"{ALL},pinned_limit:32M"
     cases.check(name, conf=conf, card="card:3090,context:0,data:real", numerics=numerics)
+
+
+@pytest.mark.two_cards
+@in_child(conf=ALL, card="devices:2,data:real")
+def test_indices_are_read_in_the_order_of_their_own_gpu():
+    twin = noise(EXPERTS * ROW).view(EXPERTS, *SHAPE)
+    weights, indices = twin.to("cuda:1"), torch.zeros(2, dtype=torch.long).to("cuda:1")
+    squeeze("cuda:1")
+    indices.copy_(torch.tensor([9, 4]).pin_memory(), non_blocking=True)
+    assert torch.cuda.current_device() == 0
+    assert torch.equal(weights.index_select(0, indices).cpu(), twin[[9, 4]])
 
 
 def random_use(draws):

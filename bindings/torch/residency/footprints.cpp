@@ -1,5 +1,6 @@
 #include "residency/footprints.h"
 
+#include <c10/core/DeviceGuard.h>
 #include <c10/cuda/CUDAException.h>
 #include <c10/util/SmallVector.h>
 
@@ -122,6 +123,7 @@ Selection by_groups(const c10::TensorImpl *left, const c10::TensorImpl *right,
 }
 
 std::vector<int64_t> values_of(const c10::TensorImpl &indices, c10::cuda::CUDAStream stream) {
+    c10::DeviceGuard guard(stream.device());
     Footprint extent = Footprint::extent_of(indices);
     c10::StorageImpl &storage = *indices.unsafe_storage().unsafeGetStorageImpl();
     const char *bytes = static_cast<const char *>(pointer_of(storage).get()) + extent.start;

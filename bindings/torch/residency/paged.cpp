@@ -282,7 +282,7 @@ void Paged::release(bool had_buffer, int announcements, uint64_t site,
         pageweave_buffer_leave(buffer_);
     /* The last holder tells the library of its own stream alone. */
     if (unheard && (holds_ || buffer_))
-        cudaStreamSynchronize(stream);
+        synchronize_quietly(stream);
     else if (!holds_ && paged_devices[device_].awake)
         open(site, stream, flags_for(stream));
     if (holds_ || former_.empty())

@@ -46,7 +46,7 @@ void Paged::close_window(std::optional<c10::cuda::CUDAStream> stream) noexcept {
     guard.unlock();
     /* The kernel may have been given the whole, of whose users the library knows only others. */
     if (was_replaced && stream)
-        cudaStreamSynchronize(*stream);
+        synchronize_quietly(*stream);
     pageweave_window_close(window);
     guard.lock();
     if (std::exchange(is_window_exclusive_, false)) {
@@ -55,7 +55,9 @@ void Paged::close_window(std::optional<c10::cuda::CUDAStream> stream) noexcept {
     }
 }
 
-/* A window that a kernel may yet read stays open. Any other makes room for the whole. */
+/* A window that a kernel may yet read stays open, and any other makes room for the whole. One that
+ * writes has to close, so that the whole has its changes. PyTorch's kernels run no further operator
+ * on a storage between taking the pointer that they write to and their launch. */
 void Holds::widen(Hold &held) {
     held.is_whole = held.pending = true;
     if (held.window && (held.window->writes || !held.window->is_pointed_at))
