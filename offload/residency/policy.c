@@ -198,8 +198,13 @@ static pw_action write_behind(const pw_queues *queues, pw_room room) {
         return act(PW_EVICT, clean);
     size_t reserve = window + bytes_for_bursts(queues, room);
     size_t wanted = pw_max(due, pw_saturating_sub(room.allocated + reserve, room.capacity));
-    if (!wanted || host_is_full(queues) ||
-        clock->now > queues->last_eviction + clock->period + clock->horizon)
+    if (host_is_full(queues) || clock->now > queues->last_eviction + clock->period + clock->horizon)
+        return nothing;
+    /* A sparse buffer will have to make way for parts, and the link is idle in that direction. */
+    pw_entry *last = queues->last[PW_LAZY][PW_DIRTY];
+    if (last && pw_is_ranked_last(last) && bytes_in(queues, PW_WRITING) < window)
+        return act(PW_WRITE_BACK, last);
+    if (!wanted)
         return nothing;
     pw_entry *dirty = best_victim(queues, PW_DIRTY, window);
     uint64_t unused_for =

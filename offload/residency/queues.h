@@ -110,6 +110,9 @@ static inline bool pw_is_unpredicted(const pw_entry *entry) {
     return entry->next_use == entry->untwinned;
 }
 
+/* Its parts take its place, so it goes before all others. */
+static inline bool pw_is_ranked_last(const pw_entry *entry) { return entry->next_use > PW_NEVER; }
+
 static inline size_t pw_lazily_evicted(const pw_queues *queues) {
     return queues->totals[PW_LAZY][PW_EVICTED].bytes;
 }

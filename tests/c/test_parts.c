@@ -395,6 +395,18 @@ TEST(prompts_between_tokens_are_read_ahead) {
 }
 END_TEST
 
+TEST(a_stack_that_is_only_looked_up_in_is_written_back_before_its_room_is_wanted) {
+    start_paging("memory:32M,schedule:eager", "");
+    make_stacks(1);
+    OK(make_paged(&pageds[1], ROWS * ROW, NULL));
+    written();
+    for (size_t token = 0; token < 4; token++)
+        use_row(&pageds[1], token, LOOKUP);
+    ck_assert_ptr_nonnull(pageds[1].words);
+    ck_assert_uint_eq(written(), ROWS * ROW);
+}
+END_TEST
+
 TEST(a_large_block_evicts_neighbours_and_not_scattered_parts) {
     uint64_t seed = 3;
     start_decoding(LOOKUP, &seed);

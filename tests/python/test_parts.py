@@ -337,6 +337,8 @@ def test_indices_are_read_in_the_order_of_their_own_gpu():
     twin = noise(EXPERTS * ROW).view(EXPERTS, *SHAPE)
     weights, indices = twin.to("cuda:1"), torch.zeros(2, dtype=torch.long).to("cuda:1")
     squeeze("cuda:1")
+    # Until the first GPU has a context, PyTorch only pretends to switch back to it.
+    torch.empty(1, device="cuda:0")
     indices.copy_(torch.tensor([9, 4]).pin_memory(), non_blocking=True)
     assert torch.cuda.current_device() == 0
     assert torch.equal(weights.index_select(0, indices).cpu(), twin[[9, 4]])
