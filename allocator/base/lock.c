@@ -23,12 +23,7 @@ PW_OFF_PATH void pw_poll_for_lock(pw_mutex *lock) {
 }
 
 /* The mutex is taken before a polled lock is released, so no waker can come in between. */
-void pw_await(pthread_cond_t *change, pw_mutex *lock) {
-    PW_ASSERT(pw_ranks_held == 1U << lock->rank);
-    if (!lock->polled) {
-        pthread_cond_wait(change, &lock->mutex);
-        return;
-    }
+void pw_await_polled(pthread_cond_t *change, pw_mutex *lock) {
     lock->sleepers++;
     pthread_mutex_lock(&lock->mutex);
     pw_unlock(lock);

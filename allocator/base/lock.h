@@ -68,8 +68,16 @@ static inline void pw_unlock(pw_mutex *lock) {
         pthread_mutex_unlock(&lock->mutex);
 }
 
+void pw_await_polled(pthread_cond_t *change, pw_mutex *lock);
+
 /* Sleeps until `change` is signalled, with the thread's only lock released meanwhile. */
-void pw_await(pthread_cond_t *change, pw_mutex *lock);
+static inline void pw_await(pthread_cond_t *change, pw_mutex *lock) {
+    PW_ASSERT(pw_ranks_held == 1U << lock->rank);
+    if (lock->polled)
+        pw_await_polled(change, lock);
+    else
+        pthread_cond_wait(change, &lock->mutex);
+}
 
 /* Wakes all who await `change` with a polled lock, which the caller holds. */
 static inline void pw_wake_all(pthread_cond_t *change, pw_mutex *lock) {
