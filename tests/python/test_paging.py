@@ -395,11 +395,12 @@ def test_a_failing_driver_call_raises_and_loses_nothing():
     tensors, raised = [noise(4 * MIB, seed).cuda() for seed in range(7)], 0
     expected = [noise(4 * MIB, seed)[-64:].clone() for seed in range(7)]
     calls = ["cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuEventRecord", "cuStreamWaitEvent"]
-    for name, nth in itertools.product(calls, range(1, 9)):
+    # The shorter copy is made through a window, and the longer needs the whole tensor.
+    for length, name, nth in itertools.product((MIB // 2, 64), calls, range(1, 9)):
         simgpu.fail(name, nth)
         try:
             for each in tensors:
-                each[:64].copy_(each[64:128])
+                each[:length].copy_(each[length : 2 * length])
         except RuntimeError as error:
             raised += name in str(error)
         simgpu.fail(None, 0)
