@@ -35,6 +35,9 @@ ALONE = re.compile("out_of_memory|oom|fraction|memory_used")
 # whose kernel last used that memory. The simulator would report it on pageweave alone, since it
 # does not know the blocks of PyTorch's allocator.
 RACES = {"TestCuda.test_graphsafe_set_get_rng_state"}
+# This one compares large copies. If those moved no data, it would pass or fail by what the memory
+# happened to hold.
+COPIES = {"TestCuda.test_copy_non_blocking"}
 SECONDS = 120
 
 
@@ -86,6 +89,8 @@ def fork(name, report):
         signal.alarm(SECONDS)
         if name in RACES and "SIMGPU" in os.environ:
             importlib.import_module("simgpu").configure("launches:ignored")
+        if name in COPIES and "SIMGPU" in os.environ:
+            importlib.import_module("simgpu").configure("data:real")
         print(json.dumps(run(name)), file=report, flush=True)
     except BaseException as error:
         print(json.dumps({"outcome": repr(error)}), file=report, flush=True)
