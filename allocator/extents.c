@@ -57,7 +57,8 @@ size_t pageweave_list_extents(int device, pageweave_extent *extents, size_t capa
     add_holes(&out, &owner->common, NULL, false);
     for (const pw_stream *stream = owner->streams; stream; stream = stream->next) {
         add_holes(&out, &stream->holes, stream->handle, false);
-        add_holes(&out, &stream->slab_holes, stream->handle, true);
+        for (pw_slab_kind kind = 0; kind < PW_SLAB_KINDS; kind++)
+            add_holes(&out, &stream->slab_holes[kind], stream->handle, true);
     }
     pw_unlock(&owner->lock);
     return out.count;

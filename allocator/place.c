@@ -152,7 +152,9 @@ static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bo
     if (pw_lasting_place(device, slab)) {
         slab->stays = block->stream->kind == PW_PERMANENT;
     } else {
-        slab->size = PW_SLAB_SIZE;
+        /* A tiny slab keeps the pages that it touches, so it is as long as one. */
+        if (pw_slab_kind_for(device, block) == PW_COMMON_SLAB)
+            slab->size = PW_SLAB_SIZE;
         status = place_in_heap(device, slab, optional);
     }
     while (records.count)
@@ -167,10 +169,19 @@ static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bo
 PW_OFF_PATH static pageweave_status place_without_slab(pw_device *device, pw_block *block,
                                                        bool optional) {
     pageweave_status status = place_in_new_slab(device, block, optional);
-    if (status == PAGEWEAVE_OUT_OF_DEVICE_MEMORY &&
-        (pw_slabs_take(device, block) || pw_heap_take(device, block)))
+    if (status != PAGEWEAVE_OUT_OF_DEVICE_MEMORY)
+        return status;
+    pw_slab_kind kind = pw_slab_kind_for(device, block);
+    if (pw_slabs_take(device, block, kind))
         return PAGEWEAVE_OK;
-    return status;
+    /* A tiny block keeps the page that it lands on. So it takes other holes only in the last
+     * attempt, when nothing more can be evicted to make room for a slab. */
+    if (kind == PW_TINY_SLAB && optional)
+        return status;
+    pw_slab_kind other = kind == PW_TINY_SLAB ? PW_COMMON_SLAB : PW_TINY_SLAB;
+    bool is_placed =
+        pw_heap_take(device, block) || (!optional && pw_slabs_take(device, block, other));
+    return is_placed ? PAGEWEAVE_OK : status;
 }
 
 pageweave_status pw_place(pw_device *device, pw_block *block, bool optional) {
@@ -182,6 +193,7 @@ pageweave_status pw_place(pw_device *device, pw_block *block, bool optional) {
         return pw_may_last(device, block) && pw_lasting_place(device, block)
                    ? PAGEWEAVE_OK
                    : place_in_heap(device, block, optional);
-    return pw_slabs_take(device, block) ? PAGEWEAVE_OK
-                                        : place_without_slab(device, block, optional);
+    return pw_slabs_take(device, block, pw_slab_kind_for(device, block))
+               ? PAGEWEAVE_OK
+               : place_without_slab(device, block, optional);
 }

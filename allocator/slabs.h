@@ -3,8 +3,14 @@
 
 #include "allocator/types.h"
 
-/* Places the block in a slab that exists. */
-bool pw_slabs_take(pw_device *device, pw_block *block);
+static inline pw_slab_kind pw_slab_kind_for(const pw_device *device, const pw_block *block) {
+    bool is_kept_apart = block->requested < PAGEWEAVE_SMALLEST_MOVED &&
+                         device->options->offload >= PAGEWEAVE_OFFLOAD_AUTO;
+    return is_kept_apart ? PW_TINY_SLAB : PW_COMMON_SLAB;
+}
+
+/* Places the block in a slab of this kind that exists. */
+bool pw_slabs_take(pw_device *device, pw_block *block, pw_slab_kind kind);
 
 /* Starts a slab, which has just been placed, with this block. Needs two range records reserved. */
 void pw_slab_open(pw_device *device, pw_block *slab, pw_block *block);

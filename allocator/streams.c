@@ -116,7 +116,7 @@ void pw_streams_share(pw_device *device, const pw_stream *except) {
             pw_stream_poll(device, stream);
             move_holes(device, &stream->holes, settled_epoch(device, stream), &device->common, 0);
         }
-        if (stream->references || stream->holes.bytes || stream->slab_holes.bytes) {
+        if (stream->references || stream->holes.bytes || pw_free_in_slabs(stream)) {
             link = &stream->next;
             continue;
         }

@@ -45,11 +45,15 @@ typedef enum {
     PW_ANONYMOUS,  /* all transient streams with this handle, which the driver cannot tell apart */
 } pw_stream_kind;
 
+/* Tiny blocks are never evicted. Among blocks that are, a few of them would keep every slab from
+ * emptying. So where offload answers a full GPU, they have slabs of their own. */
+typedef enum { PW_COMMON_SLAB, PW_TINY_SLAB, PW_SLAB_KINDS } pw_slab_kind;
+
 typedef struct pw_stream {
     CUstream handle;
     pw_stream_kind kind;
     uint64_t identity; /* of a transient stream, or the number of a thread; otherwise 0 */
-    pw_holes holes, slab_holes;
+    pw_holes holes, slab_holes[PW_SLAB_KINDS];
     size_t largest_miss; /* the largest block that fitted none of its holes */
     uint64_t last_epoch, settled;
     pw_fence fences[2];
@@ -93,7 +97,8 @@ typedef struct pw_block {
     uint64_t epoch;
     int64_t serial;
     pageweave_kind kind;
-    pw_range *pieces; /* NULL if it lies outside the heap, in its home */
+    pw_slab_kind slab_kind; /* of a slab */
+    pw_range *pieces;       /* NULL if it lies outside the heap, in its home */
     pw_mapping *mapping;
     bool exported;
     bool stays;     /* of a slab: when it is empty */
@@ -317,6 +322,10 @@ static inline size_t pw_backed_size(const pw_block *block) { return block->size 
 
 static inline const pw_block *pw_slab_of(const pw_block *block) {
     return block->pieces ? block->pieces->span : NULL;
+}
+
+static inline size_t pw_free_in_slabs(const pw_stream *stream) {
+    return stream->slab_holes[PW_COMMON_SLAB].bytes + stream->slab_holes[PW_TINY_SLAB].bytes;
 }
 
 static inline int pw_size_class(const pw_block *block) {

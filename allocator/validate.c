@@ -69,10 +69,12 @@ static pageweave_status count_block(const pw_device *device, const pw_block *blo
 
 static pageweave_status count_empty_slabs(const pw_device *device, const pw_stream *stream,
                                           tally *sum) {
-    for (const pw_range *hole = pw_holes_fit(&stream->slab_holes, device->page_size); hole;
-         hole = pw_holes_next(hole)) {
-        sum->slab_bytes += hole->size;
-        PW_TRY(count_heap_block(device, hole->span, sum));
+    for (pw_slab_kind kind = 0; kind < PW_SLAB_KINDS; kind++) {
+        for (const pw_range *hole = pw_holes_fit(&stream->slab_holes[kind], device->page_size);
+             hole; hole = pw_holes_next(hole)) {
+            sum->slab_bytes += hole->size;
+            PW_TRY(count_heap_block(device, hole->span, sum));
+        }
     }
     return PAGEWEAVE_OK;
 }
@@ -195,9 +197,10 @@ pageweave_status pw_device_validate(const pw_device *device) {
     PW_TRY(pw_holes_validate(&device->gaps));
     for (const pw_stream *stream = device->streams; stream; stream = stream->next) {
         PW_TRY(pw_holes_validate(&stream->holes));
-        PW_TRY(pw_holes_validate(&stream->slab_holes));
+        for (pw_slab_kind kind = 0; kind < PW_SLAB_KINDS; kind++)
+            PW_TRY(pw_holes_validate(&stream->slab_holes[kind]));
         in_holes += stream->holes.bytes;
-        in_slab_holes += stream->slab_holes.bytes;
+        in_slab_holes += pw_free_in_slabs(stream);
     }
     PW_VERIFY(taken + in_holes == backed);
     PW_VERIFY(sum.small + in_slab_holes == sum.slab_bytes);

@@ -44,6 +44,34 @@ TEST(a_job_that_fits_gets_no_buffers) {
 }
 END_TEST
 
+/* The paged blocks lie in slabs, or in the heap with a hole between each two. They overfill the
+ * GPU, so most of the tiny ones are asked for while it is full. */
+TEST_LOOP(tiny_blocks_among_paged_ones_keep_few_pages, 4) {
+    enum { COUNT = 100 };
+    const size_t sizes[] = {300 * KIB, 600 * KIB, 1100 * KIB, 2 * MIB + 4 * KIB};
+    const size_t tiny = _i % 2 ? PAGEWEAVE_SMALLEST_MOVED - 1 : 40 * KIB;
+    start_paging("memory:40M", "");
+    for (size_t i = 0; i < COUNT; i++) {
+        OK(make_paged(&pageds[i], sizes[_i], NULL));
+        allocate(tiny, NULL);
+    }
+    allocate(20 * MIB, NULL);
+    OK(pageweave_validate());
+}
+END_TEST
+
+TEST_LOOP(a_block_takes_the_other_kind_of_slab_before_it_fails, 2) {
+    start("memory:2M", "offload:all,headroom:0");
+    const size_t sizes[] = {512, PAGEWEAVE_SMALLEST_MOVED};
+    char *first = allocate(sizes[_i], NULL), *second = allocate(sizes[!_i], NULL);
+    ck_assert_ptr_eq(second, first + sizes[_i]);
+    OK(pageweave_release(first));
+    OK(pageweave_validate());
+    OK(pageweave_release(second));
+    allocate(2 * MIB, NULL);
+}
+END_TEST
+
 /* Of 60 buffers 47 fit. LRU would fetch all of them in each cycle. */
 TEST_LOOP(a_cycle_moves_little_more_than_its_excess_and_nothing_late, 2) {
     start_paging("memory:96M", "");

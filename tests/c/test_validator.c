@@ -59,7 +59,7 @@ TEST(the_validator_sees_one_wrong_bit) {
         &device->gaps.bytes,
         &device->common.bytes,
         &stream->holes.bytes,
-        &stream->slab_holes.bytes,
+        &stream->slab_holes[PW_COMMON_SLAB].bytes,
         &stats->blocks[PAGEWEAVE_ALL].current,
         &stats->active_blocks[PAGEWEAVE_ALL].current,
         &stats->allocated_bytes[PAGEWEAVE_ALL].current,

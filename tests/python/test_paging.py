@@ -304,6 +304,17 @@ def share_the_gpu(numerics):
 
 
 @pytest.mark.card
+@pytest.mark.parametrize("size", [MIB // 4, 3 * MIB // 2])
+@in_child(conf=f"{ALL},device_limit:48M")
+def test_tensors_too_small_to_move_do_not_keep_the_pages_of_others(size):
+    """An 8-bit optimizer leaves such a mixture."""
+    pairs = [(block(size), block(16 * 1024)) for _ in range(200)]
+    large = block(32 * MIB)
+    assert moved()[1] >= len(pairs) * size - 16 * MIB
+    assert large.nbytes == 32 * MIB
+
+
+@pytest.mark.card
 @in_child(conf=f"{ALL},host_limit:16M", numerics=True)
 def test_a_full_host_says_so_and_nothing_is_lost():
     tensors = []
