@@ -159,6 +159,7 @@ pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUst
     PW_TRY(add_user(buffer, stream, flags));
     if (buffer->manager->owner.answers_shortages)
         pw_block_label(target, buffer->use);
+    PW_TRY(pw_write_unwritten(buffer));
     PW_TRY(pw_parts_restore(buffer, (pw_stretch){0, buffer->entry.size}, (uintptr_t)target, stream,
                             flags));
     buffer->restored |= !buffer->entry.announced;
@@ -212,16 +213,6 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
     PW_TRY(add_user(buffer, stream, flags));
     buffer->anchor_used_last = buffer->users.anchor == stream;
     return PAGEWEAVE_OK;
-}
-
-void pw_buffer_end_use(pageweave_buffer *buffer) {
-    if (pw_forked)
-        return;
-    pw_lock(&buffer->manager->lock);
-    PW_CHECK(buffer->entry.users > 0);
-    buffer->entry.users--;
-    pw_queues_update(&buffer->manager->queues, &buffer->entry);
-    pw_unlock(&buffer->manager->lock);
 }
 
 int64_t pw_late_fetches(void) { return late_fetches; }

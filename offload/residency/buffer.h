@@ -31,8 +31,5 @@ pageweave_status pw_buffer_prefetch(pageweave_buffer *buffer, void *target, CUst
 pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
                                    unsigned flags);
 
-/* Ends an acquisition or an access. It needs no lease. */
-void pw_buffer_end_use(pageweave_buffer *buffer);
-
 /* Acquisitions that found nothing prefetched. */
 int64_t pw_late_fetches(void);

@@ -56,13 +56,17 @@ static pageweave_status validate(const pageweave_manager *manager) {
     return PAGEWEAVE_OK;
 }
 
-void pw_lease(pageweave_buffer *buffer) {
+void pw_lock_unleased(pageweave_buffer *buffer) {
     pageweave_manager *manager = buffer->manager;
     pw_lock(&manager->lock);
     while (buffer->entry.leased)
         pw_await(&manager->returned, &manager->lock);
-    pw_queues_lease(&manager->queues, &buffer->entry);
-    pw_unlock(&manager->lock);
+}
+
+void pw_lease(pageweave_buffer *buffer) {
+    pw_lock_unleased(buffer);
+    pw_queues_lease(&buffer->manager->queues, &buffer->entry);
+    pw_unlock(&buffer->manager->lock);
 }
 
 pageweave_buffer *pw_lease_by_serial(pageweave_manager *manager, uint64_t serial) {
@@ -83,6 +87,16 @@ void pw_return(pageweave_buffer *buffer) {
     PW_AUDIT(validate(manager));
     pw_wake_all(&manager->returned, &manager->lock);
     pw_unlock(&manager->lock);
+}
+
+void pw_buffer_end_use(pageweave_buffer *buffer) {
+    if (pw_forked)
+        return;
+    pw_lock(&buffer->manager->lock);
+    PW_CHECK(buffer->entry.users > 0);
+    buffer->entry.users--;
+    pw_queues_update(&buffer->manager->queues, &buffer->entry);
+    pw_unlock(&buffer->manager->lock);
 }
 
 void pw_move(pageweave_buffer *buffer, pw_state state) {

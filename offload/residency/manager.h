@@ -120,6 +120,12 @@ pw_action pw_manager_next_action(pageweave_manager *manager);
 void pw_lease(pageweave_buffer *buffer);
 void pw_return(pageweave_buffer *buffer);
 
+/* Takes the manager's lock at a moment when the buffer is not leased. */
+void pw_lock_unleased(pageweave_buffer *buffer);
+
+/* Ends an acquisition, an access or a window. It needs no lease. */
+void pw_buffer_end_use(pageweave_buffer *buffer);
+
 /* NULL if that buffer has been closed. */
 pageweave_buffer *pw_lease_by_serial(pageweave_manager *manager, uint64_t serial);
 

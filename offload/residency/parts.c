@@ -178,14 +178,10 @@ void pw_part_leave(pw_part *part) {
 /* Filling */
 
 void pw_window_discard(pageweave_window *window) {
-    pageweave_manager *manager = window->buffer->manager;
     if (window->part)
         pw_part_leave(window->part);
     release(window->block);
-    pw_lock(&manager->lock);
-    window->buffer->entry.users--;
-    pw_queues_update(&manager->queues, &window->buffer->entry);
-    pw_unlock(&manager->lock);
+    pw_buffer_end_use(window->buffer);
     free(window);
 }
 
@@ -259,7 +255,7 @@ static pageweave_status copy_from_parts(pageweave_buffer *buffer, pw_stretch byt
 
 pageweave_status pw_parts_restore(pageweave_buffer *buffer, pw_stretch bytes, uintptr_t origin,
                                   CUstream stream, unsigned flags) {
-    PW_TRY(pw_write_unwritten(buffer));
+    PW_ASSERT(!buffer->unwritten);
     if (!buffer->parts && bytes.size == buffer->entry.size)
         return pw_host_copy_restore(buffer->copy, (void *)origin, stream);
     gap_list gaps = {0};

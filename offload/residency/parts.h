@@ -72,7 +72,8 @@ pageweave_status pw_parts_restore(pageweave_buffer *buffer, pw_stretch bytes, ui
 pageweave_status pw_parts_fetch(pageweave_buffer *buffer, pw_stretch bytes, uintptr_t origin,
                                 CUstream stream);
 
-/* If a window's changes have not reached the host, tries that again. */
+/* If a window's changes have not reached the host, tries that again. It must succeed before the
+ * host copy is read. */
 pageweave_status pw_write_unwritten(pageweave_buffer *buffer);
 
 /* Drops those that overlap these bytes, except for `kept`. */

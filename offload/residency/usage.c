@@ -200,9 +200,7 @@ pageweave_extent_of_use pw_choose_extent(pageweave_buffer *buffer, uint64_t site
     pageweave_manager *manager = buffer->manager;
     if (!rows.count || !rows.size || rows.count > buffer->entry.size / rows.size)
         return PAGEWEAVE_WHOLE;
-    pw_lock(&manager->lock);
-    while (buffer->entry.leased)
-        pw_await(&manager->returned, &manager->lock);
+    pw_lock_unleased(buffer);
     pageweave_extent_of_use extent = choose(buffer, site, rows, flags);
     pw_unlock(&manager->lock);
     return extent;

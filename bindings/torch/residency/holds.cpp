@@ -189,29 +189,33 @@ void Holds::note_storage(c10::StorageImpl *storage) {
         paged_for(*storage);
 }
 
+void Holds::count_argument(c10::StorageImpl &storage) {
+    begin_on(storage.device().index());
+    tensors_++;
+    if (frames_.back().trust == Trust::SCHEMA)
+        arguments_.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(&storage));
+}
+
 void Holds::use(c10::StorageImpl *storage, Use use) {
     if (!is_on_gpu(storage))
         return;
-    begin_on(storage->device().index());
-    tensors_++;
+    count_argument(*storage);
     if (Paged *paged = paged_for(*storage))
         hold(*paged, use);
-    if (frames_.back().trust == Trust::SCHEMA)
-        arguments_.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
 }
 
 void Holds::claim(const c10::TensorImpl &tensor, Use use, bool may_be_used_in_part) {
     c10::StorageImpl *storage = tensor.unsafe_storage().unsafeGetStorageImpl();
     Paged *paged = is_on_gpu(storage) && is_plain(tensor) ? Paged::of(*storage) : nullptr;
-    Hold *held = paged ? find(*paged) : nullptr;
+    if (!paged)
+        return this->use(storage, use);
+    count_argument(*storage);
+    Hold *held = find(*paged);
     bool is_candidate =
         held ? !held->is_whole
-             : paged && (may_be_used_in_part ||
-                         2 * tensor.numel() * tensor.itemsize() <= storage->nbytes());
+             : may_be_used_in_part || 2 * tensor.numel() * tensor.itemsize() <= storage->nbytes();
     if (!is_candidate)
-        return this->use(storage, use);
-    begin_on(paged->device());
-    tensors_++;
+        return hold(*paged, use);
     c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream(paged->device());
     if (!held)
         add_hold(*paged, use, stream, false);
@@ -220,8 +224,6 @@ void Holds::claim(const c10::TensorImpl &tensor, Use use, bool may_be_used_in_pa
     else
         held->use = std::max(held->use, use);
     claims_.push_back({paged, &tensor, use});
-    if (frames_.back().trust == Trust::SCHEMA)
-        arguments_.emplace_back(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
 }
 
 void Holds::created(c10::StorageImpl *storage) {

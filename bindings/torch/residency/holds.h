@@ -167,6 +167,7 @@ class Holds {
     void expose(Paged &paged, unsigned flags, bool may_wait_for_python, bool for_graph = false);
     static void announce_external_stream(Hold &hold) noexcept;
     void begin_on(c10::DeviceIndex device);
+    void count_argument(c10::StorageImpl &storage);
     void renew_watches();
 
     /* In windows.cpp. */
