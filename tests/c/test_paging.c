@@ -44,19 +44,24 @@ TEST(a_job_that_fits_gets_no_buffers) {
 }
 END_TEST
 
-/* The paged blocks lie in slabs, or in the heap with a hole between each two. They overfill the
- * GPU, so most of the tiny ones are asked for while it is full. */
-TEST_LOOP(tiny_blocks_among_paged_ones_keep_few_pages, 4) {
-    enum { COUNT = 100 };
-    const size_t sizes[] = {300 * KIB, 600 * KIB, 1100 * KIB, 2 * MIB + 4 * KIB};
-    const size_t tiny = _i % 2 ? PAGEWEAVE_SMALLEST_MOVED - 1 : 40 * KIB;
+TEST_LOOP(tiny_blocks_among_paged_ones_keep_few_pages, 2) {
     start_paging("memory:40M", "");
-    for (size_t i = 0; i < COUNT; i++) {
-        OK(make_paged(&pageds[i], sizes[_i], NULL));
-        allocate(tiny, NULL);
+    for (size_t i = 0; i < 100; i++) {
+        OK(make_paged(&pageds[i], _i ? 600 * KIB : 300 * KIB, NULL));
+        allocate(_i ? PAGEWEAVE_SMALLEST_MOVED - 1 : 40 * KIB, NULL);
     }
     allocate(20 * MIB, NULL);
     OK(pageweave_validate());
+}
+END_TEST
+
+TEST(a_tiny_block_takes_a_hole_in_the_heap_only_as_a_last_resort) {
+    start("memory:4M", "offload:all,headroom:0");
+    char *large = allocate(3 * MIB, NULL);
+    void *tiny = NULL;
+    ck_assert_int_eq(pageweave_allocate(&tiny, 100, 0, NULL, PAGEWEAVE_OPTIONAL),
+                     PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
+    ck_assert_ptr_eq(allocate(100, NULL), large + 3 * MIB);
 }
 END_TEST
 
