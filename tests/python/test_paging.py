@@ -2,6 +2,7 @@
 
 import ctypes
 import itertools
+import multiprocessing
 import os
 import random
 from concurrent.futures import ThreadPoolExecutor
@@ -301,6 +302,23 @@ def share_the_gpu(numerics):
     if numerics or REAL_GPU:
         assert found == [random_program(seed, "cpu", 200) for seed in range(4)]
     assert min(moved()) > 2 * LIMIT
+
+
+def test_a_child_that_is_forked_before_cuda_starts_pages_its_own_tensors():
+    call(fork_and_page, conf=f"{ALL},device_limit:48M", card="data:real", fresh=True)
+
+
+def fork_and_page():
+    child = multiprocessing.get_context("fork").Process(target=page_twice_the_gpu)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def page_twice_the_gpu():
+    tensors = [noise(4 * MIB, seed).cuda() for seed in range(24)]
+    assert moved()[1] >= 48 * MIB
+    assert all(torch.equal(each.cpu(), noise(4 * MIB, n)) for n, each in enumerate(tensors))
 
 
 @pytest.mark.card

@@ -112,7 +112,11 @@ void start_storages(bool (*pointer_taken)(c10::StorageImpl &), void (*allocated)
                                    note_failed_graph, inspect_if_paged};
     on_pointer_taken = pointer_taken;
     free_to_heap = caching::get()->raw_deleter();
-    pthread_atfork(nullptr, nullptr, [] { in_forked_child = true; });
+    /* A child that is forked before any storage is paged may still start CUDA, and page its own. */
+    pthread_atfork(nullptr, nullptr, [] {
+        in_forked_child = std::any_of(paged_devices.begin(), paged_devices.end(),
+                                      [](const PagedDevice &each) { return each.manager.load(); });
+    });
     start_paging(Paged::wake);
     allocator_services()->set_paging(&hooks);
 }
