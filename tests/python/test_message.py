@@ -187,6 +187,7 @@ CAUSES = [
         "a larger GPU. In Trainer, that is",
     ),
     (PAGED, "One operator's tensors exceed the GPU: it needs this 64.00 MiB beside 1.00 GiB"),
+    (PAGED | HOLES, "live tensors. All is paged out but 512.00 MiB that is in use or too small"),
     (ESCAPED, "512.00 MiB cannot move"),
     (ESCAPED, "500.00 MiB were taken at large.py:2. The addresses of 4.00 MiB were taken at small"),
     (ESCAPED | {"host_pages": Refusal.UNSUPPORTED}, "at least version 535"),

@@ -119,6 +119,8 @@ def _causes(facts: Shortage, job: Job, advice: Advice) -> Iterator[str]:
     would_have_fitted = in_use + facts.size <= facts.usable
     if job.is_paged and facts.escaped and (would_have_fitted or facts.escaped > facts.usable // 4):
         yield from _what_cannot_move(facts)
+    elif job.is_paged and not facts.host_was_full and would_have_fitted:
+        yield f"All is paged out but {size_text(in_use)} that is in use or too small to move."
     elif job.is_paged and not facts.host_was_full:
         yield f"One operator's tensors exceed the GPU: it needs this {size_text(facts.size)}"
         yield f"beside {size_text(in_use)} that is in use or too small to move."
