@@ -137,6 +137,22 @@ static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool o
     return pw_heap_take(device, block) ? PAGEWEAVE_OK : place_without_hole(device, block, optional);
 }
 
+static pageweave_status place_slab(pw_device *device, pw_block *slab, pw_slab_kind kind,
+                                   bool optional) {
+    /* A slab that cannot be evicted keeps every page that it touches, so it is as long as one. But
+     * side streams can be many, and most have few tiny blocks, so the first of theirs is short. */
+    bool is_short =
+        kind != PW_COMMON_SLAB && slab->stream->handle && !slab->stream->slab_counts[kind];
+    slab->size = is_short ? PW_FIRST_TINY_SLAB_SIZE : device->page_size;
+    if (pw_lasting_place(device, slab)) {
+        slab->stays = !is_short && slab->stream->kind == PW_PERMANENT;
+        return PAGEWEAVE_OK;
+    }
+    if (kind == PW_COMMON_SLAB)
+        slab->size = PW_SLAB_SIZE;
+    return place_in_heap(device, slab, optional);
+}
+
 static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bool optional) {
     pw_free_list records = {0};
     if (!pw_ranges_reserve(&device->ranges, 2) ||
@@ -146,17 +162,9 @@ static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bo
     pw_free_list_put(&records, pw_free_list_take(&device->ranges));
     pw_free_list_put(&records, pw_free_list_take(&device->ranges));
     pw_block *slab = pw_free_list_take(&device->blocks);
-    *slab = (pw_block){.size = device->page_size, .stream = block->stream};
+    *slab = (pw_block){.stream = block->stream};
 
-    pageweave_status status = PAGEWEAVE_OK;
-    if (pw_lasting_place(device, slab)) {
-        slab->stays = block->stream->kind == PW_PERMANENT;
-    } else {
-        /* A tiny slab keeps the pages that it touches, so it is as long as one. */
-        if (pw_slab_kind_for(device, block) == PW_COMMON_SLAB)
-            slab->size = PW_SLAB_SIZE;
-        status = place_in_heap(device, slab, optional);
-    }
+    pageweave_status status = place_slab(device, slab, pw_slab_kind_for(device, block), optional);
     while (records.count)
         pw_free_list_put(&device->ranges, pw_free_list_take(&records));
     if (status == PAGEWEAVE_OK)
@@ -176,11 +184,11 @@ PW_OFF_PATH static pageweave_status place_without_slab(pw_device *device, pw_blo
         return PAGEWEAVE_OK;
     /* A tiny block keeps the page that it lands on. So it takes other holes only in the last
      * attempt, when nothing more can be evicted to make room for a slab. */
-    if (kind == PW_TINY_SLAB && optional)
+    if (kind != PW_COMMON_SLAB && optional)
         return status;
-    pw_slab_kind other = kind == PW_TINY_SLAB ? PW_COMMON_SLAB : PW_TINY_SLAB;
-    bool is_placed =
-        pw_heap_take(device, block) || (!optional && pw_slabs_take(device, block, other));
+    bool is_placed = pw_heap_take(device, block);
+    for (kind = 0; !is_placed && !optional && kind < PW_SLAB_KINDS; kind++)
+        is_placed = pw_slabs_take(device, block, kind);
     return is_placed ? PAGEWEAVE_OK : status;
 }
 

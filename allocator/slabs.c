@@ -17,6 +17,7 @@ bool pw_slabs_take(pw_device *device, pw_block *block, pw_slab_kind kind) {
 
 void pw_slab_open(pw_device *device, pw_block *slab, pw_block *block) {
     slab->slab_kind = pw_slab_kind_for(device, block);
+    block->stream->slab_counts[slab->slab_kind]++;
     pw_holes *holes = &block->stream->slab_holes[slab->slab_kind];
     carve(device, pw_span_open(&device->ranges, holes, slab->address, slab->size, slab), block);
     pw_count_down(&device->stats.held_bytes[PAGEWEAVE_LARGE], slab->size);
@@ -26,6 +27,7 @@ void pw_slab_open(pw_device *device, pw_block *slab, pw_block *block) {
 PW_OFF_PATH static void close_slab(pw_device *device, pw_range *hole) {
     pw_block *slab = hole->span;
     slab->epoch = hole->epoch;
+    slab->stream->slab_counts[slab->slab_kind]--;
     pw_span_close(&device->ranges, hole);
     pw_count_down(&device->stats.held_bytes[PAGEWEAVE_SMALL], slab->size);
     pw_count_up(&device->stats.held_bytes[PAGEWEAVE_LARGE], slab->size);

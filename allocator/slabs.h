@@ -4,9 +4,10 @@
 #include "allocator/types.h"
 
 static inline pw_slab_kind pw_slab_kind_for(const pw_device *device, const pw_block *block) {
-    bool is_kept_apart = block->requested < PAGEWEAVE_SMALLEST_MOVED &&
-                         device->options->offload >= PAGEWEAVE_OFFLOAD_AUTO;
-    return is_kept_apart ? PW_TINY_SLAB : PW_COMMON_SLAB;
+    if (device->options->offload < PAGEWEAVE_OFFLOAD_AUTO ||
+        block->requested >= PAGEWEAVE_SMALLEST_MOVED)
+        return PW_COMMON_SLAB;
+    return block->size > PW_ALIGNMENT ? PW_TINY_SLAB : PW_SCALAR_SLAB;
 }
 
 /* Places the block in a slab of this kind that exists. */

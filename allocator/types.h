@@ -32,6 +32,7 @@
 
 #define PW_SMALL_LIMIT PW_MIB
 #define PW_SLAB_SIZE (2 * PW_MIB)
+#define PW_FIRST_TINY_SLAB_SIZE (256 * PW_KIB)
 
 typedef struct {
     pw_event *event;
@@ -46,14 +47,16 @@ typedef enum {
 } pw_stream_kind;
 
 /* Tiny blocks are never evicted. Among blocks that are, a few of them would keep every slab from
- * emptying. So where offload answers a full GPU, they have slabs of their own. */
-typedef enum { PW_COMMON_SLAB, PW_TINY_SLAB, PW_SLAB_KINDS } pw_slab_kind;
+ * emptying. So would the losses and metrics that a script keeps, among tiny activations. Where
+ * offload answers a full GPU, each of the three therefore has slabs of its own. */
+typedef enum { PW_COMMON_SLAB, PW_TINY_SLAB, PW_SCALAR_SLAB, PW_SLAB_KINDS } pw_slab_kind;
 
 typedef struct pw_stream {
     CUstream handle;
     pw_stream_kind kind;
     uint64_t identity; /* of a transient stream, or the number of a thread; otherwise 0 */
     pw_holes holes, slab_holes[PW_SLAB_KINDS];
+    size_t slab_counts[PW_SLAB_KINDS];
     size_t largest_miss; /* the largest block that fitted none of its holes */
     uint64_t last_epoch, settled;
     pw_fence fences[2];
@@ -325,7 +328,10 @@ static inline const pw_block *pw_slab_of(const pw_block *block) {
 }
 
 static inline size_t pw_free_in_slabs(const pw_stream *stream) {
-    return stream->slab_holes[PW_COMMON_SLAB].bytes + stream->slab_holes[PW_TINY_SLAB].bytes;
+    size_t bytes = 0;
+    for (pw_slab_kind kind = 0; kind < PW_SLAB_KINDS; kind++)
+        bytes += stream->slab_holes[kind].bytes;
+    return bytes;
 }
 
 static inline int pw_size_class(const pw_block *block) {
