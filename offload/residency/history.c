@@ -155,6 +155,24 @@ pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t seri
     return next;
 }
 
+uint64_t pw_history_begin_replay(pw_history *history) {
+    if (history->period <= history->replayed || is_about(history->period, history->replayed))
+        return 0;
+    history->replayed = history->period;
+    return history->unseen;
+}
+
+uint64_t pw_history_replay(const pw_history *history, uint64_t *place, uint64_t *time) {
+    for (const logged *use = NULL; (use = at(history, *place));) {
+        ++*place;
+        const site_record *site = &history->sites[use->site % SITES];
+        *time = use->time + history->period;
+        if (use->serial && !(site->site == use->site && site->is_irregular))
+            return use->serial;
+    }
+    return 0;
+}
+
 uint64_t pw_recur(pw_recurrence *recurrence, const pw_history *history) {
     uint64_t gap = recurrence->last ? history->now - recurrence->last : 0;
     uint64_t before = recurrence->mean_gap ? recurrence->mean_gap : gap;

@@ -7,7 +7,7 @@
  * That fails where the program picks its buffers as it goes, as a router picks experts. A site is
  * irregular while its buffers keep coming in a new order, and nothing is predicted there.
  *
- * Every call takes bounded time. The manager's lock guards it. */
+ * Every call takes bounded time, but for a replay. The manager's lock guards it. */
 #pragma once
 
 #include <stdbool.h>
@@ -23,6 +23,7 @@ typedef struct {
     uint64_t current;      /* the place of the latest operator */
     uint64_t twin, unseen; /* of its twin, and of that one's first use not yet matched */
     uint64_t period;       /* when there last was a twin */
+    uint64_t replayed;     /* the longest period that has been replayed */
 } pw_history;
 
 typedef struct {
@@ -48,4 +49,14 @@ void pw_history_begin_operator(pw_history *history, uint64_t site);
  */
 pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t serial, uint64_t *last,
                              uint64_t site);
+
+/* The uses in a job's first period have no twins. Once the period is found, replaying them predicts
+ * the second. This returns the place to start from, or 0 if no replay is due. Another is due when a
+ * much longer period is found, since the first may have been only a layer's. */
+uint64_t pw_history_begin_replay(pw_history *history);
+
+/* Returns the serial number of the buffer in the next use at a regular site, or 0 at the end. Sets
+ * `time` to when that use is due again. */
+uint64_t pw_history_replay(const pw_history *history, uint64_t *place, uint64_t *time);
+
 void pw_history_death(pw_history *history, uint64_t last);

@@ -13,6 +13,28 @@ void pw_follow_history(pageweave_manager *manager) {
     clock->period = manager->history.period;
 }
 
+static uint64_t lead_for(uint64_t absence) {
+    return pw_min(PW_HORIZON, PW_LEAST_LEAD + absence / PW_LEAD_PART);
+}
+
+/* Without this, a job's second step would evict what it is about to use, and prefetch nothing. */
+static void predict_by_replay(pageweave_manager *manager) {
+    pw_history *history = &manager->history;
+    uint64_t place = pw_history_begin_replay(history), time = 0;
+    for (uint64_t serial = 0; place && (serial = pw_history_replay(history, &place, &time));) {
+        pw_entry *entry = pw_queues_find(&manager->queues, serial);
+        if (!entry || entry->leased || entry->users || pw_is_ranked_last(entry))
+            continue;
+        bool is_expected_sooner = entry->next_use >= history->now && entry->next_use <= time;
+        if (is_expected_sooner)
+            continue;
+        entry->next_use = time;
+        entry->lead = lead_for(time - ((pageweave_buffer *)entry)->usage.recurrence.last);
+        entry->awaited = true;
+        pw_queues_update(&manager->queues, entry);
+    }
+}
+
 static void predict(pageweave_buffer *buffer, uint64_t site) {
     pageweave_manager *manager = buffer->manager;
     pw_clock *clock = &manager->queues.clock;
@@ -27,11 +49,12 @@ static void predict(pageweave_buffer *buffer, uint64_t site) {
     if (missed || entry->shifted)
         clock->drift_until = clock->now + PW_HORIZON;
     entry->next_use = next.is_irregular ? rank : next.time;
-    entry->lead = pw_min(PW_HORIZON, PW_LEAST_LEAD + (next.time - clock->now) / PW_LEAD_PART);
+    entry->lead = lead_for(next.time - clock->now);
     entry->awaited = next.is_use;
     entry->announced = true;
     entry->shifted = false;
     entry->entered = manager->queues.round;
+    predict_by_replay(manager);
 }
 
 static bool is_sparse(const pageweave_buffer *buffer) {

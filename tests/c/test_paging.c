@@ -13,16 +13,20 @@ typedef struct {
     int64_t in, out, late;
 } traffic;
 
+static traffic traffic_since(pageweave_offload_stats before) {
+    pageweave_offload_stats after = offload_stats();
+    return (traffic){after.bytes_to_device - before.bytes_to_device,
+                     after.bytes_to_host - before.bytes_to_host,
+                     after.late_fetches - before.late_fetches};
+}
+
 static traffic cycle(size_t count, unsigned flags) {
     pageweave_offload_stats before = offload_stats();
     for (size_t i = 0; i < count; i++) {
         OK(use_paged(&pageds[i], 7, NULL, flags));
         idle(SPACING);
     }
-    pageweave_offload_stats after = offload_stats();
-    return (traffic){after.bytes_to_device - before.bytes_to_device,
-                     after.bytes_to_host - before.bytes_to_host,
-                     after.late_fetches - before.late_fetches};
+    return traffic_since(before);
 }
 
 TEST(the_first_eviction_follows_work_that_was_never_announced) {
@@ -55,13 +59,38 @@ TEST_LOOP(tiny_blocks_among_paged_ones_keep_few_pages, 2) {
 }
 END_TEST
 
+TEST(scalars_that_outlive_tiny_blocks_keep_few_pages) {
+    static void *tiny[1000];
+    start_paging("memory:40M", "");
+    for (size_t i = 0; i < 1000; i++) {
+        tiny[i] = allocate(32 * KIB, NULL);
+        allocate(4, NULL);
+    }
+    for (size_t i = 0; i < 1000; i++)
+        OK(pageweave_release(tiny[i]));
+    allocate(32 * MIB, NULL);
+}
+END_TEST
+
+TEST(streams_with_a_few_tiny_blocks_share_pages) {
+    start_paging("memory:40M", "");
+    for (size_t i = 0; i < 32; i++) {
+        CUstream stream = new_stream();
+        allocate(4, stream);
+        allocate(4 * KIB, stream);
+    }
+    allocate(20 * MIB, NULL);
+}
+END_TEST
+
 TEST(a_tiny_block_takes_a_hole_in_the_heap_only_as_a_last_resort) {
     start("memory:4M", "offload:all,headroom:0");
-    char *large = allocate(3 * MIB, NULL);
+    const size_t size = 4 * MIB - 64 * KIB;
+    char *large = allocate(size, NULL);
     void *tiny = NULL;
     ck_assert_int_eq(pageweave_allocate(&tiny, 100, 0, NULL, PAGEWEAVE_OPTIONAL),
                      PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
-    ck_assert_ptr_eq(allocate(100, NULL), large + 3 * MIB);
+    ck_assert_ptr_eq(allocate(100, NULL), large + size);
 }
 END_TEST
 
@@ -91,6 +120,27 @@ TEST_LOOP(a_cycle_moves_little_more_than_its_excess_and_nothing_late, 2) {
     }
     ck_assert_uint_eq(pageweave_manager_portion(pager), MIB);
     OK(pageweave_validate());
+}
+END_TEST
+
+/* Forward uses the buffers in order, and backward in reverse. */
+static traffic there_and_back(size_t count) {
+    pageweave_offload_stats before = offload_stats();
+    for (size_t i = 0; i < 2 * count; i++) {
+        OK(use_paged(&pageds[i < count ? i : 2 * count - 1 - i], 7 + (i < count), NULL, READS));
+        idle(SPACING);
+    }
+    return traffic_since(before);
+}
+
+TEST_LOOP(the_second_step_is_predicted_from_the_first, 2) {
+    start_paging("memory:96M", "");
+    make_many(60, 2 * MIB);
+    traffic steps[4];
+    for (int step = 0; step < 4; step++)
+        steps[step] = _i ? there_and_back(60) : cycle(60, READS);
+    ck_assert_int_le(steps[1].in, steps[3].in + 8 * MIB);
+    ck_assert_int_le(steps[1].late, 2);
 }
 END_TEST
 
