@@ -33,7 +33,7 @@ static pageweave_status attempt(pw_device *device, pw_block *block, size_t keep_
 }
 
 static pageweave_status attempt_with_everything(pw_device *device, pw_block *block, bool optional) {
-    pw_slabs_close_empty(device);
+    pw_slabs_close_empty(device, optional);
     if (device->streams->next || device->common.bytes)
         pw_streams_borrow(device, block->stream);
     return attempt(device, block, optional ? device->headroom : 0);
@@ -144,12 +144,13 @@ static pageweave_status place_slab(pw_device *device, pw_block *slab, pw_slab_ki
     bool is_short =
         kind != PW_COMMON_SLAB && slab->stream->handle && !slab->stream->slab_counts[kind];
     slab->size = is_short ? PW_FIRST_TINY_SLAB_SIZE : device->page_size;
-    if (pw_lasting_place(device, slab)) {
-        slab->stays = !is_short && slab->stream->kind == PW_PERMANENT;
+    slab->stays = !is_short && slab->stream->kind == PW_PERMANENT;
+    if (pw_lasting_place(device, slab))
         return PAGEWEAVE_OK;
-    }
-    if (kind == PW_COMMON_SLAB)
+    if (kind == PW_COMMON_SLAB) {
         slab->size = PW_SLAB_SIZE;
+        slab->stays = false;
+    }
     return place_in_heap(device, slab, optional);
 }
 

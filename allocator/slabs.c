@@ -43,12 +43,18 @@ void pw_slabs_give(pw_device *device, const pw_block *block) {
         close_slab(device, hole);
 }
 
-bool pw_slabs_close_empty(pw_device *device) {
+bool pw_slabs_close_empty(pw_device *device, bool spares_last) {
     bool any = false;
-    for (const pw_stream *stream = device->streams; stream; stream = stream->next)
-        for (pw_slab_kind kind = 0; kind < PW_SLAB_KINDS; kind++)
-            for (pw_range *hole = NULL;
-                 (hole = pw_holes_fit(&stream->slab_holes[kind], device->page_size)); any = true)
+    for (const pw_stream *stream = device->streams; stream; stream = stream->next) {
+        for (pw_slab_kind kind = 0; kind < PW_SLAB_KINDS; kind++) {
+            size_t spared = spares_last && kind != PW_COMMON_SLAB;
+            pw_range *hole = NULL;
+            while (stream->slab_counts[kind] > spared &&
+                   (hole = pw_holes_fit(&stream->slab_holes[kind], device->page_size))) {
                 close_slab(device, hole);
+                any = true;
+            }
+        }
+    }
     return any;
 }

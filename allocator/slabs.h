@@ -19,5 +19,6 @@ void pw_slab_open(pw_device *device, pw_block *slab, pw_block *block);
 /* An emptied slab goes back to the heap, unless it stays. Those that stay are a page long. */
 void pw_slabs_give(pw_device *device, const pw_block *block);
 
-/* Returns whether there were any. */
-bool pw_slabs_close_empty(pw_device *device);
+/* Returns whether there were any. A stream's only slab for tiny blocks, or for scalars, can be
+ * spared: on a full GPU, the next operator would have to evict something to open it again. */
+bool pw_slabs_close_empty(pw_device *device, bool spares_last);

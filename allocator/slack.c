@@ -97,7 +97,7 @@ static pageweave_status stitch_or_grow(pw_device *device, pw_block *block, size_
     pw_slack *slack = &device->slack;
     size_t pages = pw_pages_for(device, block->size), reserved = pw_reserved_pages(device);
     size_t free_pages = pw_heap_survey(device, block->stream);
-    if (free_pages < pages && pw_slabs_close_empty(device)) {
+    if (free_pages < pages && pw_slabs_close_empty(device, true)) {
         if (pw_heap_take(device, block))
             return PAGEWEAVE_OK;
         free_pages = pw_heap_survey(device, block->stream);

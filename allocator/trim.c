@@ -87,7 +87,7 @@ static pageweave_status trim_heap(pw_device *device, size_t target) {
 static pageweave_status trim_settled(pw_device *device, size_t target) {
     pw_retire_finished(device, true);
     pw_retire_from_homes(device);
-    pw_slabs_close_empty(device);
+    pw_slabs_close_empty(device, false);
     /* Holes of different owners do not merge, which could hide a free page. */
     if (device->common.bytes || (device->streams && device->streams->next))
         pw_streams_share(device, NULL);

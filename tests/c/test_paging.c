@@ -72,6 +72,17 @@ TEST(scalars_that_outlive_tiny_blocks_keep_few_pages) {
 }
 END_TEST
 
+TEST(an_empty_slab_of_scalars_is_given_up_last) {
+    start("memory:4M", "offload:all,headroom:0");
+    OK(pageweave_release(allocate(4, NULL)));
+    void *large = NULL;
+    ck_assert_int_eq(pageweave_allocate(&large, 4 * MIB, 0, NULL, PAGEWEAVE_OPTIONAL),
+                     PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
+    OK(pageweave_validate());
+    allocate(4 * MIB, NULL);
+}
+END_TEST
+
 TEST(streams_with_a_few_tiny_blocks_share_pages) {
     start_paging("memory:40M", "");
     for (size_t i = 0; i < 32; i++) {
