@@ -137,8 +137,8 @@ static pageweave_status place_in_heap(pw_device *device, pw_block *block, bool o
     return pw_heap_take(device, block) ? PAGEWEAVE_OK : place_without_hole(device, block, optional);
 }
 
-static pageweave_status place_slab(pw_device *device, pw_block *slab, pw_slab_kind kind,
-                                   bool optional) {
+static pageweave_status place_slab(pw_device *device, pw_block *slab, bool optional) {
+    pw_slab_kind kind = slab->slab_kind;
     /* A slab that cannot be evicted keeps every page that it touches, so it is as long as one. But
      * side streams can be many, and most have few tiny blocks, so the first of theirs is short. */
     bool is_short =
@@ -163,9 +163,9 @@ static pageweave_status place_in_new_slab(pw_device *device, pw_block *block, bo
     pw_free_list_put(&records, pw_free_list_take(&device->ranges));
     pw_free_list_put(&records, pw_free_list_take(&device->ranges));
     pw_block *slab = pw_free_list_take(&device->blocks);
-    *slab = (pw_block){.stream = block->stream};
+    *slab = (pw_block){.stream = block->stream, .slab_kind = pw_slab_kind_for(device, block)};
 
-    pageweave_status status = place_slab(device, slab, pw_slab_kind_for(device, block), optional);
+    pageweave_status status = place_slab(device, slab, optional);
     while (records.count)
         pw_free_list_put(&device->ranges, pw_free_list_take(&records));
     if (status == PAGEWEAVE_OK)

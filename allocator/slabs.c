@@ -16,7 +16,6 @@ bool pw_slabs_take(pw_device *device, pw_block *block, pw_slab_kind kind) {
 }
 
 void pw_slab_open(pw_device *device, pw_block *slab, pw_block *block) {
-    slab->slab_kind = pw_slab_kind_for(device, block);
     block->stream->slab_counts[slab->slab_kind]++;
     pw_holes *holes = &block->stream->slab_holes[slab->slab_kind];
     carve(device, pw_span_open(&device->ranges, holes, slab->address, slab->size, slab), block);

@@ -7,7 +7,10 @@ static inline pw_slab_kind pw_slab_kind_for(const pw_device *device, const pw_bl
     if (device->options->offload < PAGEWEAVE_OFFLOAD_AUTO ||
         block->requested >= PAGEWEAVE_SMALLEST_MOVED)
         return PW_COMMON_SLAB;
-    return block->size > PW_ALIGNMENT ? PW_TINY_SLAB : PW_SCALAR_SLAB;
+    /* While one slab holds all the tiny blocks, keeping scalars apart would only cost a page. */
+    const size_t *counts = block->stream->slab_counts;
+    bool are_apart = counts[PW_TINY_SLAB] > 1 || counts[PW_SCALAR_SLAB];
+    return are_apart && block->size == PW_ALIGNMENT ? PW_SCALAR_SLAB : PW_TINY_SLAB;
 }
 
 /* Places the block in a slab of this kind that exists. */

@@ -72,7 +72,7 @@ TEST(scalars_that_outlive_tiny_blocks_keep_few_pages) {
 }
 END_TEST
 
-TEST(an_empty_slab_of_scalars_is_given_up_last) {
+TEST(an_empty_slab_for_tiny_blocks_is_given_up_last) {
     start("memory:4M", "offload:all,headroom:0");
     OK(pageweave_release(allocate(4, NULL)));
     void *large = NULL;
@@ -80,6 +80,14 @@ TEST(an_empty_slab_of_scalars_is_given_up_last) {
                      PAGEWEAVE_OUT_OF_DEVICE_MEMORY);
     OK(pageweave_validate());
     allocate(4 * MIB, NULL);
+}
+END_TEST
+
+TEST(a_few_tiny_blocks_and_scalars_take_one_page) {
+    start("memory:8M", "offload:all,headroom:0");
+    allocate(4, NULL);
+    allocate(4 * KIB, NULL);
+    allocate(6 * MIB, NULL);
 }
 END_TEST
 
