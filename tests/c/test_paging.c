@@ -50,7 +50,7 @@ END_TEST
 
 TEST_LOOP(tiny_blocks_among_paged_ones_keep_few_pages, 2) {
     start_paging("memory:40M", "");
-    for (size_t i = 0; i < 100; i++) {
+    for (size_t i = 0; i < MOST_PAGED; i++) {
         OK(make_paged(&pageds[i], _i ? 600 * KIB : 300 * KIB, NULL));
         allocate(_i ? PAGEWEAVE_SMALLEST_MOVED - 1 : 40 * KIB, NULL);
     }
