@@ -1,5 +1,7 @@
 """The simulated GPU, from Python. docs/simulator.md describes it."""
 
+import atexit
+
 from .control import (
     BINARIES,
     CARDS,
@@ -16,6 +18,7 @@ from .control import (
     small_values_if_simulated,
     with_benchmarks,
 )
+from .shutdown import wait_for_workers
 
 __all__ = [
     "BINARIES",
@@ -33,3 +36,5 @@ __all__ = [
     "small_values_if_simulated",
     "with_benchmarks",
 ]
+
+atexit.register(wait_for_workers)

@@ -3,7 +3,6 @@
 Children use the simulated GPU, or the machine's own if PAGEWEAVE_TEST_GPU is set.
 """
 
-import contextlib
 import functools
 import gc
 import importlib
@@ -13,7 +12,6 @@ import pickle
 import subprocess
 import sys
 import tempfile
-import time
 import traceback
 from importlib import metadata
 from pathlib import Path
@@ -179,26 +177,6 @@ def run_cases(functions):
     return outcomes
 
 
-def autograd_is_running():
-    for task in Path("/proc/self/task").iterdir():
-        # Other threads may end meanwhile.
-        with contextlib.suppress(OSError):
-            name, _, rest = (task / "stat").read_text().rpartition(") ")
-            if "(pt_autograd" in name and not rest.startswith("S"):
-                return True
-    return False
-
-
-def let_autograd_rest():
-    """Its last task holds the numerics' mode. On a busy machine its thread may drop that only while
-    Python shuts down, which aborts the process, on PyTorch's own allocator too."""
-    quiet = 0
-    # A thread that waits for the GIL also sleeps, so one look is not enough.
-    while quiet < 3:
-        time.sleep(0.001)
-        quiet = 0 if autograd_is_running() else quiet + 1
-
-
 def serve(path):
     module, name, args, keywords, numerics = pickle.loads(path.read_bytes())
     function = getattr(importlib.import_module(module), name)
@@ -206,8 +184,6 @@ def serve(path):
     gc.freeze()
     with simgpu.numerics_if(numerics):
         result = function(*args, **keywords)
-    if numerics:
-        let_autograd_rest()
     assert REAL_GPU or not simgpu.hazard(), simgpu.hazard()
     path.write_bytes(pickle.dumps(result))
 
