@@ -116,11 +116,15 @@ if(PAGEWEAVE_BENCH OR PAGEWEAVE_TESTS)
   target_link_libraries(replay PRIVATE simgpu)
   set_target_properties(replay PROPERTIES LIBRARY_OUTPUT_DIRECTORY bench SKIP_BUILD_RPATH ON)
 
+  # It needs no driver, real or simulated.
+  add_executable(disk_rate EXCLUDE_FROM_ALL bench/disk/rate.c $<TARGET_OBJECTS:core>)
+  set_target_properties(disk_rate PROPERTIES RUNTIME_OUTPUT_DIRECTORY bench)
+
   install(TARGETS simgpu simgpu_nvml LIBRARY DESTINATION pageweave/bench/lib/simgpu ${in_wheel})
   install(TARGETS replay LIBRARY DESTINATION pageweave/bench/lib ${in_wheel})
   install(DIRECTORY bench/ DESTINATION pageweave/bench ${in_wheel}
     FILES_MATCHING PATTERN *.py PATTERN __pycache__ EXCLUDE PATTERN driver EXCLUDE
-    PATTERN replay EXCLUDE PATTERN figures EXCLUDE)
+    PATTERN replay EXCLUDE PATTERN disk EXCLUDE PATTERN figures EXCLUDE)
 endif()
 
 if(PAGEWEAVE_TESTS)
@@ -135,5 +139,6 @@ if(PAGEWEAVE_TESTS)
   # A sanitizer's dlopen ignores the run path, so NVML is loaded from the start.
   target_link_libraries(c_tests simgpu simgpu_nvml PkgConfig::CHECK)
   target_link_options(c_tests PRIVATE LINKER:--no-as-needed
-    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=pthread_create)
+    LINKER:--wrap=malloc,--wrap=calloc,--wrap=realloc,--wrap=pthread_create
+    LINKER:--wrap=open,--wrap=fcntl)
 endif()

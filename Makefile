@@ -21,7 +21,7 @@ CONFIGURE = cmake -S . -G Ninja -DPAGEWEAVE_BENCH=ON -DPAGEWEAVE_WERROR=$(if $(C
 .PHONY: build tools test-tools linters build-tests package demo test test-all test-quick test-rest \
 	test-c test-rigour test-sweeps test-sanitizers test-coverage soak test-models test-pretrained \
 	test-matrix test-releases test-gpu upstream test-upstream adapters test-operators wheel test-wheel \
-	docs-figures docs-patches lint lint-c lint-python format clean
+	bench-disk docs-figures docs-patches lint lint-c lint-python format clean
 .NOTPARALLEL:
 
 build: tools
@@ -159,11 +159,18 @@ test-wheel: build wheel
 	"$(ENVS)/2.11.0/bin/python" tests/release.py dist/*manylinux*.whl "$(ENVS)/2.11.0/bin/python" "$(ENVS)/conda-2.10/bin/python"
 
 # The tables of docs/measurements.md. All of them take well over an hour.
-FIGURES ?= advice demo placement offload counts paging experts saved operators context lean
+FIGURES ?= advice demo placement offload counts paging experts saved ram operators context lean
 STACK_demo = 2.5.1
 STACK_offload = 2.5.1-extras
 docs-figures: build install-2.11.0 $(foreach name,$(FIGURES),$(STACK_$(name):%=install-%))
 	$(foreach name,$(FIGURES),PYTHONPATH="$(CURDIR)/bench" "$(ENVS)/$(or $(STACK_$(name)),2.11.0)/bin/python" -m figures $(name) &&) true
+
+# The disk tier's rate beside fio's.
+FOLDER ?= build
+bench-disk: build
+	@scripts/system-packages.sh fio
+	cmake --build build --target disk_rate
+	build/bench/disk_rate "$(FOLDER)" $(SIZE)
 
 docs-patches: install-2.11.0
 	"$(ENVS)/2.11.0/bin/python" scripts/patches_page.py

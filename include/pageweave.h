@@ -23,13 +23,14 @@ typedef enum {
     PAGEWEAVE_OUT_OF_HOST_MEMORY,
     PAGEWEAVE_INVALID_ARGUMENT,
     PAGEWEAVE_DRIVER_ERROR,
+    PAGEWEAVE_DISK_ERROR,
 } pageweave_status;
 
 PAGEWEAVE_API const char *pageweave_version(void);
 
 /* Rises whenever this header changes. CHANGELOG.md says which changes need a program to be rebuilt.
  * The first release lacks the function. */
-#define PAGEWEAVE_ABI_VERSION 10
+#define PAGEWEAVE_ABI_VERSION 11
 PAGEWEAVE_API int pageweave_abi_version(void);
 
 /* Why this thread's last failed call failed. Valid until the thread's next call. */
@@ -169,8 +170,9 @@ typedef enum {
     PAGEWEAVE_UNSUPPORTED, /* by the GPU or its driver */
     PAGEWEAVE_OVER_BUDGET,
     PAGEWEAVE_OVER_PINNED_LIMIT,
-    PAGEWEAVE_PIN_REFUSED, /* by the driver */
-    PAGEWEAVE_THREADS_BUSY /* another thread never stopped running */
+    PAGEWEAVE_PIN_REFUSED,  /* by the driver */
+    PAGEWEAVE_THREADS_BUSY, /* another thread never stopped running */
+    PAGEWEAVE_DISK_FULL     /* the file system is, below disk_limit */
 } pageweave_refusal;
 
 /* The facts of a request that failed for lack of GPU memory. Sizes are in bytes. */
@@ -197,6 +199,10 @@ typedef struct {
     size_t taken[3];
     char other_processes[512]; /* "python (pid 12, 3.00 GiB), ...", largest first */
     size_t free_on[64];        /* each GPU, where NVML can tell */
+    pageweave_refusal disk_refusal;
+    size_t disk[PAGEWEAVE_KINDS];         /* the account */
+    size_t disk_limit, disk_limit_option; /* the second is SIZE_MAX for auto */
+    const char *disk_folder;              /* NULL if the disk is turned off */
 } pageweave_shortage;
 
 /* Describes this thread's last shortage in pageweave_allocate, pageweave_malloc or
@@ -279,8 +285,13 @@ PAGEWEAVE_API pageweave_status pageweave_host_record_transient_stream(void *poin
  * find out, it pins up to 3 GiB and gives it back. */
 PAGEWEAVE_API int pageweave_host_can_pin(size_t size);
 
-/* Gives back the host memory that holds no live block, no buffer and no unfinished copy. */
+/* Drops the copies of buffers that are on the GPU too. Then it gives back the host memory and the
+ * disk space that hold no live block, no buffer and no unfinished copy. */
 PAGEWEAVE_API pageweave_status pageweave_host_empty_cache(void);
+
+/* The same for offload's memory alone, for a program that may call it at every step. If the memory
+ * has had to be taken again after each call, it is given back only once the program pauses. */
+PAGEWEAVE_API pageweave_status pageweave_offload_empty_cache(void);
 
 /* Offload
  *
@@ -391,8 +402,9 @@ typedef struct {
 
 #define PAGEWEAVE_RECOMPUTED 2U /* saved during backward, which starts no new step */
 
-/* Notes that the data, which `stream` uses now, will be acquired later. Past host_limit it stays on
- * the GPU. Each save, even one that fails, is ended by a call to the second. */
+/* Notes that the data, which `stream` uses now, will be acquired later. Past host_limit and
+ * disk_limit it stays on the GPU. Each save, even one that fails, is ended by a call to the second.
+ */
 PAGEWEAVE_API pageweave_status pageweave_buffer_save(pageweave_buffer *buffer, pageweave_save save,
                                                      pageweave_stream stream, unsigned flags);
 PAGEWEAVE_API void pageweave_buffer_forget(pageweave_buffer *buffer);
@@ -509,7 +521,7 @@ PAGEWEAVE_API size_t pageweave_manager_portion(pageweave_manager *manager);
 PAGEWEAVE_API pageweave_status pageweave_manager_yield(pageweave_manager *manager);
 
 /* For a caller that can be no owner: a copy on the host, with no policy and no overlap. Each of the
- * first two runs in the order of `stream`. Past host_limit the first fails with
+ * first two runs in the order of `stream`. Past host_limit and disk_limit the first fails with
  * PAGEWEAVE_OUT_OF_HOST_MEMORY. Calls on one copy must not overlap. */
 typedef struct pageweave_host_copy pageweave_host_copy;
 
@@ -559,10 +571,14 @@ typedef struct {
     pageweave_counter pinned_bytes, pageable_bytes; /* reserved for them, out of the host pool */
     int64_t ring_bytes, host_limit;
     int64_t bytes_to_host, bytes_to_device;
-    int64_t staged_bytes;        /* of both, the part that went to or from pageable memory */
-    int64_t late_fetches;        /* acquisitions that found nothing prefetched */
-    int64_t refused_sends;       /* write-backs for which the host had no room */
-    int64_t stalled_nanoseconds; /* that callers waited for the copying threads */
+    int64_t staged_bytes;         /* of both, the part that went to or from pageable memory */
+    int64_t late_fetches;         /* acquisitions that found nothing prefetched */
+    int64_t refused_sends;        /* write-backs for which the host had no room */
+    int64_t stalled_nanoseconds;  /* that callers waited for the copying threads */
+    pageweave_counter disk_bytes; /* of buffers, on the disk. They are not among stored_bytes */
+    int64_t disk_limit;           /* 0 if the disk is turned off */
+    int64_t bytes_to_disk, bytes_from_disk;
+    int64_t dropped_bytes; /* of spare copies, whose buffers were on the GPU too */
 } pageweave_offload_stats;
 
 #define PAGEWEAVE_RESET_PEAKS 1U
@@ -593,10 +609,12 @@ PAGEWEAVE_API pageweave_status pageweave_label_host(pageweave_kind kind, size_t 
                                                     size_t pooled);
 
 #define PAGEWEAVE_HOST (-1)
+#define PAGEWEAVE_DISK (-2)
 
-/* Bytes by kind, on a GPU or on PAGEWEAVE_HOST. Pass PAGEWEAVE_KINDS as the count. A GPU's
- * add up to its capacity, or to 0 if it has not been used. Where NVML cannot tell this process from
- * others, the runtime is counted among those. It takes time for each live block. */
+/* Bytes by kind, on a GPU, PAGEWEAVE_HOST or PAGEWEAVE_DISK. Pass PAGEWEAVE_KINDS as the count. The
+ * disk's add up to disk_limit. A GPU's add up to its capacity, or to 0 if it has not been used.
+ * Where NVML cannot tell this process from others, the runtime is counted among those. It takes
+ * time for each live block. */
 PAGEWEAVE_API void pageweave_get_account(int place, size_t *bytes, size_t count);
 
 /* The error's words for a kind. NULL if there is no such kind. */

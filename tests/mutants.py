@@ -12,10 +12,24 @@ CHECKOUT = Path(__file__).resolve().parents[1]
 # The fault, its file, the right text, the wrong text, and the tests that must catch it.
 MUTANTS = [
     (
+        "a buffer that leaves the GPU before the disk has accepted its data",
+        "offload/copy/staging.c",
+        "queued && !awaits_disk",
+        "queued || (awaits_disk && false)",
+        "test_faults_disk.c",
+    ),
+    (
+        "a copy that is moved while a transfer still uses it",
+        "offload/copy/compaction.c",
+        "pw_await_direct_copies(slab_of(piece)->channels)",
+        "PAGEWEAVE_OK",
+        "test_spare_copies.c",
+    ),
+    (
         "parts that outlast a write to their buffer",
         "offload/residency/buffer.c",
-        "stop_transfer(buffer, stream, flags);\n    pw_parts_drop_all(buffer);",
-        "stop_transfer(buffer, stream, flags);",
+        "pw_parts_drop_all(buffer);\n    pw_host_copy_free(buffer->copy);\n    buffer->copy =",
+        "pw_host_copy_free(buffer->copy);\n    buffer->copy =",
         "test_parts.c",
     ),
     (
@@ -220,6 +234,8 @@ MUTANTS = [
 def passes(folder, tests):
     subprocess.run(["ninja", "-C", folder / "build", "c_tests"], check=True, capture_output=True)
     variables = dict(os.environ, CK_RUN_CASE=tests, CK_VERBOSITY="silent", CK_TAP_LOG_FILE_NAME="-")
+    # A runner that is stopped cannot remove its own scratch folder.
+    variables["TMPDIR"] = str(folder)
     with subprocess.Popen(
         [folder / "build" / "c_tests"],
         env=variables,
@@ -236,7 +252,8 @@ def passes(folder, tests):
 
 def main():
     missed = []
-    with tempfile.TemporaryDirectory() as scratch:
+    # The tests of the disk cannot use /tmp where that is in RAM.
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         folder = Path(scratch)
         for name in ("allocator", "offload", "include", "bindings", "bench", "tests"):
             shutil.copytree(CHECKOUT / name, folder / name)

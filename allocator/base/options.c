@@ -4,10 +4,12 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "allocator/base/lock.h"
 #include "allocator/base/parse.h"
 #include "allocator/base/units.h"
+#include "allocator/base/unnamed_file.h"
 
 static bool read_size(pw_text text, void *field) {
     if (!pw_text_is(text, "auto"))
@@ -83,6 +85,20 @@ static bool read_path(pw_text text, void *field) {
            snprintf(field, PATH_MAX, "%s%.*s", at_home ? home : "", PW_TEXT(text)) < PATH_MAX;
 }
 
+/* Leaves a relative path as it is. A switch or a size is far more likely a mistake than a name. */
+static bool read_folder(pw_text text, void *field) {
+    bool on = true;
+    if (pw_text_is(text, "none") || pw_parse_switch(text, &on)) {
+        memset(field, 0, PATH_MAX);
+        return !on || pw_text_is(text, "none");
+    }
+    if (read_size(text, &(size_t){0}))
+        return false;
+    while (text.length > 2 && text.start[text.length - 1] == '/')
+        text.length--;
+    return read_path(pw_text_is(text, "~") ? pw_text_of("~/") : text, field);
+}
+
 typedef struct {
     const char *key;
     size_t offset, size;
@@ -111,6 +127,8 @@ static const option table[] = {
     {FIELD(verbose), read_verbosity, "on, off or an interval from 10ms to 24h, such as 30s"},
     {FIELD(report), read_path, "a file name"},
     {FIELD(ram), read_ram, "a size, such as 64G"},
+    {FIELD(disk), read_folder, "off or a folder, such as /mnt/nvme (its size goes in disk_limit)"},
+    {FIELD(disk_limit), read_size, "auto, or a size, such as 200G"},
 };
 
 static const char *const torch_keys[] = {
@@ -149,11 +167,18 @@ static pw_options current = {.device_limit = PW_AUTO,
                              .pinned_limit = PW_AUTO,
                              .host_limit = PW_AUTO,
                              .ram = PW_AUTO,
+                             .disk_limit = PW_AUTO,
                              .offload = PAGEWEAVE_OFFLOAD_ASKED,
                              .memory_fraction = 1,
                              .vmm = true,
                              .stitch = true,
                              .host_pages = true};
+
+/* The option disk as it was last given, if it has been. */
+static struct {
+    bool given;
+    char text[PATH_MAX];
+} typed_disk;
 
 static const option *option_named(pw_text key) {
     for (const option *known = table; known < table + OPTION_COUNT; known++)
@@ -171,7 +196,7 @@ static pageweave_status refuse_key(pw_text key) {
                        "option %s needs a colon or a comma after it, in '%.*s'", first->key,
                        PW_TEXT(key));
     const char *nearest = "backend";
-    char ours[256] = "";
+    char ours[512] = "";
     for (size_t i = 0; i < OPTION_COUNT + TORCH_KEY_COUNT; i++) {
         const char *known = i < OPTION_COUNT ? table[i].key : torch_keys[i - OPTION_COUNT];
         if (pw_text_distance(key, known) < pw_text_distance(key, nearest))
@@ -191,12 +216,14 @@ typedef struct {
     pw_text unitless[OPTION_COUNT]; /* sizes so small that a unit must have been forgotten */
     char *for_torch;                /* or NULL */
     size_t capacity;
+    bool names_disk;
 } reading;
 
 static pageweave_status apply_ours(reading *read, const option *known, pw_text value) {
     if (!known->read(value, (char *)&read->options + known->offset))
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "option %s needs %s, not '%.*s'", known->key,
                        known->expected, PW_TEXT(value));
+    read->names_disk |= known->read == read_folder;
     size_t bytes = 0;
     bool is_size = known->read == read_size || known->read == read_overflow;
     bool unitless = is_size && pw_text_is_number(value) && pw_parse_size(value, &bytes) && bytes &&
@@ -256,8 +283,14 @@ static pageweave_status apply_entry(reading *read, pw_text key, pw_text value) {
 
 static pageweave_status apply(reading *read, const char *string) {
     pw_text rest = pw_text_unwrap(pw_text_of(string)), key, value;
-    while (pw_next_entry(&rest, &key, &value))
-        PW_TRY(apply_entry(read, key, value));
+    for (bool follows_a_path = false; pw_next_entry(&rest, &key, &value);) {
+        pageweave_status status = apply_entry(read, key, value);
+        if (status != PAGEWEAVE_OK && follows_a_path && !value.length && !option_named(key))
+            return PW_FAIL(status, "%s. If '%.*s' belongs to the path before it, quote that path",
+                           pageweave_last_error(), PW_TEXT(key));
+        PW_TRY(status);
+        follows_a_path = pw_takes_a_path(key) && value.length;
+    }
     for (size_t i = 0; i < OPTION_COUNT; i++)
         if (read->unitless[i].length)
             return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
@@ -267,6 +300,37 @@ static pageweave_status apply(reading *read, const char *string) {
     return PAGEWEAVE_OK;
 }
 
+/* Makes the folder's path absolute, since the script may change its directory before the file is
+ * opened. It also tries the folder, so that a mistake shows before a model has been loaded. */
+static pageweave_status settle_folder(char folder[PATH_MAX]) {
+    /* The same words, given again from another directory, still mean the same folder. */
+    if (!strcmp(folder, typed_disk.text)) {
+        memcpy(folder, current.disk, PATH_MAX);
+        return PAGEWEAVE_OK;
+    }
+    if (!folder[0])
+        return PAGEWEAVE_OK;
+    int file = -1;
+    if (!fixed && pw_open_unnamed_file(folder, &file) != PAGEWEAVE_OK)
+        return PAGEWEAVE_INVALID_ARGUMENT;
+    if (file >= 0)
+        close(file);
+    char absolute[PATH_MAX];
+    /* strncpy clears the rest, which the comparison of options reads too. */
+    if (realpath(folder, absolute))
+        strncpy(folder, absolute, PATH_MAX);
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status settle_disk(reading *read) {
+    if (read->names_disk)
+        return settle_folder(read->options.disk);
+    if (read->options.disk_limit == PW_AUTO || typed_disk.given)
+        return PAGEWEAVE_OK;
+    return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT,
+                   "option disk_limit needs the option disk too, such as disk:/mnt/nvme");
+}
+
 static pageweave_status configure(const char *string, char *for_torch, size_t capacity) {
     reading read = {.options = current};
     if (!configured && apply(&read, getenv("PAGEWEAVE_CONF")) != PAGEWEAVE_OK)
@@ -274,6 +338,9 @@ static pageweave_status configure(const char *string, char *for_torch, size_t ca
     read.for_torch = for_torch;
     read.capacity = capacity;
     PW_TRY(apply(&read, string));
+    char typed[PATH_MAX];
+    memcpy(typed, read.options.disk, sizeof typed);
+    PW_TRY(settle_disk(&read));
 
     for (const option *known = table; fixed && known < table + OPTION_COUNT; known++)
         if (memcmp((char *)&read.options + known->offset, (char *)&current + known->offset,
@@ -286,6 +353,10 @@ static pageweave_status configure(const char *string, char *for_torch, size_t ca
                     "torch.cuda.set_per_process_memory_fraction instead");
     if (!fixed)
         current = read.options;
+    if (read.names_disk) {
+        typed_disk.given = true;
+        memcpy(typed_disk.text, typed, sizeof typed);
+    }
     configured = true;
     return PAGEWEAVE_OK;
 }

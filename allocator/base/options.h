@@ -19,11 +19,12 @@ typedef struct {
 
 typedef struct {
     size_t device_limit, headroom, page_size, pinned_limit, host_limit, overflow, ram;
+    size_t disk_limit;
     int pinned_reuse, host_pool, offload;
     double memory_fraction; /* from PyTorch's key for it */
     bool vmm, stitch, host_pages, lean, poison;
     pw_verbosity verbose;
-    char trace[PATH_MAX], report[PATH_MAX];
+    char trace[PATH_MAX], report[PATH_MAX], disk[PATH_MAX];
 } pw_options;
 
 /* Reads the environment if pageweave_configure was never called. */

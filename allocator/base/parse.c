@@ -74,7 +74,9 @@ static int time_unit(pw_text word) {
     return 0;
 }
 
-bool pw_takes_a_path(pw_text key) { return pw_text_is(key, "trace") || pw_text_is(key, "report"); }
+bool pw_takes_a_path(pw_text key) {
+    return pw_text_is(key, "trace") || pw_text_is(key, "report") || pw_text_is(key, "disk");
+}
 
 /* Whether the space or semicolon that `text` starts with stands for a comma. Paths hold these too,
  * and a space may come before a unit. */
@@ -125,6 +127,8 @@ static size_t entry_length(pw_text text) {
             const char *end = memchr(text.start + at + 1, c == '[' ? ']' : c, text.length - at - 1);
             if (end)
                 at = (size_t)(end - text.start);
+            /* A quoted path ends with its quote. */
+            in_path &= !end || c == '[';
         }
         if (!is_space(c))
             previous = c;

@@ -12,7 +12,7 @@ from typing import Any
 
 import demo
 import simgpu
-from suite import advice, context, jobs, paging, patterns
+from suite import advice, context, jobs, paging, patterns, ram
 from suite.allocators import OURS
 
 
@@ -92,6 +92,7 @@ MEASUREMENTS: dict[str, Callable[[], Any]] = {
     "saved": lambda: {
         name: paging.measure(name, "offload:all", "p40", saves=True) for name in ("lora", "full")
     },
+    "ram": lambda: {name: ram.measure(name) for name in ram.JOBS},
     "operators": _operators,
     "context": _context,
     "lean": lambda: _bench("p40", "--work", "lean"),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from suite import experts, paging
+from suite import experts, paging, ram
 from suite.tables import cell, quiet_from
 
 _MIB, _GIB = 2**20, 2**30
@@ -225,6 +225,22 @@ def _saved(jobs: Any) -> Rows:
         yield [paging.JOBS[name][0], *traffic, cell(found["step_seconds"], "#.3g")]
 
 
+def _ram(jobs: Any) -> Rows:
+    yield ["Job", "In RAM", "On the disk", "In / out", "Read / written", "Time", "Compute / disk"]
+    for name, found in jobs.items():
+        sizes = {key: f"{value / _GIB:.2f}" for key, value in found.items()}
+        parts = (found[f"{part}_nanoseconds"] / 1e9 for part in ("compute", "disk"))
+        yield [
+            ram.JOBS[name][0],
+            sizes["in_ram"],
+            sizes["on_disk"],
+            f"{sizes['bytes_in']} / {sizes['bytes_out']}",
+            f"{sizes['disk_read']} / {sizes['disk_written']}",
+            cell(found["step_seconds"], "#.3g"),
+            " / ".join(f"{each:.3g}" for each in parts),
+        ]
+
+
 def _operators(found: Any) -> Rows:
     yield ["Operator", "Without", "With `offload:all`"]
     names = (
@@ -282,6 +298,7 @@ TABLES: dict[str, dict[str, Callable[[Any], Rows]]] = {
     "paging": {"paging": _paging},
     "experts": {"experts": _experts},
     "saved": {"saved": _saved},
+    "ram": {"ram": _ram},
     "operators": {"operators": _operators},
     "context": {"context": _context},
     "lean": {"lean": _lean, "lean-step": _lean_step},

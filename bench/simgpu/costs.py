@@ -25,6 +25,11 @@ def seconds() -> float:
     return counter("nanoseconds") / 1e9
 
 
+def disk_seconds() -> float:
+    """The modelled time for which the disk has been busy."""
+    return counter("disk_nanoseconds") / 1e9
+
+
 def _ungrouped(operator: Any, args: Sequence[Any]) -> Sequence[Any]:
     """PyTorch counts attention only with as many key heads as query heads."""
     if "flash_attention" not in operator.name():

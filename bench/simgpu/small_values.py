@@ -38,7 +38,7 @@ _PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
 # In inference mode these arrive whole, without the tag of the `nonzero` inside them.
 _FINDS = (aten.where.default, aten.nonzero_numpy.default)
 _PLUMBING = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent}/", "<frozen")
-_WATCHERS = ("/pageweave/_account/", "/pageweave/simulate/")
+_WATCHERS = ("/pageweave/_account/", "/pageweave/simulate/", "/pageweave/_paging/serialization")
 _STANDARD = sysconfig.get_path("stdlib")
 
 
@@ -119,7 +119,7 @@ class SmallValues(RealNumerics):
         changed = [*self.new_tensors(result, inputs), *written_by(operator, args, kwargs)]
         outputs = [each for each in changed if each.is_cuda]
         if inputs and not outputs and not known:
-            self._note_read(inputs[0])
+            self._note_read(operator, inputs[0])
         if outputs:
             computed = small and all(
                 is_small(each) or (routed and _may_be_routed(each)) for each in outputs
@@ -169,8 +169,10 @@ class SmallValues(RealNumerics):
             self._routed.update(map(_storage, filter(_may_be_routed, tensors)))
         (self._known.update if known else self._known.difference_update)(map(_storage, tensors))
 
-    def _note_read(self, tensor: torch.Tensor) -> None:
-        kind = "number" if tensor.is_floating_point() else "branch"
+    def _note_read(self, operator: Any, tensor: torch.Tensor) -> None:
+        # A storage is copied as bytes, whatever it holds, as when torch.save writes it.
+        is_storage = operator is aten.copy_.default and tensor.dtype == torch.uint8
+        kind = "number" if tensor.is_floating_point() or is_storage else "branch"
         self.unknown_reads[kind, calling_line()] += 1
 
     def _recompute(self, operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> bool:

@@ -5,6 +5,7 @@ import itertools
 import os
 import re
 import shlex
+import tempfile
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,12 +20,13 @@ _OUTLOOKS = {"the job, with": "finishes", "the job, provided": "may finish", "No
 # A setting that may finish the job can be followed by another.
 _MOST_ROUNDS = 4
 
-# The card, and the host's RAM in GiB.
+# The card and the disk, and the host's RAM in GiB.
 MACHINES = {
-    "P40 cut to 2 GiB": ("card:p40,memory:2G", 64),
-    "T4 cut to 4 GiB, pinning capped": ("card:t4,memory:4G,pinned:1G", 32),
-    "RTX 3060 cut to 3 GiB, little RAM": ("card:3060,memory:3G", 6),
-    "M40 cut to 6 GiB, no VMM": ("card:m40,memory:6G,vmm:off", 32),
+    "P40 cut to 2 GiB": ("card:p40,memory:2G,disk:0", 64),
+    "T4 cut to 4 GiB, pinning capped": ("card:t4,memory:4G,pinned:1G,disk:0", 32),
+    "RTX 3060 cut to 3 GiB, little RAM": ("card:3060,memory:3G,disk:0", 6),
+    "M40 cut to 6 GiB, no VMM": ("card:m40,memory:6G,vmm:off,disk:0", 32),
+    "RTX 3060 cut to 3 GiB, little RAM, a disk": ("card:3060,memory:3G,disk:200G", 6),
 }
 OPTIONS = (
     "",
@@ -67,7 +69,8 @@ def _attempt(job: str, card: str, setting: str) -> dict[str, Any]:
 
 
 def _most_generous(base: str, ram: int) -> Iterator[str]:
-    """All the RAM that a job can have, with and without lean and overflow."""
+    """All the RAM and the disk that a job can have, with and without lean and overflow."""
+    base += f',disk:"{tempfile.gettempdir()}"'
     for lean, overflow in (("on", "auto"), ("off", "auto"), ("on", "0")):
         yield f"{base},offload:all,lean:{lean},overflow:{overflow},host_limit:{ram * 800}M"
 

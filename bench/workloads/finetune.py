@@ -19,6 +19,7 @@ from workloads import common
 
 SHAPES = {
     # layers, hidden, intermediate, heads, key-value heads, vocabulary
+    "70b": (80, 8192, 28672, 64, 8, 128256),
     "8b": (32, 4096, 14336, 32, 8, 128256),
     "3b": (28, 3072, 8192, 24, 8, 128256),
     "1b": (16, 2048, 8192, 32, 8, 128256),
@@ -95,7 +96,7 @@ def llama_config(shape: str, **settings: Any) -> LlamaConfig:
         num_key_value_heads=key_value_heads,
         vocab_size=vocabulary,
         max_position_embeddings=131072,
-        tie_word_embeddings=shape != "8b",
+        tie_word_embeddings=shape not in ("8b", "70b"),
         use_cache=False,
         **settings,
     )

@@ -28,10 +28,13 @@ class Job:
     trains: str | None = None  # "lora" or "all"
     peer_weights: float = 0  # GiB that a device map may leave on the GPU
     saves_after: int | None = None  # so many steps
+    is_loaded: bool = False  # each weight is written once and in order, as from a checkpoint
 
 
 JOBS = {
     "lora": Job("qwen-14b", 2048, trains="lora"),
+    "loaded": Job("qwen-14b", 2048, trains="lora", is_loaded=True),
+    "70b": Job("70b", 2048, trains="lora", is_loaded=True),
     "full": Job("3b", 1024, trains="all"),
     "decode": Job("8b", 128, peer_weights=11.5),
     "cache": Job("8b", 128, batch=640, peer_weights=2),
@@ -80,10 +83,17 @@ def dispatch(model: Any, weights: float) -> Any:
     return dispatch_model(model, places, main_device=torch.device("cuda", 0))
 
 
+def _load(model: Any) -> None:
+    for module in model.modules():
+        module.to_empty(device="cuda", recurse=False)
+        for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+            tensor.detach().normal_(0, 0.02)
+
+
 def build(job: Job, peer: bool = False, layers: int | None = None) -> Any:
     torch.manual_seed(0)
     torch.set_default_dtype(torch.float32 if job.trains == "all" else torch.float16)
-    with torch.device("meta" if peer else "cuda"):
+    with torch.device("meta" if peer or job.is_loaded else "cuda"):
         config = _config(job.shape, layers)
         is_qwen = isinstance(config, transformers.Qwen2Config)
         model: Any = (transformers.Qwen2ForCausalLM if is_qwen else transformers.LlamaForCausalLM)(
@@ -93,6 +103,8 @@ def build(job: Job, peer: bool = False, layers: int | None = None) -> Any:
     if peer:
         # Only its time is wanted, and random numbers would take minutes on the host.
         model.to_empty(device="cpu").tie_weights()
+    elif job.is_loaded:
+        _load(model)
     if not job.trains:
         return dispatch(model.eval(), job.peer_weights) if peer else model.eval()
     blocks = model.model.layers

@@ -78,13 +78,18 @@ pw_account pw_device_account(int ordinal) {
     return account;
 }
 
+static pw_whereabouts tally_all_buffers(void) {
+    pw_whereabouts buffers = {0};
+    for (int ordinal = 0; ordinal < PW_MAX_DEVICES; ordinal++)
+        pw_tally_buffers(ordinal, &buffers);
+    return buffers;
+}
+
 /* Adds the tensors that lie in the host pool, and returns their sum. */
 static size_t tally_pool(const pageweave_host_stats *pool, size_t *bytes) {
     pageweave_offload_stats store;
-    pw_whereabouts buffers = {0};
     pageweave_get_offload_stats(&store, sizeof store);
-    for (int ordinal = 0; ordinal < PW_MAX_DEVICES; ordinal++)
-        pw_tally_buffers(ordinal, &buffers);
+    pw_whereabouts buffers = tally_all_buffers();
     size_t evicted = 0, others = pw_overflow_tally(bytes);
     for (int kind = 0; kind < PW_TENSOR_KINDS; kind++) {
         bytes[kind] += buffers.evicted[kind];
@@ -143,8 +148,30 @@ pw_account pw_host_account(void) {
     return account;
 }
 
+pw_account pw_disk_account(void) {
+    pageweave_offload_stats offload;
+    pageweave_get_offload_stats(&offload, sizeof offload);
+    pw_account account = {.total = (size_t)offload.disk_limit};
+    if (!account.total)
+        return account;
+    pw_whereabouts buffers = tally_all_buffers();
+    /* Another thread may move buffers between the two readings, and the sum must hold anyway. */
+    size_t *bytes = account.bytes, left = pw_min((size_t)offload.disk_bytes.current, account.total);
+    bytes[PAGEWEAVE_UNUSED] = account.total - left;
+    buffers.on_disk[PAGEWEAVE_CACHE] = buffers.spare_on_disk;
+    for (int kind = 0; kind <= PAGEWEAVE_CACHE; kind++) {
+        bytes[kind] = pw_min(buffers.on_disk[kind], left);
+        left -= bytes[kind];
+    }
+    /* Copies that belong to no buffer. */
+    bytes[PAGEWEAVE_ACTIVATIONS] += left;
+    return account;
+}
+
 void pageweave_get_account(int place, size_t *bytes, size_t count) {
-    pw_account account = place == PAGEWEAVE_HOST ? pw_host_account() : pw_device_account(place);
+    pw_account account = place == PAGEWEAVE_HOST   ? pw_host_account()
+                         : place == PAGEWEAVE_DISK ? pw_disk_account()
+                                                   : pw_device_account(place);
     pw_copy_stats(bytes, count * sizeof *bytes, account.bytes, sizeof account.bytes);
 }
 

@@ -13,6 +13,7 @@ typedef struct {
 /* Hold no lock. */
 pw_account pw_device_account(int ordinal);
 pw_account pw_host_account(void);
+pw_account pw_disk_account(void);
 
 /* "weights 1.00 GiB, cache 8.00 MiB, free 2.00 GiB", without the kinds that have nothing. */
 void pw_write_account(pw_writer *out, const size_t *bytes);

@@ -1,7 +1,9 @@
 /* The public functions for host memory. */
 #include "bindings/c/verbose.h"
-#include "offload/copy/store.h"
 #include "offload/host/pool.h"
+#include "offload/residency/emptying.h"
+#include "offload/residency/reclaim.h"
+#include "offload/residency/watcher.h"
 
 pageweave_status pageweave_host_allocate(void **pointer, size_t size) {
     *pointer = NULL;
@@ -23,9 +25,13 @@ pageweave_status pageweave_host_record_transient_stream(void *pointer, int devic
     return pw_host_record_stream(pointer, device, stream, true);
 }
 
+pageweave_status pageweave_offload_empty_cache(void) {
+    return pw_forked ? PAGEWEAVE_OK : pw_empty_unless_in_a_loop(pw_watcher_has_started());
+}
+
 pageweave_status pageweave_host_empty_cache(void) {
     if (pw_forked)
         return PAGEWEAVE_OK;
-    PW_TRY(pw_store_trim());
+    PW_TRY(pw_reclaim_spare());
     return pw_host_empty();
 }

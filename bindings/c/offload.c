@@ -65,7 +65,7 @@ pageweave_status pageweave_buffer_release(pageweave_buffer *buffer, pageweave_st
 static pageweave_status write_back(pw_host_copy **made, pw_channel *channels, const void *source,
                                    size_t size, CUstream stream) {
     pw_host_copy *copy = NULL;
-    PW_TRY(pw_host_copy_make(&copy, channels, source, size, stream));
+    PW_TRY(pw_host_copy_make(&copy, channels, source, size, stream, false));
     pageweave_status status = pw_host_copy_join(copy, stream);
     if (status == PAGEWEAVE_OK)
         *made = copy;
@@ -82,6 +82,7 @@ pageweave_status pageweave_write_back(pageweave_host_copy **copy, const void *so
         return PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "a host copy cannot be empty");
     PW_TRY(pw_channels_open(device, &channels));
     PW_TRY(pw_store_ring(&(pw_ring){0}));
+    PW_TRY(pw_disk_open());
     PW_RETURN_IN_SCOPE(channels, write_back(copy, channels, source, size, stream));
 }
 

@@ -6,6 +6,7 @@
 #include "offload/residency/actions.h"
 #include "offload/residency/escape.h"
 #include "offload/residency/host_pages.h"
+#include "offload/residency/reclaim.h"
 #include "offload/residency/rows.h"
 #include "offload/residency/tuning.h"
 #include "offload/residency/usage.h"
@@ -107,6 +108,8 @@ void pageweave_window_close(pageweave_window *window) {
 
 static pageweave_status plan(pageweave_manager *manager, CUstream stream, unsigned flags) {
     PW_TRY(pw_run_actions(manager, stream, flags));
+    if (manager->review.is_due && !pw_stream_is_capturing(stream))
+        PW_TRY(pw_review_copies(manager));
     return pw_host_page_bytes() && !pw_stream_is_capturing(stream) ? pw_promote_if_due(manager)
                                                                    : PAGEWEAVE_OK;
 }

@@ -7,7 +7,7 @@
 #include "offload/copy/store.h"
 #include "offload/host/overflow.h"
 #include "offload/host/pool.h"
-#include "offload/residency/manager.h"
+#include "offload/residency/reclaim.h"
 
 typedef struct {
     pw_device *device;
@@ -59,19 +59,21 @@ static pageweave_status outside_headroom(const request *asked, int ordinal, bool
 
 static size_t left_by_offload(void) {
     pageweave_offload_stats store = pw_store_stats();
-    return pw_saturating_sub(
-        (size_t)store.host_limit,
-        pw_host_page_bytes() +
-            (size_t)(store.ring_bytes + store.pinned_bytes.current + store.pageable_bytes.current));
+    return pw_saturating_sub((size_t)store.host_limit, pw_host_page_bytes() +
+                                                           (size_t)store.ring_bytes +
+                                                           pw_reserved_in(store));
 }
 
 /* overflow:auto has what offload leaves of host_limit. */
 static size_t overflow_budget(const request *asked) {
     if (asked->device->options->overflow != PW_AUTO)
         return asked->device->options->overflow;
-    if (left_by_offload() < pw_overflow_peak() + pw_min(asked->size, PW_LARGEST_REQUEST) &&
-        pw_store_trim() == PAGEWEAVE_OK)
-        pw_host_shed_pageable();
+    size_t wanted = pw_overflow_peak() + pw_min(asked->size, PW_LARGEST_REQUEST);
+    if (left_by_offload() < wanted)
+        pw_reclaim_idle();
+    size_t needed = pw_overflow_in_use() + pw_min(asked->size, PW_LARGEST_REQUEST);
+    if (left_by_offload() < needed && needed <= (size_t)pw_store_stats().host_limit)
+        pw_reclaim(pw_saturating_sub(needed, left_by_offload()));
     return left_by_offload();
 }
 

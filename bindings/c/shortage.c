@@ -4,6 +4,7 @@
 #include "allocator/device.h"
 #include "bindings/c/account.h"
 #include "bindings/c/neighbours.h"
+#include "offload/host/disk.h"
 #include "offload/host/machine.h"
 #include "offload/residency/manager.h"
 
@@ -50,6 +51,15 @@ static void add_host(const pw_options *options, pageweave_shortage *facts) {
         [PW_NOT_PINNED] = driver_has_a_cap ? PAGEWEAVE_PIN_REFUSED : PAGEWEAVE_OVER_PINNED_LIMIT,
         [PW_NOT_ADDRESSABLE] = PAGEWEAVE_UNSUPPORTED};
     facts->overflow = refusals[last.overflow.reason];
+}
+
+static void add_disk(const pw_options *options, pageweave_shortage *facts) {
+    pw_account disk = pw_disk_account();
+    memcpy(facts->disk, disk.bytes, sizeof facts->disk);
+    facts->disk_refusal = pw_disk_refusal();
+    facts->disk_limit = disk.total;
+    facts->disk_limit_option = options->disk_limit;
+    facts->disk_folder = options->disk[0] ? options->disk : NULL;
 }
 
 static int larger_first(const void *first, const void *second) {
@@ -100,6 +110,7 @@ pageweave_status pageweave_get_shortage(pageweave_shortage *shortage, size_t siz
     if (device) {
         add_device(device, &facts);
         add_host(device->options, &facts);
+        add_disk(device->options, &facts);
         add_buffers(device, &facts);
     }
     add_neighbours(&facts);
@@ -112,18 +123,32 @@ int pageweave_host_can_pin(size_t size) {
     return in_use && pw_driver_would_pin(size);
 }
 
+static void write_full_host(pw_writer *out, const pageweave_shortage *facts) {
+    pw_write(out, "\nThe host is full too: host_limit is %s.", PW_SIZE(facts->host_limit));
+    if (!facts->disk_folder)
+        pw_write(out, " To go on to a disk, add disk:FOLDER to PAGEWEAVE_CONF.");
+    else if (facts->disk_refusal == PAGEWEAVE_DISK_FULL)
+        pw_write(out, " The disk of %.200s has no space left.", facts->disk_folder);
+    else if (facts->disk_refusal == PAGEWEAVE_OVER_BUDGET)
+        pw_write(out, " So is the disk: disk_limit is %s.", PW_SIZE(facts->disk_limit));
+}
+
 static void write_facts(pw_writer *out, const pageweave_shortage *facts) {
     pw_write(out, "has a total capacity of %s of which %s is free.\nOn the GPU: ",
              PW_SIZE(facts->capacity), PW_SIZE(facts->gpu[PAGEWEAVE_UNUSED]));
     pw_write_account(out, facts->gpu);
     pw_write(out, ".\nOn the host: ");
     pw_write_account(out, facts->host);
+    if (facts->disk_limit) {
+        pw_write(out, ".\nOn the disk: ");
+        pw_write_account(out, facts->disk);
+    }
     pw_write(out, ".");
     if (facts->limit < facts->capacity)
         pw_write(out, "\nThe limit from device_limit or the memory fraction is %s.",
                  PW_SIZE(facts->limit));
     if (facts->host_was_full)
-        pw_write(out, "\nThe host is full too: host_limit is %s.", PW_SIZE(facts->host_limit));
+        write_full_host(out, facts);
     if (facts->escaped)
         pw_write(out, "\n%s cannot move, because its addresses have escaped.",
                  PW_SIZE(facts->escaped));

@@ -4,6 +4,7 @@
 #include "allocator/base/writer.h"
 #include "allocator/device.h"
 #include "allocator/validate.h"
+#include "offload/host/disk.h"
 #include "offload/residency/buffer.h"
 
 void pageweave_get_host_stats(pageweave_host_stats *stats, size_t size) {
@@ -21,7 +22,9 @@ void pageweave_get_offload_stats(pageweave_offload_stats *stats, size_t size) {
     if (!pw_forked) {
         copy = pw_store_stats();
         pw_host_copy_stats(&copy);
+        pw_disk_stats(&copy);
         copy.late_fetches = pw_late_fetches();
+        copy.dropped_bytes = pw_dropped_bytes();
     }
     pw_copy_stats(stats, size, &copy, sizeof copy);
 }
@@ -72,6 +75,11 @@ static void put_offload(pw_writer *out) {
     put_number(out, "host_limit", stats.host_limit);
     put_number(out, "late_fetches", stats.late_fetches);
     put_number(out, "refused_sends", stats.refused_sends);
+    put_number(out, "dropped_bytes", stats.dropped_bytes);
+    put_counter(out, "disk_bytes", stats.disk_bytes);
+    put_number(out, "disk_limit", stats.disk_limit);
+    put_number(out, "bytes_to_disk", stats.bytes_to_disk);
+    put_number(out, "bytes_from_disk", stats.bytes_from_disk);
     /* Not %f, whose decimal point follows the locale. */
     pw_write(out, "\"stalled_seconds\":%" PRId64 "e-9}", stats.stalled_nanoseconds);
 }
@@ -113,5 +121,6 @@ pageweave_status pageweave_validate(void) {
     }
     PW_TRY(pw_managers_validate());
     PW_TRY(pw_store_validate());
+    PW_TRY(pw_disk_validate());
     return pw_host_validate();
 }

@@ -6,6 +6,7 @@
 #include "allocator/base/thread.h"
 #include "allocator/device.h"
 #include "bindings/c/account.h"
+#include "offload/host/disk.h"
 
 static void summarize(void) {
     if (pw_forked)
@@ -35,6 +36,10 @@ static void summarize(void) {
                PW_SIZE(offload.bytes_to_host), PW_SIZE(offload.bytes_to_device),
                PW_SIZE(offload.staged_bytes), PW_SIZE(offload.stored_bytes.peak),
                (double)offload.stalled_nanoseconds / 1e9);
+    if (pw_disk_is_on())
+        pw_say("disk: %s written and %s read; peak %s stored, of a limit of %s",
+               PW_SIZE(offload.bytes_to_disk), PW_SIZE(offload.bytes_from_disk),
+               PW_SIZE(offload.disk_bytes.peak), PW_SIZE(offload.disk_limit));
 }
 
 static int64_t rise(atomic_int_fast64_t *before, int64_t now) {
@@ -42,7 +47,7 @@ static int64_t rise(atomic_int_fast64_t *before, int64_t now) {
 }
 
 static void write_traffic(pw_writer *out) {
-    static atomic_int_fast64_t to_host, to_device, late, stalled;
+    static atomic_int_fast64_t to_host, to_device, late, stalled, written, read;
     pageweave_offload_stats now;
     pageweave_get_offload_stats(&now, sizeof now);
     if (now.bytes_to_host)
@@ -52,6 +57,10 @@ static void write_traffic(pw_writer *out) {
                  PW_SIZE(rise(&to_host, now.bytes_to_host)),
                  PW_SIZE(rise(&to_device, now.bytes_to_device)), rise(&late, now.late_fetches),
                  rise(&stalled, now.stalled_nanoseconds) / 1000000);
+    if (now.bytes_to_disk)
+        pw_write(out, ", %s written to the disk, %s read from it",
+                 PW_SIZE(rise(&written, now.bytes_to_disk)),
+                 PW_SIZE(rise(&read, now.bytes_from_disk)));
 }
 
 void pageweave_log_account(void) {
@@ -66,6 +75,11 @@ void pageweave_log_account(void) {
     pw_write(&out, "host: ");
     pw_account account = pw_host_account();
     pw_write_account(&out, account.bytes);
+    account = pw_disk_account();
+    if (account.total) {
+        pw_write(&out, "; disk: ");
+        pw_write_account(&out, account.bytes);
+    }
     write_traffic(&out);
     pw_say("%s", text);
 }

@@ -1,8 +1,9 @@
 #include "offload/copy/host_copy.h"
 
 #include "allocator/base/profiler.h"
+#include "offload/copy/compaction.h"
 
-/* The pinned part goes by the channel's direct stream, and the pageable part by the workers. */
+/* The pinned part goes by the channel's direct stream, and all else by the workers. */
 typedef struct {
     pw_event *ready, *direct_done;
     bool direct; /* direct_done has been recorded */
@@ -34,6 +35,18 @@ static pw_stretch piece_of(const pw_placement *placement, size_t offset, size_t 
     for (; offset >= piece->size; piece = piece->next_piece)
         offset -= piece->size;
     return (pw_stretch){piece->start + offset, pw_min(size, piece->size - offset)};
+}
+
+static pageweave_status read_bytes(const pw_placement *placement, size_t offset, char *target,
+                                   size_t size) {
+    if (placement->on_disk)
+        return pw_disk_read(placement->on_disk, offset, target, size);
+    for (size_t done = 0; done < size;) {
+        pw_stretch piece = piece_of(placement, offset + done, size - done);
+        memcpy(target + done, (const void *)piece.start, piece.size);
+        done += piece.size;
+    }
+    return PAGEWEAVE_OK;
 }
 
 /* `origin` is the GPU address that matches the copy's first byte. */
@@ -74,6 +87,7 @@ static pageweave_status queue_staged(pw_host_copy *copy, pw_direction direction,
     size_t pinned = copy->placement.bytes[PW_PINNED];
     job->channel = &copy->channels[direction];
     job->pieces = copy->placement.pieces[PW_PAGEABLE];
+    job->on_disk = copy->placement.on_disk;
     job->device_address = origin + pinned;
     job->start = pw_saturating_sub(start, pinned);
     job->end = end - pinned;
@@ -83,7 +97,7 @@ static pageweave_status queue_staged(pw_host_copy *copy, pw_direction direction,
     PW_TRY(pw_job_submit(job));
     int64_t bytes = (int64_t)pw_job_bytes(job);
     bytes_moved[direction] += bytes;
-    bytes_staged += bytes;
+    bytes_staged += job->on_disk ? 0 : bytes;
     return PAGEWEAVE_OK;
 }
 
@@ -132,12 +146,12 @@ static pageweave_status start(pw_host_copy *copy, pw_direction direction, uintpt
 }
 
 pageweave_status pw_host_copy_make(pw_host_copy **made, pw_channel *channels, const void *source,
-                                   size_t size, CUstream stream) {
+                                   size_t size, CUstream stream, bool prefers_disk) {
     pw_host_copy *copy = malloc(sizeof *copy);
     if (!copy)
         return PW_NO_METADATA();
     *copy = (pw_host_copy){.channels = channels, .size = size};
-    pageweave_status status = pw_store_take(channels, size, &copy->placement);
+    pageweave_status status = pw_store_take(channels, size, prefers_disk, &copy->placement);
     if (status == PAGEWEAVE_OK)
         status = start(copy, PW_TO_HOST, (uintptr_t)source, NULL, 1, stream);
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY) {
@@ -179,29 +193,49 @@ static pageweave_status await_copies(const pw_host_copy *copy, CUstream stream,
     return awaited;
 }
 
+/* The caller frees `*gathered`, even after a failure. */
+static pageweave_status gather(const pw_host_copy *copy, pageweave_rows rows, char **gathered) {
+    PW_TRY(await_end(copy, PW_TO_HOST));
+    if (!(*gathered = malloc(rows.count * rows.size)))
+        return PW_NO_METADATA();
+    for (size_t i = 0; i < rows.count; i++)
+        PW_TRY(read_bytes(&copy->placement, rows.offsets[i], *gathered + i * rows.size, rows.size));
+    return PAGEWEAVE_OK;
+}
+
+static pageweave_status send(uintptr_t target, const char *source, size_t size, CUstream stream) {
+    bytes_moved[PW_TO_DEVICE] += (int64_t)size;
+    return PW_CALL(copy_to_device, target, source, size, stream);
+}
+
 pageweave_status pw_host_copy_gather(const pw_host_copy *copy, pageweave_rows rows, void *target,
                                      CUstream stream) {
-    PW_TRY(await_end(copy, PW_TO_HOST));
-    size_t total = rows.count * rows.size;
-    char *gathered = malloc(total);
-    if (!gathered)
-        return PW_NO_METADATA();
-    for (size_t done = 0; done < total;) {
-        size_t into = done % rows.size;
-        pw_stretch piece =
-            piece_of(&copy->placement, rows.offsets[done / rows.size] + into, rows.size - into);
-        memcpy(gathered + done, (const void *)piece.start, piece.size);
-        done += piece.size;
-    }
-    pageweave_status status = await_copies(
-        copy, stream, PW_CALL(copy_to_device, (CUdeviceptr)target, gathered, total, stream));
+    char *gathered = NULL;
+    pageweave_status status = gather(copy, rows, &gathered);
+    if (status == PAGEWEAVE_OK)
+        status = await_copies(copy, stream,
+                              send((uintptr_t)target, gathered, rows.count * rows.size, stream));
     free(gathered);
-    bytes_moved[PW_TO_DEVICE] += (int64_t)total;
+    return status;
+}
+
+static pageweave_status scatter_from_disk(const pw_host_copy *copy, pageweave_rows rows,
+                                          uintptr_t origin, CUstream stream) {
+    char *gathered = NULL;
+    pageweave_status status = gather(copy, rows, &gathered);
+    for (size_t i = 0; i < rows.count && status == PAGEWEAVE_OK; i++)
+        status = send(origin + rows.offsets[i], gathered + i * rows.size, rows.size, stream);
+    status = await_copies(copy, stream, status);
+    free(gathered);
     return status;
 }
 
 pageweave_status pw_host_copy_move_rows(const pw_host_copy *copy, pw_direction direction,
                                         pageweave_rows rows, uintptr_t origin, CUstream stream) {
+    if (copy->placement.on_disk) {
+        PW_CHECK(direction == PW_TO_DEVICE);
+        return scatter_from_disk(copy, rows, origin, stream);
+    }
     PW_TRY(await_end(copy, PW_TO_HOST));
     if (direction == PW_TO_HOST)
         PW_TRY(await_end(copy, PW_TO_DEVICE));
@@ -210,6 +244,47 @@ pageweave_status pw_host_copy_move_rows(const pw_host_copy *copy, pw_direction d
         status = copy_pieces(copy, direction, origin,
                              (pw_stretch){origin + rows.offsets[i], rows.size}, stream);
     return await_copies(copy, stream, status);
+}
+
+bool pw_host_copy_is_on_disk(const pw_host_copy *copy) { return copy->placement.on_disk; }
+
+static pageweave_status write_to_disk(const pw_host_copy *copy, pw_disk_space *space) {
+    char *straddling = malloc(PW_DISK_BLOCK); /* a block that lies in more than one piece */
+    pageweave_status status = straddling ? PAGEWEAVE_OK : PW_NO_METADATA();
+    for (size_t done = 0, size = 0; status == PAGEWEAVE_OK && done < copy->size; done += size) {
+        pw_stretch piece = piece_of(&copy->placement, done, copy->size - done);
+        const void *source = (const void *)piece.start;
+        if (!(size = pw_round_down(piece.size, PW_DISK_BLOCK))) {
+            size = pw_min(PW_DISK_BLOCK, copy->size - done);
+            read_bytes(&copy->placement, done, straddling, size);
+            source = straddling;
+        }
+        status = pw_disk_write(space, done, source, size);
+    }
+    free(straddling);
+    return status;
+}
+
+pageweave_status pw_host_copy_demote(pw_host_copy *copy) {
+    PW_CHECK(!copy->pending);
+    PW_TRY(await_end(copy, PW_TO_HOST));
+    PW_TRY(await_end(copy, PW_TO_DEVICE));
+    pw_placement moved = {0};
+    PW_TRY(pw_disk_take(copy->size, &moved.on_disk));
+    pageweave_status status = write_to_disk(copy, moved.on_disk);
+    pw_store_give(status == PAGEWEAVE_OK ? &copy->placement : &moved);
+    if (status == PAGEWEAVE_OK)
+        copy->placement = moved;
+    return status;
+}
+
+pageweave_status pw_host_copy_compact(pw_host_copy *copy) {
+    if (!pw_must_move(&copy->placement))
+        return PAGEWEAVE_OK;
+    PW_TRY(pw_job_finish(&copy->transfers[PW_TO_HOST].job));
+    if (copy->pending)
+        PW_TRY(pw_job_finish(&copy->pending->job));
+    return pw_compaction_move(&copy->placement);
 }
 
 bool pw_host_copy_is_pending(const pw_host_copy *copy) { return copy->pending; }

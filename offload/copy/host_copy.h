@@ -14,9 +14,9 @@ typedef pageweave_host_copy pw_host_copy;
 pageweave_status pw_stream_follow(CUstream stream, CUevent event);
 
 /* Each transfer follows all that `stream` has been given. A failed call leaves none running. Past
- * host_limit the first gives PAGEWEAVE_OUT_OF_HOST_MEMORY, and says so once. */
+ * host_limit and disk_limit the first gives PAGEWEAVE_OUT_OF_HOST_MEMORY, and says so once. */
 pageweave_status pw_host_copy_make(pw_host_copy **copy, pw_channel *channels, const void *source,
-                                   size_t size, CUstream stream);
+                                   size_t size, CUstream stream, bool prefers_disk);
 pageweave_status pw_host_copy_restore(pw_host_copy *copy, void *target, CUstream stream);
 
 /* Restores some stretches, which are GPU addresses in rising order. `origin` is the address that
@@ -26,7 +26,8 @@ pageweave_status pw_host_copy_restore_some(pw_host_copy *copy, uintptr_t origin,
                                            size_t count, CUstream stream);
 
 /* For rows that are not worth a transfer. These need none pending, and wait for `stream`. The first
- * puts the rows side by side on the GPU, and the second keeps each at its offset from `origin`. */
+ * puts the rows side by side on the GPU, and the second keeps each at its offset from `origin`.
+ * Rows cannot be written to a copy that is on the disk. */
 pageweave_status pw_host_copy_gather(const pw_host_copy *copy, pageweave_rows rows, void *target,
                                      CUstream stream);
 pageweave_status pw_host_copy_move_rows(const pw_host_copy *copy, pw_direction direction,
@@ -44,6 +45,15 @@ pageweave_status pw_host_copy_join(pw_host_copy *copy, CUstream stream);
 
 /* Gives up a pending transfer, and makes `stream` wait for the part that is on its way. */
 void pw_host_copy_stop(pw_host_copy *copy, CUstream stream);
+
+bool pw_host_copy_is_on_disk(const pw_host_copy *copy);
+
+/* Moves a copy from RAM to the disk, and waits for that. It needs no transfer pending. A failure
+ * leaves the copy in RAM. */
+pageweave_status pw_host_copy_demote(pw_host_copy *copy);
+
+/* Takes part in a compaction of the store. It waits for the copy's transfers if it has to move. */
+pageweave_status pw_host_copy_compact(pw_host_copy *copy);
 
 /* After a join or a stop. It needs no scope. */
 void pw_host_copy_free(pw_host_copy *copy);

@@ -9,8 +9,9 @@
 /* Smaller chunks cost more in driver calls than more workers gain. */
 #define GOOD_SLOT (512 * PW_KIB)
 #define CHUNK_WITHOUT_RING (16 * PW_MIB)
+#define PAGEABLE_SLOT PW_MIB
 
-enum { FEWEST_WORKERS = 2, EXIT_PATIENCE_SECONDS = 5, WAIT_ATTEMPTS = 3 };
+enum { FEWEST_WORKERS = 2, EXIT_PATIENCE_SECONDS = 5, WAIT_ATTEMPTS = 3, ERROR_BYTES = 256 };
 
 typedef struct pw_worker {
     pw_stripe *first, *last;
@@ -19,6 +20,7 @@ typedef struct pw_worker {
     bool started, working, touching;
     pthread_cond_t work_added;
     const pw_lane *undrained; /* the worker's own: where a copy may still use its slot */
+    char *pageable_slot;      /* between the disk and the driver, while there is no ring */
 } pw_worker;
 
 /* What a worker keeps of its stripe, which may be gone whenever it is not touching it. */
@@ -27,6 +29,7 @@ typedef struct {
     const pw_channel *channel;
     const pw_lane *lane;
     char *slot;
+    bool is_slot_pinned;
     size_t offset, chunk_size, stride, end;
     const pw_range *piece; /* with piece_offset, at or before `offset` */
     size_t piece_offset;
@@ -45,10 +48,10 @@ static void end_stripe(pw_worker *self) {
     pthread_cond_broadcast(&progress);
 }
 
-static void fail_stripe(pw_worker *self, const char *reason) {
+static void fail_stripe(pw_worker *self, pageweave_status status, const char *reason) {
     pw_job *job = self->current->job;
-    job->failed = true;
-    snprintf(job->stripes->error, sizeof job->stripes->error, "%.127s", reason);
+    job->failure = status == PAGEWEAVE_DISK_ERROR ? status : PAGEWEAVE_DRIVER_ERROR;
+    snprintf(job->error, ERROR_BYTES, "%.*s", ERROR_BYTES - 1, reason);
     end_stripe(self);
 }
 
@@ -56,7 +59,7 @@ static void fail_stripe(pw_worker *self, const char *reason) {
 static pw_stripe *start_touching(pw_worker *self) {
     pw_lock(&lock);
     if (self->current && exiting)
-        fail_stripe(self, "the process is exiting");
+        fail_stripe(self, PAGEWEAVE_DRIVER_ERROR, "the process is exiting");
     if (self->current && self->current->job->cancelled)
         end_stripe(self);
     pw_stripe *stripe = self->current;
@@ -129,6 +132,16 @@ static pageweave_status move_pieces(pw_task *task, const pw_job *job) {
     return PAGEWEAVE_OK;
 }
 
+static pageweave_status fill_slot(pw_task *task, const pw_job *job) {
+    return job->on_disk ? pw_disk_read(job->on_disk, task->offset, task->slot, chunk_size(task))
+                        : move_pieces(task, job);
+}
+
+static pageweave_status empty_slot(pw_task *task, const pw_job *job) {
+    return job->on_disk ? pw_disk_write(job->on_disk, task->offset, task->slot, chunk_size(task))
+                        : move_pieces(task, job);
+}
+
 static pageweave_status copy_chunk(pw_task *task, const pw_job *job) {
     task->worker->undrained = task->lane;
     if (!task->slot) {
@@ -138,7 +151,7 @@ static pageweave_status copy_chunk(pw_task *task, const pw_job *job) {
         return drained;
     }
     if (task->channel->direction == PW_TO_DEVICE)
-        move_pieces(task, job);
+        PW_TRY(fill_slot(task, job));
     return pw_channel_copy(task->channel, job->device_address + task->offset, task->slot,
                            chunk_size(task), task->lane->stream);
 }
@@ -154,7 +167,7 @@ static pageweave_status move_stripe(pw_task *task, CUevent ready) {
     PW_TRY(drain(self));
     /* A cancellation may have recycled the event, which makes the wait longer at worst. */
     PW_TRY(PW_CALL(stream_wait, task->lane->stream, ready, 0));
-    if (!task->slot) {
+    if (!task->is_slot_pinned) {
         /* The copy itself would wait for it, and keep a cancellation waiting too. */
         self->undrained = task->lane;
         PW_TRY(drain(self));
@@ -164,31 +177,40 @@ static pageweave_status move_stripe(pw_task *task, CUevent ready) {
         bool last = task->offset + task->stride >= task->end;
         pageweave_status status = queue_chunk(task, stripe, last);
         bool queued = last && status == PAGEWEAVE_OK;
-        stop_touching(self, queued, queued && !ends_in_slot);
+        bool awaits_disk = ends_in_slot && stripe->job->on_disk;
+        stop_touching(self, queued && !awaits_disk, queued && !ends_in_slot);
         PW_TRY(status);
         PW_TRY(drain(self));
         if (ends_in_slot && (stripe = start_touching(self))) {
-            move_pieces(task, stripe->job);
-            stop_touching(self, false, last);
+            status = empty_slot(task, stripe->job);
+            bool ended = last && status == PAGEWEAVE_OK;
+            stop_touching(self, ended, ended);
+            PW_TRY(status);
         }
     }
     return PAGEWEAVE_OK;
 }
 
-static size_t worker_count(pw_ring ring) {
-    size_t good = ring.size / PW_DIRECTIONS / GOOD_SLOT;
-    return ring.size ? pw_min(pw_max(good, FEWEST_WORKERS), PW_WORKERS) : 1;
+/* A disk reaches its rate only with several requests at a time. */
+static size_t worker_count(const pw_job *job) {
+    size_t good = job->ring.size / PW_DIRECTIONS / GOOD_SLOT;
+    if (!job->ring.size)
+        return job->on_disk ? PW_WORKERS : 1;
+    return pw_min(pw_max(good, FEWEST_WORKERS), PW_WORKERS);
 }
 
 static pw_task task_of(pw_stripe *stripe) {
     const pw_job *job = stripe->job;
     pw_direction direction = job->channel->direction;
     size_t index = (size_t)(stripe->worker - workers[direction]);
-    size_t slot = direction * worker_count(job->ring) + index;
+    size_t slot = direction * worker_count(job) + index;
+    char *without_ring = job->on_disk ? stripe->worker->pageable_slot : NULL;
     return (pw_task){.worker = stripe->worker,
                      .channel = job->channel,
                      .lane = &job->channel->lanes[index],
-                     .slot = job->ring.size ? job->ring.memory + slot * job->chunk_size : NULL,
+                     .slot =
+                         job->ring.size ? job->ring.memory + slot * job->chunk_size : without_ring,
+                     .is_slot_pinned = job->ring.size > 0,
                      .offset = job->start + (size_t)(stripe - job->stripes) * job->chunk_size,
                      .chunk_size = job->chunk_size,
                      .stride = job->stripe_count * job->chunk_size,
@@ -208,8 +230,8 @@ static void serve(pw_worker *self) {
     const pw_job *source = self->current->job->source;
     while (self->current && source && !has_ended(source))
         pw_await(&progress, &lock);
-    if (self->current && (exiting || (source && source->failed)))
-        fail_stripe(self, "an earlier copy to the host did not finish");
+    if (self->current && (exiting || (source && source->failure)))
+        fail_stripe(self, PAGEWEAVE_DRIVER_ERROR, "an earlier copy to the host did not finish");
     if (!self->current)
         return;
     pw_task task = task_of(self->current);
@@ -223,7 +245,7 @@ static void serve(pw_worker *self) {
     }
     pw_lock(&lock);
     if (status != PAGEWEAVE_OK && self->current)
-        fail_stripe(self, pageweave_last_error());
+        fail_stripe(self, status, pageweave_last_error());
     working--;
     pthread_cond_broadcast(&progress);
 }
@@ -275,9 +297,13 @@ static pageweave_status start(pw_worker *worker) {
 static pageweave_status deal(pw_job *job, size_t count) {
     static size_t turns[PW_DIRECTIONS];
     pw_direction direction = job->channel->direction;
-    size_t crew = worker_count(job->ring);
-    for (size_t i = 0; i < crew; i++)
-        PW_TRY(start(&workers[direction][i]));
+    size_t crew = worker_count(job);
+    for (pw_worker *worker = workers[direction]; worker < workers[direction] + crew; worker++) {
+        PW_TRY(start(worker));
+        if (job->on_disk && !job->ring.size && !worker->pageable_slot &&
+            !(worker->pageable_slot = malloc(PAGEABLE_SLOT)))
+            return PW_NO_METADATA();
+    }
     job->stripe_count = count;
     for (pw_stripe *stripe = job->stripes; stripe < job->stripes + count; stripe++) {
         pw_worker *worker = &workers[direction][turns[direction]++ % crew];
@@ -290,11 +316,15 @@ static pageweave_status deal(pw_job *job, size_t count) {
 }
 
 pageweave_status pw_job_submit(pw_job *job) {
-    size_t crew = worker_count(job->ring);
-    job->chunk_size = job->ring.size ? job->ring.size / PW_DIRECTIONS / crew : CHUNK_WITHOUT_RING;
+    size_t crew = worker_count(job),
+           without_ring = job->on_disk ? PAGEABLE_SLOT : CHUNK_WITHOUT_RING;
+    job->chunk_size = job->ring.size ? job->ring.size / PW_DIRECTIONS / crew : without_ring;
+    PW_ASSERT(job->chunk_size % PW_DISK_BLOCK == 0);
     size_t count = pw_min(crew, (job->end - job->start + job->chunk_size - 1) / job->chunk_size);
-    if (!job->stripes && !(job->stripes = calloc(PW_WORKERS, sizeof *job->stripes)))
+    if (!job->stripes &&
+        !(job->stripes = calloc(1, PW_WORKERS * sizeof *job->stripes + ERROR_BYTES)))
         return PW_NO_METADATA();
+    job->error = (char *)(job->stripes + PW_WORKERS);
     PW_TRY(pw_channel_add_lanes(job->channel, crew));
     for (size_t i = 0; i < count; i++)
         PW_TRY(pw_event_need(job->channel->context, &job->stripes[i].done));
@@ -306,7 +336,8 @@ pageweave_status pw_job_submit(pw_job *job) {
 
 void pw_job_clear(pw_job *job) {
     job->start = job->end = job->stripe_count = 0;
-    job->failed = job->cancelled = false;
+    job->failure = PAGEWEAVE_OK;
+    job->cancelled = false;
 }
 
 size_t pw_job_bytes(const pw_job *job) {
@@ -342,17 +373,16 @@ static pageweave_status wait_until(const pw_job *job, bool (*is_done)(const pw_j
     if (!job->stripe_count)
         return PAGEWEAVE_OK;
     pw_lock(&lock);
-    bool stalls = !is_done(job) && !job->failed;
+    bool stalls = !is_done(job) && !job->failure;
     pw_unlock(&lock);
     void *span = stalls ? pw_profile_begin("pageweave::stall") : NULL;
     pw_lock(&lock);
-    while (!is_done(job) && !job->failed) {
+    while (!is_done(job) && !job->failure) {
         int64_t began = nanoseconds();
         pw_await(&progress, &lock);
         stalled += nanoseconds() - began;
     }
-    pageweave_status status =
-        job->failed ? PW_FAIL(PAGEWEAVE_DRIVER_ERROR, "%s", job->stripes->error) : PAGEWEAVE_OK;
+    pageweave_status status = job->failure ? PW_FAIL(job->failure, "%s", job->error) : PAGEWEAVE_OK;
     pw_unlock(&lock);
     pw_profile_end(span);
     return status;

@@ -50,6 +50,11 @@ pw_range *pw_chunks_fit(pw_tier tier, size_t size, size_t block_size) {
     return best;
 }
 
+pw_range *pw_chunks_idle_of(pw_tier tier, size_t size) {
+    pw_node *node = pw_tree_up_to(pw_chunks.idle[tier], size, UINTPTR_MAX);
+    return node && node->key == size ? PW_RECORD_OF(node, pw_chunk, by_size)->first : NULL;
+}
+
 pw_range *pw_chunks_carve(pw_range *hole, uintptr_t start, size_t size) {
     PW_ASSERT_LOCKED(&pw_host_lock);
     pw_chunk *chunk = hole->span;
@@ -94,7 +99,9 @@ static pageweave_status give_back(const pw_chunk *chunk) {
         return PAGEWEAVE_OK;
     }
     PW_TRY(pw_context_enter(chunk->context));
+    CUstreamCaptureMode mode = pw_capture_relax();
     pageweave_status status = PW_WAIT(host_free, memory);
+    pw_capture_restore(mode);
     pw_context_leave();
     return status;
 }
@@ -105,10 +112,7 @@ pageweave_status pw_chunks_try_pinning(size_t size) {
     void *memory = NULL;
     PW_TRY(obtain(&trial, &memory));
     range.start = (uintptr_t)memory;
-    CUstreamCaptureMode mode = pw_capture_relax();
-    pageweave_status status = give_back(&trial);
-    pw_capture_restore(mode);
-    return status;
+    return give_back(&trial);
 }
 
 static pageweave_counter *reserved_bytes(pw_tier tier) {
@@ -168,17 +172,24 @@ pageweave_status pw_chunks_add(pw_tier tier, size_t size, size_t block_size) {
     return status;
 }
 
-pageweave_status pw_chunks_shed(pw_tier tier, size_t target) {
-    pageweave_status status = PAGEWEAVE_OK;
-    while (status == PAGEWEAVE_OK && pw_chunks.committed[tier] > target && pw_chunks.idle[tier]) {
-        pw_chunk *chunk = PW_RECORD_OF(pw_tree_first(pw_chunks.idle[tier]), pw_chunk, by_size);
-        delist(chunk);
-        pw_unlock(&pw_host_lock);
-        status = give_back(chunk);
-        pw_lock(&pw_host_lock);
-        (status == PAGEWEAVE_OK ? forget : enlist)(chunk);
-    }
+bool pw_chunk_is_idle(const pw_chunk *chunk) {
+    return chunk->first->holes && pw_range_fills_span(chunk->first);
+}
+
+pageweave_status pw_chunks_remove(pw_chunk *chunk) {
+    delist(chunk);
+    pw_unlock(&pw_host_lock);
+    pageweave_status status = give_back(chunk);
+    pw_lock(&pw_host_lock);
+    (status == PAGEWEAVE_OK ? forget : enlist)(chunk);
     return status;
+}
+
+pageweave_status pw_chunks_shed(pw_tier tier, size_t target) {
+    while (pw_chunks.committed[tier] > target && pw_chunks.idle[tier])
+        PW_TRY(
+            pw_chunks_remove(PW_RECORD_OF(pw_tree_first(pw_chunks.idle[tier]), pw_chunk, by_size)));
+    return PAGEWEAVE_OK;
 }
 
 pageweave_status pw_chunks_validate(size_t *taken) {

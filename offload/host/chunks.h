@@ -56,12 +56,20 @@ bool pw_chunk_suits(const pw_chunk *chunk, size_t block_size);
 /* The smallest hole of at least `size` in the chunks that suit a block of `block_size`. */
 pw_range *pw_chunks_fit(pw_tier tier, size_t size, size_t block_size);
 
+/* The hole that is the whole of an idle chunk of just that size, if there is one. */
+pw_range *pw_chunks_idle_of(pw_tier tier, size_t size);
+
 /* As pw_holes_carve and pw_holes_give, and they keep track of the idle chunks. */
 pw_range *pw_chunks_carve(pw_range *hole, uintptr_t start, size_t size);
 pw_range *pw_chunks_give(pw_range *range);
 
 /* Adds a chunk for such a block. The budget learns from the driver's answer. */
 pageweave_status pw_chunks_add(pw_tier tier, size_t size, size_t block_size);
+
+bool pw_chunk_is_idle(const pw_chunk *chunk);
+
+/* Gives back an idle chunk. If the driver fails, the chunk stays. */
+pageweave_status pw_chunks_remove(pw_chunk *chunk);
 
 /* Gives back idle chunks, smallest first, until the tier reserves no more than `target`. */
 pageweave_status pw_chunks_shed(pw_tier tier, size_t target);

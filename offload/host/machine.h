@@ -1,5 +1,7 @@
 #pragma once
 
+#include <stdint.h>
+
 #include "allocator/base/options.h"
 
 /* The options of these names, or what the machine allows each of its ranks. */
@@ -20,6 +22,18 @@ typedef struct {
 
 /* The ram option stands for a host on which nothing else runs. */
 pw_ram pw_survey_ram(void);
+
+/* The machine, or a cgroup that has a limit. */
+typedef struct {
+    size_t size;
+    int64_t available; /* with the page cache; negative past the limit, and INT64_MAX if unknown */
+} pw_ram_bound;
+
+typedef void pw_ram_visitor(pw_ram_bound bound, void *result);
+
+/* Visits the machine and each such cgroup above this process. Everything is read anew, since limits
+ * change and processes are moved. It takes no lock, and allocates nothing. */
+void pw_visit_ram_bounds(pw_ram_visitor *visit, void *result);
 
 /* The lowest memory limit on the way up from each cgroup listed in `membership`, a file like
  * /proc/self/cgroup, with the cgroup file system at `root`. SIZE_MAX if there is none. */

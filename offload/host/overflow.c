@@ -107,6 +107,13 @@ PW_OFF_PATH bool pw_overflow_describe(const void *pointer, pageweave_block_info 
 
 size_t pw_overflow_peak(void) { return peak; }
 
+size_t pw_overflow_in_use(void) {
+    pw_lock(&lock);
+    size_t bytes = in_use;
+    pw_unlock(&lock);
+    return bytes;
+}
+
 bool pw_overflow_label(const void *pointer, pageweave_kind kind) {
     pw_lock(&lock);
     pageweave_block_info *found = pw_table_find(&blocks, (uintptr_t)pointer);

@@ -18,6 +18,8 @@ pageweave_status pw_overflow_allocate(pw_device *device, size_t size, size_t bud
 /* The most that has overflowed at once. It takes no lock. */
 size_t pw_overflow_peak(void);
 
+size_t pw_overflow_in_use(void);
+
 /* These two return false for any other pointer. */
 bool pw_overflow_label(const void *pointer, pageweave_kind kind);
 bool pw_overflow_describe(const void *pointer, pageweave_block_info *info);

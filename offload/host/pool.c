@@ -1,5 +1,8 @@
 #include "offload/host/pool.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include "allocator/base/options.h"
 #include "allocator/base/pending.h"
 #include "offload/host/arena.h"
@@ -21,6 +24,7 @@ typedef struct host_block {
     size_t size;
     size_t footprint, chunk_size; /* the least and the preferred size of a chunk for it */
     pw_tier tier;
+    bool fills_chunk, hidden_from_forks;
     pw_range *range; /* NULL in a jemalloc arena */
     struct host_block *next_unwatched;
 } host_block;
@@ -45,17 +49,35 @@ static host_block describe(size_t size, bool may_grow) {
                         .chunk_size = may_grow ? pw_max(least, pw_chunk_preferred(size)) : least};
 }
 
+static host_block describe_slab(size_t size) {
+    size = pw_chunk_least(pw_min(size, PW_LARGEST_REQUEST));
+    return (host_block){.size = size, .footprint = size, .chunk_size = size, .fills_chunk = true};
+}
+
 static pw_pending *queue_for(const host_block *block) {
     return &pending[2 * block->tier + pw_is_small_block(block->footprint)];
 }
 
+/* A chunk is not idle while jemalloc has some of it cached. */
+static void purge_arena(pw_tier tier) {
+    if (pw_chunks.stats.jemalloc)
+        pw_arena_purge(tier);
+}
+
+static pw_range *hole_for(const host_block *block) {
+    if (!block->fills_chunk)
+        return pw_chunks_fit(block->tier, block->size, block->size);
+    purge_arena(block->tier);
+    return pw_chunks_idle_of(block->tier, block->size);
+}
+
 /* Places the block in its tier's present chunks. */
 static bool take(host_block *block) {
-    if (pw_chunks.stats.jemalloc) {
+    if (pw_chunks.stats.jemalloc && !block->fills_chunk) {
         block->address = pw_arena_take(block->tier, block->size);
         return block->address;
     }
-    pw_range *hole = pw_chunks_fit(block->tier, block->size, block->size);
+    pw_range *hole = hole_for(block);
     if (!hole || !pw_ranges_reserve(&pw_chunks.ranges, 1))
         return false;
     block->address = hole->start;
@@ -63,7 +85,25 @@ static bool take(host_block *block) {
     return true;
 }
 
+/* The pages at a block's ends may hold other blocks too. A failure is let pass: it takes a process
+ * that has run out of mappings, or memory of the driver's that no child inherits anyway. */
+static void advise_whole_pages(const host_block *block, int advice) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    uintptr_t start = pw_round_up(block->address, page);
+    uintptr_t end = pw_round_down(block->address + block->size, page);
+    if (start < end)
+        madvise((void *)start, end - start, advice);
+}
+
+/* Otherwise a child would keep the old contents of each page that is written after the fork. */
+static void hide_from_forks(host_block *block) {
+    block->hidden_from_forks = true;
+    advise_whole_pages(block, MADV_DONTFORK);
+}
+
 static void give(const host_block *block) {
+    if (block->hidden_from_forks)
+        advise_whole_pages(block, MADV_DOFORK);
     if (block->range)
         pw_chunks_give(block->range);
     else
@@ -134,20 +174,31 @@ static size_t room_in(pw_tier tier, size_t limit) {
     return pw_saturating_sub(limit, pw_chunks.committed[tier] - pw_chunks.idle_bytes[tier]);
 }
 
+/* Room to grow is not worth a refusal. */
+static bool has_room_to_grow(const host_block *block) {
+    return block->tier == PW_PAGEABLE ||
+           block->chunk_size <=
+               room_in(PW_PINNED, pw_budget_safe_cap_for(&pw_chunks.budget, block->chunk_size));
+}
+
+static size_t limit_for(pw_tier tier, size_t chunk_size) {
+    return tier == PW_PINNED ? pw_budget_cap_for(&pw_chunks.budget, chunk_size) : SIZE_MAX;
+}
+
 static pageweave_status grow_and_take(host_block *block) {
     pw_tier tier = block->tier;
-    size_t limit = tier == PW_PINNED ? pw_chunks.budget.cap : SIZE_MAX;
+    size_t least = pw_chunk_least(block->footprint), limit = limit_for(tier, least);
     if (take(block) || block->size > limit)
         return PAGEWEAVE_OK;
 
     size_t ceiling = pw_min(limit, pw_max(fair_size(), GROWTH_WITHOUT_WAITING));
     PW_TRY(wait_for_room(block, ceiling));
-    size_t room = room_in(tier, limit), least = pw_chunk_least(block->footprint);
-    if (block->address || room < least)
+    if (block->address || room_in(tier, limit) < least)
         return PAGEWEAVE_OK;
 
-    size_t chunk_size = block->chunk_size <= room ? block->chunk_size : least;
-    pw_chunks_shed(tier, pw_saturating_sub(ceiling, chunk_size));
+    size_t chunk_size = has_room_to_grow(block) ? block->chunk_size : least;
+    limit = limit_for(tier, chunk_size);
+    pw_chunks_shed(tier, pw_saturating_sub(pw_min(ceiling, limit), chunk_size));
     if (pw_chunks.committed[tier] + chunk_size <= limit &&
         pw_chunks_add(tier, chunk_size, block->footprint) == PAGEWEAVE_OK)
         take(block);
@@ -165,11 +216,15 @@ static pageweave_status place_in_tier(host_block *block, pw_tier tier) {
 }
 
 static pageweave_status place_pinned(host_block *block, bool insist) {
-    size_t cap = pw_chunks.budget.cap;
+    unsigned refusals = pw_chunks.budget.refusals;
     PW_TRY(place_in_tier(block, PW_PINNED));
-    /* A refusal has lowered the cap: idle chunks or unfinished copies may now make room. */
-    if (!block->address && pw_chunks.budget.cap < cap)
+    /* After a refusal, a chunk with no room to grow may do. After that, idle chunks or unfinished
+     * copies may make room under the lowered cap. */
+    for (int retry = 0; retry < 2 && !block->address && refusals != pw_chunks.budget.refusals;
+         retry++) {
+        refusals = pw_chunks.budget.refusals;
         PW_TRY(grow_and_take(block));
+    }
     return !block->address && pw_budget_missed(&pw_chunks.budget, insist) ? grow_and_take(block)
                                                                           : PAGEWEAVE_OK;
 }
@@ -227,10 +282,14 @@ static void pin_ring(size_t most) {
         return;
     ring.tried = ring.being_pinned = true;
     most = pw_min(most, pw_chunks.budget.limit / 4);
-    for (size_t size = LARGEST_RING; !ring.block.address && size >= SMALLEST_RING; size /= 2) {
+    /* A disk needs larger requests than the link does, to reach its rate. */
+    size_t largest = options->disk[0] ? 2 * LARGEST_RING : LARGEST_RING;
+    for (size_t size = largest; !ring.block.address && size >= SMALLEST_RING; size /= 2) {
         host_block block = describe(size, false);
-        if (size <= most && place_pinned(&block, false) == PAGEWEAVE_OK && block.address)
+        if (size <= most && place_pinned(&block, false) == PAGEWEAVE_OK && block.address) {
+            hide_from_forks(&block);
             ring.block = block;
+        }
     }
     ring.being_pinned = false;
 }
@@ -249,7 +308,7 @@ pageweave_status pw_host_ring(size_t most, pw_ring *pinned) {
 static bool ring_is_due(const host_block *block) {
     return !ring.tried && options->offload != PAGEWEAVE_OFFLOAD_OFF &&
            pw_chunks.committed[PW_PINNED] + block->chunk_size >
-               pw_min(2 * LARGEST_RING, pw_chunks.budget.cap / 2);
+               pw_min(2 * LARGEST_RING, pw_budget_cap(&pw_chunks.budget) / 2);
 }
 
 static pageweave_status allocate(host_block *block, pw_host_request request) {
@@ -265,6 +324,8 @@ static pageweave_status allocate(host_block *block, pw_host_request request) {
         peak_demand = earlier_peak;
         return status;
     }
+    if (request != PW_ANY_TIER)
+        hide_from_forks(block);
     block->by_address = (pw_node){.key = block->address, .tie = block->address};
     pw_tree_insert(&live, &block->by_address);
     pw_count_up(&pw_chunks.stats.blocks, 1);
@@ -278,7 +339,8 @@ pageweave_status pw_host_allocate(pw_host_request request, size_t size, void **p
     host_block *block = malloc(sizeof *block);
     pageweave_status status = block ? PAGEWEAVE_OK : PW_NO_METADATA();
     if (block) {
-        *block = describe(size, request == PW_ANY_TIER);
+        bool is_slab = request == PW_PIN_IF_ROOM || request == PW_UNPINNED;
+        *block = is_slab ? describe_slab(size) : describe(size, request == PW_ANY_TIER);
         status = allocate(block, request);
         *pointer = (void *)block->address;
     }
@@ -290,9 +352,9 @@ pageweave_status pw_host_allocate(pw_host_request request, size_t size, void **p
 
 size_t pw_host_pinned_room(size_t wanted) {
     pw_lock(&pw_host_lock);
-    if (room_in(PW_PINNED, pw_chunks.budget.cap) < wanted)
+    if (room_in(PW_PINNED, pw_budget_cap_in_pieces(&pw_chunks.budget)) < wanted)
         pw_budget_missed(&pw_chunks.budget, false);
-    size_t room = room_in(PW_PINNED, pw_chunks.budget.cap);
+    size_t room = room_in(PW_PINNED, pw_budget_cap_in_pieces(&pw_chunks.budget));
     pw_unlock(&pw_host_lock);
     return room;
 }
@@ -309,7 +371,27 @@ static host_block *block_holding(const void *pointer) {
     return block && address - block->address < block->size ? block : NULL;
 }
 
-pageweave_status pw_host_release(void *pointer) {
+static void release_after_copies(host_block *block) {
+    if (options->pinned_reuse == PW_REUSE_AFTER_SYNC) {
+        block->next_unwatched = unwatched;
+        unwatched = block;
+    } else {
+        put_aside(block);
+    }
+}
+
+/* The demand is not expected back, so the pool must not grow to meet it for other blocks. */
+static void release_with_chunk(host_block *block) {
+    pw_chunk *chunk = pw_chunk_at(block->address);
+    peak_demand = pw_max(pw_saturating_sub(peak_demand, block->size),
+                         (size_t)pw_chunks.stats.live_bytes.current);
+    put_aside(block);
+    purge_arena(chunk->tier);
+    if (pw_chunk_is_idle(chunk))
+        pw_chunks_remove(chunk);
+}
+
+static pageweave_status release(void *pointer, void (*dispose)(host_block *)) {
     if (!pointer || pw_forked)
         return PAGEWEAVE_OK;
     pw_lock(&pw_host_lock);
@@ -319,15 +401,16 @@ pageweave_status pw_host_release(void *pointer) {
         pw_tree_remove(&live, &block->by_address);
         pw_count_down(&pw_chunks.stats.blocks, 1);
         pw_count_down(&pw_chunks.stats.live_bytes, block->size);
-        if (options->pinned_reuse == PW_REUSE_AFTER_SYNC) {
-            block->next_unwatched = unwatched;
-            unwatched = block;
-        } else {
-            put_aside(block);
-        }
+        dispose(block);
     }
     pw_unlock(&pw_host_lock);
     return known ? PAGEWEAVE_OK : refuse_pointer(pointer);
+}
+
+pageweave_status pw_host_release(void *pointer) { return release(pointer, release_after_copies); }
+
+pageweave_status pw_host_release_idle(void *pointer) {
+    return release(pointer, release_with_chunk);
 }
 
 /* A tensor that is a view, or was made from a bare pointer, may lie anywhere inside a block. */
@@ -357,7 +440,7 @@ bool pw_driver_would_pin(size_t bytes) {
 pageweave_host_stats pw_host_stats(void) {
     pw_lock(&pw_host_lock);
     pageweave_host_stats stats = pw_chunks.stats;
-    stats.pinned_limit = (int64_t)pw_chunks.budget.cap;
+    stats.pinned_limit = (int64_t)pw_budget_cap(&pw_chunks.budget);
     pw_unlock(&pw_host_lock);
     return stats;
 }
@@ -376,15 +459,8 @@ void pw_host_reset_stats(unsigned what) {
 }
 
 static pageweave_status shed_idle(pw_tier tier) {
-    if (pw_chunks.stats.jemalloc)
-        pw_arena_purge(tier);
+    purge_arena(tier);
     return pw_chunks_shed(tier, 0);
-}
-
-void pw_host_shed_pageable(void) {
-    pw_lock(&pw_host_lock);
-    shed_idle(PW_PAGEABLE);
-    pw_unlock(&pw_host_lock);
 }
 
 static size_t size_of_queued(const pw_uses *uses) { return ((const host_block *)uses)->size; }

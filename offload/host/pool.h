@@ -4,6 +4,8 @@
 
 #include "offload/host/chunks.h"
 
+/* A forked child inherits only the first kind. The last two are for the store's slabs, and fill a
+ * chunk each, so that nothing else can keep their memory from being given back. */
 typedef enum {
     PW_ANY_TIER,    /* with room to grow, for a tensor */
     PW_MUST_PIN,    /* asks the driver even past a learned cap */
@@ -16,7 +18,13 @@ pageweave_status pw_host_allocate(pw_host_request request, size_t size, void **p
 pageweave_status pw_host_release(void *pointer);
 pageweave_status pw_host_record_stream(void *pointer, int device, CUstream stream, bool transient);
 
-/* What could still be pinned if all idle chunks were traded in. Less than `wanted` is a miss. */
+/* Releases a block that no copy is using, and gives back its chunk if that leaves it idle. It fails
+ * only for an invalid pointer: a chunk that the driver will not take back stays in the pool.
+ * Streams that were recorded on the block are still respected. */
+pageweave_status pw_host_release_idle(void *pointer);
+
+/* What could still be pinned if all idle chunks were traded in, though perhaps only in small slabs.
+ * Less than `wanted` is a miss. */
 size_t pw_host_pinned_room(size_t wanted);
 
 typedef struct {
@@ -36,9 +44,6 @@ bool pw_driver_would_pin(size_t bytes);
 
 pageweave_host_stats pw_host_stats(void);
 void pw_host_reset_stats(unsigned what);
-
-/* Unmaps the pageable chunks that are idle. */
-void pw_host_shed_pageable(void);
 
 /* Gives back all that is idle, and forgets what was learned about pinning. */
 pageweave_status pw_host_empty(void);

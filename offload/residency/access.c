@@ -10,6 +10,8 @@ void pw_begin_operator(pageweave_manager *manager, uint64_t site) {
     manager->queues.round++;
     pw_history_begin_operator(&manager->history, site);
     pw_follow_history(manager);
+    if (manager->history.now >= manager->review.next)
+        manager->review.is_due = true;
     pw_unlock(&manager->lock);
 }
 
@@ -42,6 +44,8 @@ pageweave_status pw_access(pageweave_buffer *buffer, uint64_t site, CUstream str
         buffer->may_have_home ? manager->owner.locate(buffer->storage, false) : NULL;
     pw_lock(&manager->lock);
     buffer->entry.users++;
+    if (flags & PAGEWEAVE_WRITES)
+        buffer->entry.copy.changed = manager->history.now;
     if (is_new || !(flags & PAGEWEAVE_IN_PASSING))
         pw_note_use(buffer, site);
     pw_unlock(&manager->lock);

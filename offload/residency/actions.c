@@ -4,6 +4,7 @@
 #include "allocator/blocks.h"
 #include "allocator/device.h"
 #include "offload/residency/parts.h"
+#include "offload/residency/watcher.h"
 
 /* Getting and freeing the owner's memory may run any code, so no lease is held meanwhile. */
 static void return_and_free(pageweave_buffer *buffer, void *memory) {
@@ -28,6 +29,7 @@ static pageweave_status write_back(pageweave_buffer *buffer) {
     bool capturing = false;
     if (!source)
         return PAGEWEAVE_OK;
+    pw_watcher_start();
     pw_buffer_keep_kind(buffer, source);
     PW_TRY(follow_users(buffer, &capturing));
     pageweave_status status = capturing ? PAGEWEAVE_OK : pw_buffer_write_back(buffer, source);
@@ -110,7 +112,17 @@ static pageweave_status prefetch(pageweave_buffer *buffer, CUstream stream, unsi
     return finish(buffer, spare, status);
 }
 
-/* A write-back or an eviction. Ends the buffer's lease. */
+/* Without room for the copy on the disk, the write-back that it was to make way for goes ahead. */
+static pageweave_status make_way(pageweave_buffer *buffer, pw_action_kind kind) {
+    pageweave_status status = kind == PW_DEMOTE             ? pw_buffer_demote(buffer)
+                              : pw_buffer_drop_copy(buffer) ? PAGEWEAVE_OK
+                                                            : PAGEWEAVE_OUT_OF_HOST_MEMORY;
+    if (status != PAGEWEAVE_OK)
+        pw_note_no_way_made(buffer->manager);
+    return status == PAGEWEAVE_OUT_OF_HOST_MEMORY ? PAGEWEAVE_OK : status;
+}
+
+/* Anything but a prefetch. Ends the buffer's lease. */
 static pageweave_status carry_out(pw_action action) {
     pageweave_buffer *buffer = (pageweave_buffer *)action.entry;
     if (buffer->is_part) {
@@ -118,8 +130,9 @@ static pageweave_status carry_out(pw_action action) {
         return PAGEWEAVE_OK;
     }
     void *detached = NULL;
-    pageweave_status status =
-        action.kind == PW_EVICT ? evict(buffer, &detached) : write_back(buffer);
+    pageweave_status status = action.kind == PW_EVICT        ? evict(buffer, &detached)
+                              : action.kind == PW_WRITE_BACK ? write_back(buffer)
+                                                             : make_way(buffer, action.kind);
     return_and_free(buffer, detached);
     return status;
 }

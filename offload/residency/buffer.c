@@ -4,7 +4,7 @@
 #include "allocator/blocks.h"
 #include "offload/residency/parts.h"
 
-static atomic_int_fast64_t late_fetches;
+static atomic_int_fast64_t late_fetches, dropped_bytes;
 
 pageweave_status pw_buffer_open(pageweave_buffer **opened, pageweave_manager *manager, size_t size,
                                 void *storage) {
@@ -52,14 +52,36 @@ static void stop_transfer(pageweave_buffer *buffer, CUstream stream, unsigned fl
     protect(buffer, stream, flags);
 }
 
-static void make_dirty(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
-    if (!buffer->copy)
-        return;
-    stop_transfer(buffer, stream, flags);
+static void free_copy(pageweave_buffer *buffer) {
     pw_parts_drop_all(buffer);
     pw_host_copy_free(buffer->copy);
     buffer->copy = NULL;
     pw_move(buffer, PW_DIRTY);
+}
+
+static void make_dirty(pageweave_buffer *buffer, CUstream stream, unsigned flags) {
+    buffer->entry.copy.was_useless = false;
+    if (!buffer->copy)
+        return;
+    stop_transfer(buffer, stream, flags);
+    free_copy(buffer);
+}
+
+bool pw_buffer_drop_copy(pageweave_buffer *buffer) {
+    if (has_transfer(buffer)) {
+        if (!pw_host_copy_has_ended(buffer->copy))
+            return false;
+        pw_host_copy_stop(buffer->copy, buffer->manager->channels[PW_TO_HOST].direct);
+    }
+    free_copy(buffer);
+    dropped_bytes += (int64_t)buffer->entry.size;
+    return true;
+}
+
+pageweave_status pw_buffer_demote(pageweave_buffer *buffer) {
+    PW_TRY(pw_host_copy_demote(buffer->copy));
+    pw_note_copy_place(buffer);
+    return PAGEWEAVE_OK;
 }
 
 /* Leaves the buffer clean. If the transfer failed, the data is where it was before that. */
@@ -132,8 +154,9 @@ void pw_buffer_keep_kind(pageweave_buffer *buffer, const void *block) {
 
 pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source) {
     size_t size = buffer->entry.size;
-    pageweave_status status = pw_host_copy_make(&buffer->copy, buffer->manager->channels, source,
-                                                size, buffer->users.anchor);
+    pageweave_status status =
+        pw_host_copy_make(&buffer->copy, buffer->manager->channels, source, size,
+                          buffer->users.anchor, pw_prefers_disk(buffer));
     if (status == PAGEWEAVE_OUT_OF_HOST_MEMORY)
         pw_note_full_host(buffer->manager);
     PW_TRY(status);
@@ -191,6 +214,7 @@ static pageweave_status fetch_now(pageweave_buffer *buffer, void *target, CUstre
 pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstream stream,
                                    unsigned flags) {
     bool joins = has_transfer(buffer);
+    bool joins_fetch = buffer->entry.state == PW_FETCHING || buffer->entry.state == PW_EVICTED;
     bool was_last_user = buffer->anchor_used_last && buffer->users.anchor == stream;
     /* A prefetch that failed is simply made again. */
     if (buffer->entry.state == PW_FETCHING)
@@ -203,7 +227,11 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
         pw_profile_end(span);
         PW_TRY(status);
     }
-    if (flags & PAGEWEAVE_WRITES)
+    /* A copy is promoted by dropping it. Its next write-back then finds room in RAM. */
+    bool is_promoted = joins_fetch && buffer->entry.copy.place == PW_ON_DISK &&
+                       pw_claim_promotion(buffer->manager, buffer->entry.size);
+    buffer->entry.copy.is_promoted |= is_promoted;
+    if (flags & PAGEWEAVE_WRITES || is_promoted)
         make_dirty(buffer, stream, flags);
     else if (buffer->copy)
         join_transfer(buffer, stream, flags);
@@ -216,3 +244,5 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
 }
 
 int64_t pw_late_fetches(void) { return late_fetches; }
+
+int64_t pw_dropped_bytes(void) { return dropped_bytes; }

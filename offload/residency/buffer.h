@@ -18,8 +18,16 @@ void pw_buffer_keep_kind(pageweave_buffer *buffer, const void *block);
 /* Of a dirty buffer, after all that its anchor has been given. */
 pageweave_status pw_buffer_write_back(pageweave_buffer *buffer, const void *source);
 
-/* Readies any other for eviction: the GPU memory may then be freed in the anchor's order. That
- * leaves it clean; evicted, if a prefetch had to be stopped; or dirty, if its write-back failed. */
+/* Frees a spare copy, which leaves the buffer dirty. It touches no stream of the owner's. Returns
+ * false if the copy is still being written. */
+bool pw_buffer_drop_copy(pageweave_buffer *buffer);
+
+/* Moves the copy of an evicted buffer that has no users from RAM to the disk. */
+pageweave_status pw_buffer_demote(pageweave_buffer *buffer);
+
+/* Readies a buffer that is not dirty for eviction: the GPU memory may then be freed in the anchor's
+ * order. That leaves it clean; evicted, if a prefetch had to be stopped; or dirty, if its
+ * write-back failed. */
 pageweave_status pw_buffer_quiesce(pageweave_buffer *buffer);
 
 /* Of an evicted buffer, into memory that was allocated on `stream`. */
@@ -33,3 +41,6 @@ pageweave_status pw_buffer_acquire(pageweave_buffer *buffer, void *target, CUstr
 
 /* Acquisitions that found nothing prefetched. */
 int64_t pw_late_fetches(void);
+
+/* Of spare copies. */
+int64_t pw_dropped_bytes(void);

@@ -135,6 +135,9 @@ pw_prediction pw_history_use(pw_history *history, pw_node *living, uint64_t seri
     const logged *twin = find_twin(history, living, serial, *last, record);
     const logged *before = at(history, *last);
     bool is_irregular = !twin && record->is_irregular;
+    if (before && !is_irregular && before->gap > history->replayed &&
+        !is_about(before->gap, history->replayed))
+        history->unsettled = history->now;
     /* A new site, as in the first token after a prompt, for a buffer that is used once a period. */
     if (!twin && !is_irregular && before && is_about(before->gap, history->period))
         twin = before;
@@ -159,6 +162,7 @@ uint64_t pw_history_begin_replay(pw_history *history) {
     if (history->period <= history->replayed || is_about(history->period, history->replayed))
         return 0;
     history->replayed = history->period;
+    history->unsettled = history->now;
     return history->unseen;
 }
 
@@ -171,6 +175,11 @@ uint64_t pw_history_replay(const pw_history *history, uint64_t *place, uint64_t 
             return use->serial;
     }
     return 0;
+}
+
+bool pw_history_has_settled(const pw_history *history) {
+    uint64_t wait = pw_max(PW_HORIZON, history->replayed / PW_SETTLED_PART);
+    return history->replayed && history->now - history->unsettled >= wait;
 }
 
 uint64_t pw_recur(pw_recurrence *recurrence, const pw_history *history) {

@@ -24,6 +24,7 @@ typedef struct {
     uint64_t twin, unseen; /* of its twin, and of that one's first use not yet matched */
     uint64_t period;       /* when there last was a twin */
     uint64_t replayed;     /* the longest period that has been replayed */
+    uint64_t unsettled;    /* the last time that a period or a regular gap was longer than that */
 } pw_history;
 
 typedef struct {
@@ -58,5 +59,9 @@ uint64_t pw_history_begin_replay(pw_history *history);
 /* Returns the serial number of the buffer in the next use at a regular site, or 0 at the end. Sets
  * `time` to when that use is due again. */
 uint64_t pw_history_replay(const pw_history *history, uint64_t *place, uint64_t *time);
+
+/* False while a longer period may be about to show. In a job's first step the layers look like
+ * periods, and recomputation then makes ever longer ones appear. */
+bool pw_history_has_settled(const pw_history *history);
 
 void pw_history_death(pw_history *history, uint64_t last);

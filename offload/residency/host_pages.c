@@ -3,6 +3,7 @@
 #include "allocator/backing.h"
 #include "allocator/device.h"
 #include "offload/residency/actions.h"
+#include "offload/residency/reclaim.h"
 #include "offload/residency/threads.h"
 #include "offload/residency/tuning.h"
 
@@ -40,17 +41,18 @@ bool pw_belongs_on_gpu(pageweave_manager *manager, size_t size) {
 }
 
 static pageweave_status shed_idle_host_memory(void) {
-    PW_TRY(pw_store_trim());
+    PW_TRY(pw_reclaim_idle());
     return pw_host_empty();
 }
 
 pageweave_status pw_make_host_room(size_t size, bool may_wait) {
     pageweave_offload_stats store = pw_store_stats();
-    size_t idle = (size_t)(store.pinned_bytes.current + store.pageable_bytes.current -
-                           store.stored_bytes.current);
     /* Host copies turn into host pages, which cannot use the slabs that those leave behind. */
-    if (may_wait && (pw_store_room() < size || idle > size + (size_t)store.stored_bytes.current))
+    if (may_wait && pw_idle_in(store) > size + (size_t)store.stored_bytes.current)
         PW_TRY(shed_idle_host_memory());
+    /* This waits only for transfers, which a capture allows. */
+    if (pw_store_room() < size)
+        PW_TRY(pw_reclaim(size - pw_store_room()));
     if (pw_store_room() >= size)
         return PAGEWEAVE_OK;
     return PW_FAIL(PAGEWEAVE_OUT_OF_HOST_MEMORY, "host_limit (%s) has been reached",

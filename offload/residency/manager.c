@@ -3,6 +3,8 @@
 #include "allocator/base/profiler.h"
 #include "allocator/device.h"
 #include "allocator/migration.h"
+#include "offload/residency/host_policy.h"
+#include "offload/residency/tuning.h"
 
 static pageweave_manager *_Atomic newest[PW_MAX_DEVICES];
 
@@ -19,6 +21,7 @@ pageweave_status pw_manager_open(pageweave_manager **opened, int device,
     *opened = NULL;
     PW_TRY(pw_channels_open(device, &channels));
     PW_TRY(pw_store_ring(&(pw_ring){0}));
+    PW_TRY(pw_disk_open());
     pageweave_manager *manager = malloc(sizeof *manager);
     if (!manager)
         return PW_NO_METADATA();
@@ -38,6 +41,14 @@ pageweave_status pw_manager_open(pageweave_manager **opened, int device,
         continue;
     *opened = manager;
     return PAGEWEAVE_OK;
+}
+
+pageweave_manager *pw_manager_after(const pageweave_manager *manager) {
+    pageweave_manager *next = manager ? manager->opened_before : NULL;
+    for (int device = manager ? manager->context->ordinal + 1 : 0; !next && device < PW_MAX_DEVICES;
+         device++)
+        next = newest[device];
+    return next;
 }
 
 static pageweave_status validate(const pageweave_manager *manager) {
@@ -99,12 +110,26 @@ void pw_buffer_end_use(pageweave_buffer *buffer) {
     pw_unlock(&buffer->manager->lock);
 }
 
+static void place_copy(pageweave_buffer *buffer) {
+    pw_copy_place place = !buffer->copy                           ? PW_NO_COPY
+                          : pw_host_copy_is_on_disk(buffer->copy) ? PW_ON_DISK
+                                                                  : PW_IN_RAM;
+    pw_queues_place_copy(&buffer->manager->queues, &buffer->entry, place);
+}
+
+void pw_note_copy_place(pageweave_buffer *buffer) {
+    pw_lock(&buffer->manager->lock);
+    place_copy(buffer);
+    pw_unlock(&buffer->manager->lock);
+}
+
 void pw_move(pageweave_buffer *buffer, pw_state state) {
     pageweave_manager *manager = buffer->manager;
     pw_lock(&manager->lock);
     if (state == PW_EVICTED || buffer->entry.state == PW_EVICTED)
         pw_forecast_observe(&manager->forecast, pw_lazily_evicted(&manager->queues));
     pw_queues_move(&manager->queues, &buffer->entry, state);
+    place_copy(buffer);
     buffer->usage.overhead = 0;
     pw_unlock(&manager->lock);
 }
@@ -125,6 +150,30 @@ void pw_note_full_host(pageweave_manager *manager) {
     pw_lock(&manager->lock);
     manager->queues.host_refusal = manager->queues.round;
     pw_unlock(&manager->lock);
+}
+
+void pw_note_no_way_made(pageweave_manager *manager) {
+    pw_lock(&manager->lock);
+    manager->queues.making_way_failed = manager->queues.round;
+    pw_unlock(&manager->lock);
+}
+
+bool pw_prefers_disk(pageweave_buffer *buffer) {
+    if (!pw_disk_is_on())
+        return false;
+    pw_lock(&buffer->manager->lock);
+    bool prefers = pw_belongs_on_disk(&buffer->manager->queues, &buffer->entry);
+    pw_unlock(&buffer->manager->lock);
+    return prefers;
+}
+
+bool pw_claim_promotion(pageweave_manager *manager, size_t size) {
+    pw_lock(&manager->lock);
+    bool fits = size <= manager->review.promotable;
+    manager->review.promotable -= fits ? size : 0;
+    manager->review.refused += fits ? 0 : size;
+    pw_unlock(&manager->lock);
+    return fits;
 }
 
 /* Write-backs end in the order in which they began, nearly always, so only the oldest is asked.
@@ -168,6 +217,22 @@ static bool is_hopeless_for_now(const pageweave_manager *manager) {
            manager->queues.freed_bytes == shortage.freed_before;
 }
 
+/* The write-back is offered again once another copy has made way for it. */
+static pw_action with_room_on_host(pageweave_manager *manager, pw_action write_back) {
+    pw_ram_room ram = pw_store_ram_room(manager->channels);
+    size_t size = write_back.entry->size;
+    pw_host_room room = {.within_limit = ram.within_limit,
+                         .to_spare = ram.to_spare,
+                         .to_clear = manager->is_demoting ? ram.limit / PW_CHANGING_PART : 0,
+                         .has_disk = pw_disk_refusal() == PAGEWEAVE_NOT_REFUSED,
+                         .is_short = shortage.manager == manager};
+    manager->review.least_room =
+        pw_min(manager->review.least_room, pw_saturating_sub(ram.to_spare, size));
+    pw_action first = pw_make_way(&manager->queues, room, write_back.entry);
+    manager->is_demoting = first.kind == PW_DEMOTE;
+    return first.kind ? first : write_back;
+}
+
 pw_action pw_manager_next_action(pageweave_manager *manager) {
     pw_queues *queues = &manager->queues;
     pw_lock(&manager->lock);
@@ -181,11 +246,13 @@ pw_action pw_manager_next_action(pageweave_manager *manager) {
         pw_await(&manager->returned, &manager->lock);
         action = next_in_shortage(queues, manager->forecast.capacity);
     }
+    if (action.kind == PW_WRITE_BACK)
+        action = with_room_on_host(manager, action);
     if (action.kind) {
         pw_queues_lease(queues, action.entry);
         if (action.kind == PW_PREFETCH)
             queues->prefetch_paused = queues->round;
-        else
+        else if (action.kind == PW_WRITE_BACK || action.kind == PW_EVICT)
             pw_queues_defer(queues, action.entry);
     }
     pw_unlock(&manager->lock);
@@ -267,12 +334,13 @@ void pw_tally_buffers(int device, pw_whereabouts *found) {
         for (pw_node *node = pw_tree_first(queues->known); node;
              node = pw_tree_next(queues->known, node)) {
             const pageweave_buffer *buffer = PW_RECORD_OF(node, pageweave_buffer, entry.known);
+            bool is_on_disk = buffer->entry.copy.place == PW_ON_DISK;
             if (buffer->escaped_address)
                 tally_escaped(buffer, found);
             else if (buffer->entry.state == PW_EVICTED)
-                found->evicted[buffer->use] += buffer->copied;
+                (is_on_disk ? found->on_disk : found->evicted)[buffer->use] += buffer->copied;
             else if (buffer->entry.state != PW_DIRTY)
-                found->spare += buffer->copied;
+                *(is_on_disk ? &found->spare_on_disk : &found->spare) += buffer->copied;
         }
         found->pinning_was_refused |= manager->pinning_was_refused;
         found->threads_were_busy |= manager->threads_were_busy;
@@ -282,14 +350,11 @@ void pw_tally_buffers(int device, pw_whereabouts *found) {
 }
 
 pageweave_status pw_managers_validate(void) {
-    for (int device = 0; device < PW_MAX_DEVICES; device++) {
-        for (pageweave_manager *manager = newest[device]; manager;
-             manager = manager->opened_before) {
-            pw_lock(&manager->lock);
-            pageweave_status status = validate(manager);
-            pw_unlock(&manager->lock);
-            PW_TRY(status);
-        }
+    for (pageweave_manager *manager = NULL; (manager = pw_manager_after(manager));) {
+        pw_lock(&manager->lock);
+        pageweave_status status = validate(manager);
+        pw_unlock(&manager->lock);
+        PW_TRY(status);
     }
     return PAGEWEAVE_OK;
 }

@@ -45,6 +45,17 @@ typedef struct {
     uint64_t temporary_time; /* when that was */
 } pw_parts;
 
+/* What reclaim.c remembers of a manager. */
+typedef struct {
+    uint64_t next; /* a time */
+    atomic_bool is_due;
+    atomic_size_t dropped;  /* in spare copies, by which the store has not shrunk yet */
+    uint64_t watched_since; /* a time */
+    size_t least_room;      /* in RAM, since then */
+    size_t refused;         /* promotions since then, for lack of room */
+    size_t promotable;      /* what may still return from the disk to RAM */
+} pw_review;
+
 struct pageweave_buffer {
     pw_entry entry; /* first, so that the policy's answer leads back to its buffer */
     pageweave_manager *manager;
@@ -90,6 +101,8 @@ struct pageweave_manager {
     pw_history history;               /* with no log, unless the owner answers shortages */
     uint64_t found_writing[PW_KINDS]; /* the last round in which a write-back had not ended */
     pw_parts parts;
+    pw_review review;
+    bool is_demoting;     /* to make way for the next write-back */
     uint64_t bytes_used;  /* adds up the size of each use's buffer */
     uint64_t last_sparse; /* the serial number of the sparse buffer that was used last */
     pw_channel *channels;
@@ -113,6 +126,9 @@ struct pageweave_manager {
 pageweave_status pw_manager_open(pageweave_manager **manager, int device,
                                  const pageweave_owner *owner);
 
+/* Goes through those of all GPUs, from NULL to NULL. */
+pageweave_manager *pw_manager_after(const pageweave_manager *manager);
+
 /* The policy's next action, with its buffer leased. An action that is not carried out is not
  * offered again in this round. Needs a scope open. */
 pw_action pw_manager_next_action(pageweave_manager *manager);
@@ -129,8 +145,9 @@ void pw_buffer_end_use(pageweave_buffer *buffer);
 /* NULL if that buffer has been closed. */
 pageweave_buffer *pw_lease_by_serial(pageweave_manager *manager, uint64_t serial);
 
-/* It needs the buffer leased. */
+/* These need the buffer leased. The second is for a copy that has moved while the state stayed. */
 void pw_move(pageweave_buffer *buffer, pw_state state);
+void pw_note_copy_place(pageweave_buffer *buffer);
 
 /* It needs the buffer leased, or in use. */
 void pw_wire(pageweave_buffer *buffer);
@@ -138,6 +155,13 @@ void pw_wire(pageweave_buffer *buffer);
 /* What these learn of the GPU and the host informs the policy. */
 void pw_note_full_device(pageweave_manager *manager);
 void pw_note_full_host(pageweave_manager *manager);
+void pw_note_no_way_made(pageweave_manager *manager);
+
+/* As pw_belongs_on_disk. */
+bool pw_prefers_disk(pageweave_buffer *buffer);
+
+/* Whether a copy of that size should return from the disk to RAM. If so, it counts as promoted. */
+bool pw_claim_promotion(pageweave_manager *manager, size_t size);
 
 /* Whether some manager on the GPU answers shortages. */
 bool pw_answers_shortages(int device);
@@ -159,8 +183,8 @@ typedef struct {
 enum { PW_MOST_TAKERS = 64 };
 
 typedef struct {
-    size_t evicted[PAGEWEAVE_KINDS];
-    size_t spare;                                /* host copies of what is on the GPU too */
+    size_t evicted[PAGEWEAVE_KINDS], on_disk[PAGEWEAVE_KINDS]; /* the first are in RAM */
+    size_t spare, spare_on_disk;                 /* host copies of what is on the GPU too */
     size_t escaped;                              /* what escaped buffers have on the GPU */
     pw_taker takers[PW_MOST_TAKERS];             /* of their addresses, in no order */
     bool host_was_full;                          /* in the last shortage of a manager that pages */

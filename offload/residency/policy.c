@@ -4,10 +4,6 @@
 
 static const pw_action nothing = {PW_NO_ACTION, NULL};
 
-static pw_action act(pw_action_kind kind, pw_entry *entry) {
-    return entry ? (pw_action){kind, entry} : nothing;
-}
-
 /* Finding buffers */
 
 /* Its neighbour is below it if anything on that side is, which shortens the search. */
@@ -45,6 +41,11 @@ static pw_entry *farthest(const pw_queues *queues, pw_state state) {
     return found;
 }
 
+static pw_entry *farthest_staying(const pw_queues *queues) {
+    return farther(queues, (pw_entry *)pw_tree_last(queues->staying),
+                   (pw_entry *)pw_tree_first(queues->staying));
+}
+
 static size_t bytes_in(const pw_queues *queues, pw_state state) {
     return queues->totals[PW_EAGER][state].bytes + queues->totals[PW_LAZY][state].bytes;
 }
@@ -64,6 +65,8 @@ static pw_entry *best_victim(const pw_queues *queues, pw_state state, size_t lar
  * them leaves all of them clean, and later steps have nothing to write. */
 static uint64_t worth(const pw_queues *queues, const pw_entry *entry) {
     uint64_t far = distance(queues, entry);
+    if (entry && entry->copy.was_useless)
+        return 1 + far / PW_STAYING_DIVISOR;
     bool needs_copy = entry && entry->state != PW_CLEAN && !pw_is_unpredicted(entry);
     return needs_copy ? pw_less_a_part(far, PW_DIRTY_PENALTY_PART) : far;
 }
@@ -130,10 +133,18 @@ static pw_entry *scattered(const pw_queues *queues, pw_entry *oldest, size_t lar
     return other && pw_is_unpredicted(other) && other->size <= largest ? other : oldest;
 }
 
+/* What is being fetched will soon have been used, and can then make room with no write-back. */
+static pw_entry *best_to_write(const pw_queues *queues, pw_room room, size_t largest) {
+    pw_entry *dirty = best_victim(queues, PW_DIRTY, largest);
+    pw_entry *staying =
+        room.shortage || !bytes_in(queues, PW_FETCHING) ? farthest_staying(queues) : NULL;
+    return worth(queues, staying) > worth(queues, dirty) ? staying : dirty;
+}
+
 /* A step towards freeing `wanted` bytes, at the cost of buffers not needed within `beyond`. */
 static pw_action displace(const pw_queues *queues, pw_room room, size_t wanted, uint64_t beyond) {
     size_t window = pw_window(room.capacity), largest = wanted + window;
-    pw_entry *dirty = host_is_full(queues) ? NULL : best_victim(queues, PW_DIRTY, largest);
+    pw_entry *dirty = host_is_full(queues) ? NULL : best_to_write(queues, room, largest);
     pw_entry *written = first_written(queues, dirty, beyond);
     pw_entry *clean = best_victim(queues, PW_CLEAN, largest), *victim = clean;
     if (worth(queues, written) > worth(queues, clean) || distance(queues, clean) <= beyond)
@@ -143,13 +154,13 @@ static pw_action displace(const pw_queues *queues, pw_room room, size_t wanted, 
     if (distance(queues, victim) <= beyond)
         return nothing;
     if (victim == clean && !pw_is_unpredicted(clean))
-        return act(PW_EVICT, closest_fit(queues, clean, wanted, window, beyond));
+        return pw_act(PW_EVICT, closest_fit(queues, clean, wanted, window, beyond));
     if (victim == clean)
-        return act(PW_EVICT, clean->was_written ? clean : scattered(queues, clean, largest));
+        return pw_act(PW_EVICT, clean->was_written ? clean : scattered(queues, clean, largest));
     /* Enough write-backs are started before any is waited for. */
     return victim == written || bytes_written_from(queues, written) >= wanted
-               ? act(PW_EVICT, written)
-               : act(PW_WRITE_BACK, dirty);
+               ? pw_act(PW_EVICT, written)
+               : pw_act(PW_WRITE_BACK, dirty);
 }
 
 static pw_action relieve_shortage(const pw_queues *queues, pw_room room) {
@@ -159,9 +170,11 @@ static pw_action relieve_shortage(const pw_queues *queues, pw_room room) {
     action = displace(queues, room, room.shortage, 0);
     pw_entry *fetching = farthest(queues, PW_FETCHING);
     if (distance(queues, fetching) > distance(queues, action.entry))
-        return act(PW_EVICT, fetching);
+        return pw_act(PW_EVICT, fetching);
     /* The host may have room by now, or room for a smaller one. */
-    return action.kind ? action : act(PW_WRITE_BACK, farthest(queues, PW_DIRTY));
+    return action.kind ? action
+                       : pw_act(PW_WRITE_BACK, farther(queues, farthest(queues, PW_DIRTY),
+                                                       farthest_staying(queues)));
 }
 
 /* How much could go before this buffer's turn comes, with no write-back started. */
@@ -195,7 +208,7 @@ static pw_action write_behind(const pw_queues *queues, pw_room room) {
     size_t due = pw_saturating_sub(room.quota, pw_lazily_evicted(queues));
     pw_entry *clean = due ? farthest(queues, PW_CLEAN) : NULL;
     if (clean)
-        return act(PW_EVICT, clean);
+        return pw_act(PW_EVICT, clean);
     size_t reserve = window + bytes_for_bursts(queues, room);
     size_t wanted = pw_max(due, pw_saturating_sub(room.allocated + reserve, room.capacity));
     if (host_is_full(queues) || clock->now > queues->last_eviction + clock->period + clock->horizon)
@@ -203,7 +216,7 @@ static pw_action write_behind(const pw_queues *queues, pw_room room) {
     /* A sparse buffer will have to make way for parts, and the link is idle in that direction. */
     pw_entry *last = queues->last[PW_LAZY][PW_DIRTY];
     if (last && pw_is_ranked_last(last) && bytes_in(queues, PW_WRITING) < window)
-        return act(PW_WRITE_BACK, last);
+        return pw_act(PW_WRITE_BACK, last);
     if (!wanted)
         return nothing;
     pw_entry *dirty = best_victim(queues, PW_DIRTY, window);
@@ -211,7 +224,7 @@ static pw_action write_behind(const pw_queues *queues, pw_room room) {
         pw_max(distance(queues, dirty), pw_saturating_sub(clock->quiet_until, clock->now));
     bool is_next = dirty && unused_for > PW_FAR_HORIZONS * clock->horizon &&
                    bytes_ahead_of(queues, dirty) < wanted;
-    return act(PW_WRITE_BACK, is_next ? dirty : NULL);
+    return pw_act(PW_WRITE_BACK, is_next ? dirty : NULL);
 }
 
 /* Eager buffers, which leave whether or not the GPU is short */
@@ -252,8 +265,8 @@ static bool should_await_copy(const pw_queues *queues, const pw_entry *entry) {
 static pw_action send_eager_away(const pw_queues *queues) {
     pw_entry *entry = next_to_leave(queues, PW_CLEAN);
     if (entry || ((entry = next_to_leave(queues, PW_WRITING)) && should_await_copy(queues, entry)))
-        return act(PW_EVICT, entry);
-    return act(PW_WRITE_BACK, next_to_leave(queues, PW_DIRTY));
+        return pw_act(PW_EVICT, entry);
+    return pw_act(PW_WRITE_BACK, next_to_leave(queues, PW_DIRTY));
 }
 
 /* Prefetching */
@@ -272,8 +285,9 @@ static pw_entry *due_at(const pw_queues *queues, uint64_t time) {
 
 static bool fits_window(const pw_queues *queues, pw_room room, const pw_entry *entry) {
     pw_total ahead = queues->totals[pw_kind_of(entry)][PW_FETCHING];
+    size_t window = (queues->disk_bytes ? PW_DISK_WINDOWS : 1) * pw_window(room.capacity);
     if (entry->urgency == PAGEWEAVE_MOVE_WHEN_NEEDED)
-        return !ahead.count || ahead.bytes + entry->size <= pw_window(room.capacity);
+        return !ahead.count || ahead.bytes + entry->size <= window;
     if (entry->urgency == PAGEWEAVE_MOVE_WHEN_IDLE)
         return !exceeds_eager_window(ahead.count + 1, ahead.bytes + entry->size);
     /* A whole layer's compute hides the transfer, so one layer ahead is enough. */
@@ -294,7 +308,7 @@ static pw_action prefetch(const pw_queues *queues, pw_room room) {
     pw_entry *wrong = farthest(queues, PW_FETCHING);
     if (wrong && (distance(queues, wrong) > PW_FAR_HORIZONS * clock->horizon ||
                   wrong->entered < queues->stale_before))
-        return act(PW_EVICT, wrong);
+        return pw_act(PW_EVICT, wrong);
     if (queues->prefetch_paused == queues->round || clock->now < clock->quiet_until)
         return nothing;
     pw_entry *entry =
@@ -303,7 +317,7 @@ static pw_action prefetch(const pw_queues *queues, pw_room room) {
         return nothing;
     size_t lacking = pw_saturating_sub(room.allocated + entry->size + room.margin, room.capacity);
     if (!lacking || pw_kind_of(entry) == PW_EAGER)
-        return act(PW_PREFETCH, entry);
+        return pw_act(PW_PREFETCH, entry);
     uint64_t due = pw_min(distance(queues, entry), clock->horizon);
     pw_action action =
         displace(queues, room, lacking, PW_DISPLACEMENT_FACTOR * due + PW_DISPLACEMENT_GAP);

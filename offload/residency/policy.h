@@ -5,13 +5,25 @@
 
 #include "offload/residency/queues.h"
 
-/* The first two are carried out only if the data is idle. */
-typedef enum { PW_NO_ACTION, PW_WRITE_BACK, PW_EVICT, PW_PREFETCH } pw_action_kind;
+/* The first two are carried out only if the data is idle. The last two are host_policy.h's: a copy
+ * is demoted from RAM to the disk. */
+typedef enum {
+    PW_NO_ACTION,
+    PW_WRITE_BACK,
+    PW_EVICT,
+    PW_PREFETCH,
+    PW_DROP_COPY,
+    PW_DEMOTE
+} pw_action_kind;
 
 typedef struct {
     pw_action_kind kind;
     pw_entry *entry;
 } pw_action;
+
+static inline pw_action pw_act(pw_action_kind kind, pw_entry *entry) {
+    return (pw_action){entry ? kind : PW_NO_ACTION, entry};
+}
 
 /* In bytes. */
 typedef struct {

@@ -29,7 +29,9 @@ static pw_node **queue_for(const pw_queues *queues, const pw_entry *entry) {
         return NULL;
     return (pw_node **)(entry->awaits_flush ? &queues->until_flush
                         : entry->retry      ? &queues->deferred
-                                            : &queues->ready[pw_kind_of(entry)][entry->state]);
+                        : entry->copy.was_useless
+                            ? &queues->staying
+                            : &queues->ready[pw_kind_of(entry)][entry->state]);
 }
 
 /* Write-backs end in turn, and a buffer is prefetched when its lead begins. */
@@ -159,11 +161,75 @@ static void count_out(pw_queues *queues, const pw_entry *entry) {
     queues->totals[pw_kind_of(entry)][entry->state].bytes -= entry->size;
 }
 
+/* Host copies */
+
+static pw_node **copy_queue_for(const pw_queues *queues, const pw_entry *entry) {
+    const pw_copy_entry *copy = &entry->copy;
+    if (entry->state == PW_EVICTED && copy->place == PW_IN_RAM)
+        return (pw_node **)&queues->copies[copy->is_unchanging ? PW_UNCHANGING : PW_UNPROVEN];
+    bool is_spare = entry->state == PW_WRITING || entry->state == PW_CLEAN;
+    return is_spare && copy->place && entry->announced ? (pw_node **)&queues->copies[PW_SPARE]
+                                                       : NULL;
+}
+
+static size_t demotable_size(const pw_queues *queues, const pw_entry *entry) {
+    return entry->copy.queue && entry->copy.queue != &queues->copies[PW_SPARE] ? entry->size : 0;
+}
+
+void pw_queues_place_copy(pw_queues *queues, pw_entry *entry, pw_copy_place place) {
+    pw_copy_entry *copy = &entry->copy;
+    if (copy->queue)
+        pw_tree_remove(copy->queue, &copy->queued);
+    queues->demotable_bytes -= demotable_size(queues, entry);
+    queues->disk_bytes -= copy->place == PW_ON_DISK ? entry->size : 0;
+    copy->place = place;
+    copy->queue = copy_queue_for(queues, entry);
+    bool is_unchanging = copy->queue == &queues->copies[PW_UNCHANGING];
+    copy->queued = (pw_node){.key = copy->since + (is_unchanging ? copy->interval : 0),
+                             .tie = entry->known.key};
+    queues->demotable_bytes += demotable_size(queues, entry);
+    queues->disk_bytes += place == PW_ON_DISK ? entry->size : 0;
+    if (copy->queue)
+        pw_tree_insert(copy->queue, &copy->queued);
+}
+
+void pw_queues_use_copy(pw_queues *queues, pw_entry *entry, bool writes) {
+    const pw_clock *clock = &queues->clock;
+    pw_copy_entry *copy = &entry->copy;
+    if (writes)
+        copy->changed = clock->now;
+    copy->is_written_by_rows |= writes;
+    copy->is_unchanging = clock->now > copy->changed + clock->longest_period;
+    copy->interval = clock->now - copy->since;
+    copy->since = clock->now;
+    pw_queues_place_copy(queues, entry, copy->place);
+}
+
+/* Before the buffer changes to this state. */
+static void follow_copy(const pw_clock *clock, pw_entry *entry, pw_state state) {
+    pw_copy_entry *copy = &entry->copy;
+    if (state == PW_WRITING && copy->was_useless)
+        copy->patience = PW_PATIENCE_FACTOR * (clock->now - copy->since);
+    if (state == PW_WRITING)
+        copy->is_unchanging = copy->is_written_by_rows = copy->is_promoted = copy->was_useless =
+            false;
+    if (state == PW_EVICTED && entry->state == PW_CLEAN) {
+        copy->is_unchanging = entry->announced && !entry->was_written;
+        copy->interval = clock->now - copy->evicted;
+        copy->evicted = clock->now;
+    }
+    if (state != PW_CLEAN && state != PW_DIRTY)
+        copy->since = clock->now;
+}
+
+/* Buffers */
+
 void pw_queues_add(pw_queues *queues, pw_entry *entry, size_t size) {
     uint64_t serial = ++queues->serial;
     *entry = (pw_entry){.queued = {.tie = serial},
                         .known = {.key = serial, .tie = serial},
                         .size = size,
+                        .copy = {.changed = queues->clock.now},
                         .urgency = PAGEWEAVE_MOVE_WHEN_NEEDED};
     pw_tree_insert(&queues->known, &entry->known);
     count_in(queues->totals, entry);
@@ -192,6 +258,7 @@ void pw_queues_return(pw_queues *queues, pw_entry *entry) {
 
 void pw_queues_remove(pw_queues *queues, pw_entry *entry) {
     count_out(queues, entry);
+    pw_queues_place_copy(queues, entry, PW_NO_COPY);
     pw_tree_remove(&queues->known, &entry->known);
     queues->leases--;
 }
@@ -228,6 +295,7 @@ static void note_eviction(pw_queues *queues, pw_entry *entry) {
 void pw_queues_move(pw_queues *queues, pw_entry *entry, pw_state state) {
     PW_CHECK(transitions[entry->state] & TO(state));
     count_out(queues, entry);
+    follow_copy(&queues->clock, entry, state);
     if (state == PW_WRITING) {
         entry->turn = ++queues->write_backs;
         entry->dirtied = entry->entered;
@@ -288,12 +356,16 @@ static size_t length_of(pw_node *root) {
 
 pageweave_status pw_queues_validate(const pw_queues *queues) {
     pw_total totals[PW_KINDS][PW_STATES] = {0};
-    size_t queued = 0, in_queues = length_of(queues->deferred) + length_of(queues->until_flush);
+    size_t demotable = 0;
+    size_t queued = 0, in_queues = length_of(queues->deferred) + length_of(queues->until_flush) +
+                                   length_of(queues->staying);
     for (pw_node *node = pw_tree_first(queues->known); node;
          node = pw_tree_next(queues->known, node)) {
         const pw_entry *entry = PW_RECORD_OF(node, pw_entry, known);
         count_in(totals, entry);
         PW_VERIFY(entry->queue == queue_for(queues, entry));
+        PW_VERIFY(entry->copy.queue == copy_queue_for(queues, entry));
+        demotable += demotable_size(queues, entry);
         if (!entry->queue)
             continue;
         PW_VERIFY(pw_tree_from(*entry->queue, entry->queued.key, node->tie) == &entry->queued);
@@ -303,6 +375,7 @@ pageweave_status pw_queues_validate(const pw_queues *queues) {
         for (pw_state state = 0; state < PW_STATES; state++)
             in_queues += length_of(queues->ready[kind][state]);
     PW_VERIFY(queued == in_queues);
+    PW_VERIFY(demotable == queues->demotable_bytes);
     PW_VERIFY(!memcmp(totals, queues->totals, sizeof totals));
     return PAGEWEAVE_OK;
 }

@@ -159,7 +159,10 @@ static pageweave_status show(pageweave_window *window, pw_stretch shown, pagewea
     buffer->entry.users++;
     pw_unlock(&buffer->manager->lock);
     bool is_evicted = buffer->entry.state == PW_EVICTED;
-    pageweave_status status = pw_write_unwritten(buffer);
+    pageweave_status status =
+        window->written.count && buffer->entry.copy.place == PW_ON_DISK
+            ? PW_FAIL(PAGEWEAVE_INVALID_ARGUMENT, "rows cannot be written to a copy on the disk")
+            : pw_write_unwritten(buffer);
     pw_return(buffer);
     PW_TRY(status);
     if (!is_evicted)

@@ -35,6 +35,10 @@ enum {
     /* A victim that is not yet clean counts as nearer by this part. It crosses the link twice, but
      * the two directions work at once. */
     PW_DIRTY_PENALTY_PART = 8,
+    /* One whose spare copy was useless counts as this many times as near, and is not written ahead.
+     * The victims then stay the same from step to step, where they would drift, and need ever more
+     * RAM. */
+    PW_STAYING_DIVISOR = 4,
     /* An age counts as less by this part. In a job that repeats itself, the oldest buffer with no
      * prediction is one period old and needed next, so it must lose to one needed a period from
      * now. */
@@ -151,6 +155,49 @@ enum {
 /* What the link carries during one call that queues a copy, and during one wait for an idle GPU. */
 #define PW_COST_OF_A_COPY (64 * PW_KIB)
 #define PW_COST_OF_A_WAIT (256 * PW_KIB)
+
+/* Host memory */
+enum {
+    /* Spare copies are reviewed after each such part of the period, and at most this often. */
+    PW_REVIEW_PART = 8,
+    PW_SHORTEST_REVIEW = 64,
+    /* The longest period counts once nothing longer has been seen for this part of it, and for a
+       horizon. */
+    PW_SETTLED_PART = 2,
+    /* Buffers that are used once a period, as in decoding, are all equally good victims. Their
+     * spare copies stay this many periods longer, while the policy finds a set that fits closely.
+     */
+    PW_PERIODS_TO_CHOOSE = 4,
+    /* A spare copy that was missed is kept this many times as long the next time. */
+    PW_PATIENCE_FACTOR = 2,
+    /* The store shrinks by at least this part, which is about a slab. */
+    PW_RECLAIM_STEP_PART = 64,
+    /* Once copies have to be demoted, up to this part of host_limit is cleared for data that
+     * changes, of which a job's later steps write more than its first. Promotions leave as much
+     * free. */
+    PW_CHANGING_PART = 8,
+    /* The disk is far slower than the link, and must go on reading while the job uses what lies in
+     * RAM. So with data on it, prefetches have more windows, a longer lead and a farther horizon.
+     */
+    PW_DISK_WINDOWS = 4,
+    PW_DISK_LEAD_PART = 16,
+    PW_DISK_HORIZON = 8 * PW_HORIZON,
+    /* A process can fill some 500 MB in one tick of the watcher. */
+    PW_TICK_MILLISECONDS = 50,
+    PW_TICKS_OF_REST = 100,
+    /* A job has paused once it has written nothing back for this long. */
+    PW_TICKS_OF_PAUSE = 40,
+    /* So many calls to empty the cache are obeyed at once. The job goes on with the same data if
+     * that has shrunk by less than the first part, and is at least the second part of the store. */
+    PW_CALLS_BEFORE_A_LOOP = 2,
+    PW_SAME_DATA_PART = 8,
+    PW_LEAST_LIVE_PART = 32,
+    /* Pinning the store anew is small beside fetching it this many times between two calls. */
+    PW_FETCHES_IN_A_LOOP = 64,
+};
+
+/* A shortage of RAM has got worse if it has grown by this much. */
+#define PW_WORSENING (32 * PW_MIB)
 
 /* Escaped buffers */
 enum {

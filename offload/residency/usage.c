@@ -9,12 +9,16 @@ void pw_follow_history(pageweave_manager *manager) {
         *clock = (pw_clock){0};
     manager->queues.phase = PW_OPERATING;
     clock->now = manager->history.now;
-    clock->horizon = PW_HORIZON;
     clock->period = manager->history.period;
+    clock->longest_period = pw_max(manager->history.replayed, clock->period);
+    uint64_t for_disk = pw_min(clock->longest_period / PW_DISK_LEAD_PART, PW_DISK_HORIZON);
+    clock->horizon = pw_max(PW_HORIZON, manager->queues.disk_bytes ? for_disk : 0);
+    clock->has_settled = pw_history_has_settled(&manager->history);
 }
 
-static uint64_t lead_for(uint64_t absence) {
-    return pw_min(PW_HORIZON, PW_LEAST_LEAD + absence / PW_LEAD_PART);
+static uint64_t lead_for(const pw_queues *queues, uint64_t absence) {
+    uint64_t part = queues->disk_bytes ? PW_DISK_LEAD_PART : PW_LEAD_PART;
+    return pw_min(queues->clock.horizon, PW_LEAST_LEAD + absence / part);
 }
 
 /* Without this, a job's second step would evict what it is about to use, and prefetch nothing. */
@@ -29,7 +33,8 @@ static void predict_by_replay(pageweave_manager *manager) {
         if (is_expected_sooner)
             continue;
         entry->next_use = time;
-        entry->lead = lead_for(time - ((pageweave_buffer *)entry)->usage.recurrence.last);
+        entry->lead =
+            lead_for(&manager->queues, time - ((pageweave_buffer *)entry)->usage.recurrence.last);
         entry->awaited = true;
         pw_queues_update(&manager->queues, entry);
     }
@@ -49,7 +54,8 @@ static void predict(pageweave_buffer *buffer, uint64_t site) {
     if (missed || entry->shifted)
         clock->drift_until = clock->now + PW_HORIZON;
     entry->next_use = next.is_irregular ? rank : next.time;
-    entry->lead = lead_for(next.time - clock->now);
+    entry->absence = next.time - clock->now;
+    entry->lead = lead_for(&manager->queues, entry->absence);
     entry->awaited = next.is_use;
     entry->announced = true;
     entry->shifted = false;
@@ -205,13 +211,15 @@ static pageweave_extent_of_use choose(pageweave_buffer *buffer, uint64_t site, p
     /* As many indices as there are rows still leave out a third of them, and hit some parts. */
     size_t cost = overhead + (rows.offsets || writes ? bytes : bytes / 2);
     if (cost > entry->size / PW_ROWS_COST_PART || !entry->announced || entry->held ||
-        entry->wired || has_cost_enough(buffer))
+        entry->wired || has_cost_enough(buffer) || (writes && entry->copy.place == PW_ON_DISK))
         return PAGEWEAVE_WHOLE;
     if (!(flags & PAGEWEAVE_IN_PASSING) && !note_use_of_rows(buffer, site, rows, cost, writes))
         return PAGEWEAVE_WHOLE;
     /* Writing the rows through to the host spares a clean buffer its next write-back. */
     if (entry->state != PW_EVICTED && (!writes || entry->state == PW_DIRTY))
         return PAGEWEAVE_IN_PLACE;
+    if (entry->state == PW_EVICTED)
+        pw_queues_use_copy(&buffer->manager->queues, &buffer->entry, writes);
     buffer->usage.overhead += writes     ? cost
                               : is_small ? overhead
                                          : !rows.offsets * PW_COST_OF_A_WAIT;

@@ -1,11 +1,18 @@
 #include "tests/c/paged.h"
 
+#include <stdio.h>
+
+#include "allocator/base/report.h"
+#include "tests/c/storage.h"
+
 paged pageds[MOST_PAGED];
 pageweave_manager *pager;
 bool refuses_to_pause;
 int open_pauses;
 pageweave_extent_of_use last_extent;
 static bool awake;
+static pageweave_status allocation_failure;
+static char allocation_error[256];
 
 static void *locate(void *storage, int only_if_idle) {
     (void)only_if_idle;
@@ -30,8 +37,16 @@ static int record_stream(void *storage, pageweave_stream stream, unsigned flags)
 
 static void *allocate_memory(size_t size, int device, pageweave_stream stream, unsigned flags) {
     void *block = NULL;
-    pageweave_allocate(&block, size, device, stream, flags);
+    pageweave_status status = pageweave_allocate(&block, size, device, stream, flags);
+    if (status != PAGEWEAVE_OK) {
+        allocation_failure = status;
+        snprintf(allocation_error, sizeof allocation_error, "%s", pageweave_last_error());
+    }
     return block;
+}
+
+pageweave_status recall_allocation_failure(void) {
+    return PW_FAIL(allocation_failure, "%s", allocation_error);
 }
 
 static void free_memory(void *memory) { OK(pageweave_release(memory)); }
@@ -235,4 +250,25 @@ void idle(size_t operators) {
         pageweave_manager_begin_operator(pager, 99);
         OK(pageweave_manager_plan(pager, NULL, PAGEWEAVE_PERMANENT_STREAM));
     }
+}
+
+void make_many(size_t count, size_t size) {
+    for (size_t i = 0; i < count; i++)
+        OK(make_paged(&pageds[i], size, NULL));
+}
+
+traffic traffic_since(pageweave_offload_stats before) {
+    pageweave_offload_stats after = offload_stats();
+    return (traffic){after.bytes_to_device - before.bytes_to_device,
+                     after.bytes_to_host - before.bytes_to_host,
+                     after.late_fetches - before.late_fetches};
+}
+
+traffic cycle(size_t count, unsigned flags) {
+    pageweave_offload_stats before = offload_stats();
+    for (size_t i = 0; i < count; i++) {
+        OK(use_paged(&pageds[i], 7, NULL, flags));
+        idle(SPACING);
+    }
+    return traffic_since(before);
 }

@@ -23,6 +23,9 @@ extern int open_pauses;
 
 pageweave_status open_pager(void);
 
+/* Why the owner last failed to allocate. It becomes the thread's last error again. */
+pageweave_status recall_allocation_failure(void);
+
 /* Allocates and fills one. It stays dormant if the card has never been short. */
 pageweave_status make_paged(paged *made, size_t size, CUstream stream);
 
@@ -53,3 +56,16 @@ void start_paging(const char *card, const char *options);
 
 /* Operators that use no buffer. */
 void idle(size_t operators);
+
+enum { READS = 0, SPACING = 12 };
+
+void make_many(size_t count, size_t size);
+
+typedef struct {
+    int64_t in, out, late;
+} traffic;
+
+traffic traffic_since(pageweave_offload_stats before);
+
+/* Uses the first buffers in order, with SPACING operators after each. */
+traffic cycle(size_t count, unsigned flags);

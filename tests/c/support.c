@@ -2,9 +2,13 @@
 
 #include <dlfcn.h>
 #include <ftw.h>
+#include <limits.h>
+#include <linux/magic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/vfs.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -12,7 +16,7 @@ enum { STAMP_STEP = 1 << 20, MAX_TESTS = 512 };
 
 static _Thread_local int current_device;
 static bool hazard_expected;
-static char scratch[32];
+static char scratch_root[PATH_MAX];
 
 void use_device(int device) {
     CUcontext context = NULL;
@@ -124,6 +128,12 @@ const char *said(void) {
     return text;
 }
 
+bool eventually(bool (*condition)(void)) {
+    for (int i = 0; i < 2000 && !condition(); i++)
+        usleep(10000);
+    return condition();
+}
+
 size_t draw(uint64_t *seed, size_t bound) {
     *seed = *seed * 6364136223846793005ULL + 1442695040888963407ULL;
     return (size_t)(*seed >> 24) % bound;
@@ -148,10 +158,26 @@ int in_child(void (*body)(void *), void *argument) {
     return status;
 }
 
-void enter_scratch_folder(void) {
-    strcpy(scratch, "/tmp/pageweave-test-XXXXXX");
-    ck_assert_ptr_nonnull(mkdtemp(scratch));
-    ck_assert_int_eq(chdir(scratch), 0);
+/* The runner owns the folder that holds all the others, because a test that fails, or a child that
+ * it forks, ends without tidying up. The disk tier refuses a folder that is in RAM. */
+static bool make_scratch_root(void) {
+    struct statfs system;
+    const char *chosen = getenv("TMPDIR"), *usual = chosen && chosen[0] == '/' ? chosen : "/tmp";
+    bool is_in_ram = statfs(usual, &system) || system.f_type == TMPFS_MAGIC;
+    snprintf(scratch_root, sizeof scratch_root, "%s/pageweave-test-XXXXXX",
+             is_in_ram ? "/var/tmp" : usual);
+    /* One test becomes another user, who must be able to pass through. */
+    if (mkdtemp(scratch_root) && !chmod(scratch_root, 0711))
+        return true;
+    perror(scratch_root);
+    return false;
+}
+
+const char *enter_scratch_folder(void) {
+    static char folder[PATH_MAX];
+    char name[] = "XXXXXX";
+    ck_assert(!chdir(scratch_root) && mkdtemp(name) && !chdir(name));
+    return getcwd(folder, sizeof folder);
 }
 
 static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place) {
@@ -159,9 +185,14 @@ static int remove_entry(const char *path, const struct stat *status, int kind, s
     return remove(path);
 }
 
+static bool remove_scratch_root(void) {
+    if (!nftw(scratch_root, remove_entry, 8, FTW_DEPTH | FTW_PHYS))
+        return true;
+    perror(scratch_root);
+    return false;
+}
+
 static void after_each(void) {
-    if (scratch[0])
-        nftw(scratch, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
     simgpu_fail(NULL, 0, false, 0);
     fail_host(0, false);
     if (!hazard_expected)
@@ -208,8 +239,11 @@ int main(void) {
         tcase_add_loop_test(group, tests[i].test, 0, tests[i].runs);
     }
     SRunner *runner = srunner_create(suite);
+    if (!make_scratch_root())
+        return 1;
     srunner_run_all(runner, CK_ENV);
-    bool passed = srunner_ntests_run(runner) && !srunner_ntests_failed(runner);
+    bool passed =
+        remove_scratch_root() && srunner_ntests_run(runner) && !srunner_ntests_failed(runner);
     srunner_free(runner);
     return !passed;
 }

@@ -67,6 +67,9 @@ void check_stamp(const void *block, size_t size, uint64_t mark, CUstream stream)
 /* What the library has written to standard error since the first call. */
 const char *said(void);
 
+/* Waits for another thread to make it true, and gives up after 20 s. */
+bool eventually(bool (*condition)(void));
+
 /* A number below `bound`, from a generator that a seed replays. */
 size_t draw(uint64_t *seed, size_t bound);
 
@@ -81,5 +84,6 @@ _Noreturn void leave_child(int status);
 /* Runs `body` in a child, and returns its wait status. */
 int in_child(void (*body)(void *), void *argument);
 
-/* Moves to a new folder, which is removed after the test. */
-void enter_scratch_folder(void);
+/* Moves to a new folder on a real disk, so that the option `disk:.` works. The folder is removed
+ * when the run ends. Returns its absolute path. */
+const char *enter_scratch_folder(void);

@@ -83,6 +83,40 @@ TEST_LOOP(a_label_follows_a_paged_buffer_to_the_host_and_back, 2) {
 }
 END_TEST
 
+TEST(the_disk_adds_up_to_its_limit_and_its_bytes_are_not_the_hosts) {
+    enter_scratch_folder();
+    start("memory:32M", "headroom:0,offload:all,host_limit:4M,disk:.,disk_limit:64M");
+    OK(open_pager());
+    allocate(100, NULL);
+    OK(make_paged(pageds, 8 * MIB, NULL));
+    OK(pageweave_label(pageds->words, PAGEWEAVE_WEIGHTS));
+    squeeze();
+    ck_assert_uint_eq(on(PAGEWEAVE_DISK, PAGEWEAVE_WEIGHTS), 8 * MIB);
+    ck_assert_uint_eq(on(PAGEWEAVE_DISK, PAGEWEAVE_UNUSED), 56 * MIB);
+    ck_assert_uint_eq(on(PAGEWEAVE_HOST, PAGEWEAVE_WEIGHTS), 0);
+    ck_assert_uint_eq(on(PAGEWEAVE_HOST, PAGEWEAVE_ACTIVATIONS), 0);
+
+    OK(use_paged(pageds, 1, NULL, 0));
+    pageweave_host_copy *copy = NULL;
+    OK(pageweave_write_back(&copy, allocate(6 * MIB, NULL), 6 * MIB, 0, NULL));
+    ck_assert_uint_eq(on(PAGEWEAVE_DISK, PAGEWEAVE_WEIGHTS), 0);
+    ck_assert_uint_eq(on(PAGEWEAVE_DISK, PAGEWEAVE_CACHE), 8 * MIB);
+    ck_assert_uint_eq(on(PAGEWEAVE_DISK, PAGEWEAVE_ACTIVATIONS), 6 * MIB);
+    ck_assert_uint_eq(all_on(PAGEWEAVE_DISK), 64 * MIB);
+    pageweave_discard(copy);
+    ck_assert_int_eq(offload_stats().disk_bytes.current, 8 * MIB);
+
+    said();
+    pageweave_log_account();
+    CONTAINS(said(), "; disk: cache 8.00 MiB, free 56.00 MiB; since the last line");
+    CONTAINS(said(), " written to the disk, 8.00 MiB read from it");
+    char json[4096];
+    pageweave_stats_json(json, sizeof json);
+    CONTAINS(json, "\"disk_bytes\":8388608,\"peak_disk_bytes\":14680064,\"disk_limit\":67108864,");
+    CONTAINS(json, "\"bytes_from_disk\":8388608,");
+}
+END_TEST
+
 static char spans[4096];
 static int depth;
 
@@ -124,6 +158,8 @@ TEST(verbose_logs_at_intervals_with_no_binding) {
     CONTAINS(said(), "GPU 0: temporaries 4.00 MiB, free 60.00 MiB; host: activations 4.00 MiB");
     CONTAINS(said(), "since the last line 4.00 MiB out, 0 bytes in, 0 late fetches");
     CONTAINS(said(), "there will be no report");
+    ck_assert_ptr_null(strstr(said(), "disk"));
+    ck_assert_uint_eq(all_on(PAGEWEAVE_DISK), 0);
     pageweave_discard(copy);
 }
 END_TEST

@@ -1,5 +1,6 @@
 /* The facts of a shortage, and the message for C. test_message.py has the advice. */
 #include <pthread.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
@@ -183,6 +184,36 @@ TEST(a_full_host_is_not_blamed_for_a_request_beyond_the_limit) {
     ck_assert(shortage().host_was_full);
     error_for(20 * MIB);
     ck_assert(!shortage().host_was_full);
+}
+END_TEST
+
+static const struct {
+    const char *card, *options;
+    pageweave_refusal refusal;
+    const char *words;
+} full_hosts[] = {
+    {"", "", PAGEWEAVE_TURNED_OFF, "10.00 MiB. To go on to a disk, add disk:FOLDER"},
+    {"", "disk:.,disk_limit:12M", PAGEWEAVE_OVER_BUDGET, "So is the disk: disk_limit is 12.00 MiB"},
+    {"disk:14M", "disk:.,disk_limit:1G", PAGEWEAVE_DISK_FULL, "has no space left"},
+};
+
+TEST_LOOP(a_full_host_is_told_with_what_kept_the_rest_off_the_disk, COUNT(full_hosts)) {
+    char options[200];
+    snprintf(options, sizeof options, "headroom:0,offload:all,device_limit:16M,host_limit:10M,%s",
+             full_hosts[_i].options);
+    enter_scratch_folder();
+    start_small(full_hosts[_i].card, options);
+    OK(open_pager());
+    for (size_t i = 0; make_paged(&pageds[i], 4 * MIB, NULL) == PAGEWEAVE_OK; i++)
+        OK(use_paged(&pageds[i], 1, NULL, 0));
+    CONTAINS(pageweave_last_error(), full_hosts[_i].words);
+    bool has_disk = *full_hosts[_i].options;
+    ck_assert(!!strstr(pageweave_last_error(), "\nOn the disk: temporaries ") == has_disk);
+    pageweave_shortage facts = shortage();
+    ck_assert_int_eq(facts.disk_refusal, full_hosts[_i].refusal);
+    ck_assert(!!facts.disk_folder == has_disk);
+    ck_assert_uint_eq(facts.disk_limit_option, has_disk ? facts.disk_limit : SIZE_MAX);
+    ck_assert_uint_eq(facts.disk[PAGEWEAVE_TEMPORARIES], has_disk ? 12 * MIB : 0);
 }
 END_TEST
 

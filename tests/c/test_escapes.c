@@ -7,7 +7,7 @@
 #include "tests/c/paged.h"
 #include "tests/c/storage.h"
 
-enum { READS = 0, LULL = 1100 };
+enum { LULL = 1100 };
 
 static size_t in_host_pages(void) { return (size_t)device_stats().host_page_bytes.current; }
 

@@ -1,6 +1,7 @@
 /* Fails each driver call of a scenario in turn, once and from then on; and so each host call. */
 #include <sys/wait.h>
 
+#include "tests/c/disk_faults.h"
 #include "tests/c/paged.h"
 #include "tests/c/storage.h"
 
@@ -211,6 +212,34 @@ static void page_rows(void) {
     succeeds(use_paged(pageds, 1, NULL, 0));
 }
 
+/* Slabs keep one copy in three, so that emptying the cache moves some. */
+static void page_and_compact(void) {
+    if (!succeeds(open_pager()))
+        return;
+    for (size_t i = 0; i < 6; i++)
+        succeeds(make_paged(&pageds[i], 340 * KIB, NULL));
+    OK(pageweave_release(try_block(4 * MIB, 0, NULL)));
+    for (size_t i = 1; i < 6; i += 1 + (i == 2))
+        if (pageds[i].buffer)
+            succeeds(use_paged(&pageds[i], 1, NULL, READS));
+    succeeds(pageweave_offload_empty_cache());
+}
+
+/* RAM has room for one. It writes to the disk, demotes, and reads whole buffers and rows. */
+static void page_to_disk(void) {
+    static const size_t offsets[] = {KIB};
+    if (!succeeds(open_pager()))
+        return;
+    for (size_t i = 0; i < 4; i++)
+        succeeds(make_paged(&pageds[i], 1400 * KIB, NULL));
+    for (size_t i = 0; i < 4; i++)
+        if (pageds[i].size)
+            succeeds(use_paged(&pageds[i], 1, NULL, i == 1 ? PAGEWEAVE_WRITES : READS));
+    for (size_t i = 0; i < 2 && pageds->buffer; i++)
+        succeeds(use_rows(pageds, (pageweave_rows){offsets, 1, 512}, NULL,
+                          i ? PAGEWEAVE_SIDE_BY_SIDE : 0));
+}
+
 static const scenario scenarios[] = {
     {"memory:40M,data:sparse", "", grow_stitch_borrow_wait_and_trim},
     {"memory:40M,data:sparse,alias:refused", "", grow_stitch_borrow_wait_and_trim},
@@ -227,6 +256,8 @@ static const scenario scenarios[] = {
     {"memory:12M", "offload:all,headroom:0", page_escaped},
     {"memory:6M", "offload:all,headroom:0", page_promised},
     {"memory:8M", "offload:all,headroom:0", page_rows},
+    {"memory:4M", "offload:all,headroom:0", page_and_compact},
+    {"memory:4M,pinned:0", "offload:all,headroom:0,host_limit:1500K,disk:.", page_to_disk},
 };
 
 static void check_and_free_everything(void) {
@@ -264,6 +295,8 @@ static void check_and_free_everything(void) {
 
 static void run_plan(void *argument) {
     const plan *faults = argument;
+    if (strstr(faults->scenario->options, "disk:"))
+        enter_scratch_folder();
     start(faults->scenario->card, faults->scenario->options);
     said();
     other = new_stream();

@@ -1,9 +1,7 @@
-#include <stdio.h>
-#include <stdlib.h>
-#include <sys/stat.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
-#include "offload/host/machine.h"
+#include "offload/host/pool.h"
 #include "tests/c/support.h"
 
 static bool is_pinned(void *block) {
@@ -159,53 +157,237 @@ TEST(impossible_sizes_and_foreign_pointers_are_refused) {
 }
 END_TEST
 
-static void put_file(const char *name, const char *text) {
-    FILE *file = fopen(name, "w");
-    fputs(text, file);
-    fclose(file);
+static void *request(pw_host_request kind, size_t size) {
+    void *block = NULL;
+    OK(pw_host_allocate(kind, size, &block));
+    return block;
 }
 
-TEST(the_lowest_cgroup_limit_above_the_process_counts) {
-    enter_scratch_folder();
-    mkdir("jobs", 0700);
-    mkdir("jobs/mine", 0700);
-    mkdir("memory", 0700);
-    put_file("jobs/memory.max", "1000\n");
-    put_file("jobs/mine/memory.max", "max\n");
-    put_file("memory/memory.limit_in_bytes", "500\n");
-    put_file("v2", "0::/jobs/mine\n");
-    put_file("v1", "5:cpu:/\n4:memory:/docker/abc\n");
-    ck_assert_uint_eq(pw_cgroup_limit("v2", "."), 1000);
-    put_file("jobs/mine/memory.high", "700\n");
-    ck_assert_uint_eq(pw_cgroup_limit("v2", "."), 700);
-    ck_assert_uint_eq(pw_cgroup_limit("v1", "."), 500);
-    ck_assert_uint_eq(pw_cgroup_limit("missing", "."), SIZE_MAX);
+/* The sizes leave room for jemalloc's rounding. */
+static const struct {
+    const char *card, *options;
+    size_t large, small;
+} refusals[] = {
+    {"largest_pin:256M", "", 300 * MIB, 48 * MIB},
+    {"largest_pin:81M", "", 100 * MIB, 80 * MIB}, /* which only fits with no room to grow */
+    {"largest_pin:2M", "", 3 * MIB, MIB},
+    {"largest_pin:64M", "pinned_limit:100G", 4 * GIB, 48 * MIB},
+    {"pinned:450M", "", 500 * MIB, 48 * MIB},
+    {"pinned:450M,largest_pin:64M", "", 100 * MIB, 48 * MIB},
+};
+
+TEST_LOOP(a_large_refusal_does_not_stop_smaller_pins, COUNT(refusals)) {
+    simgpu_configure("data:sparse");
+    start(refusals[_i].card, refusals[_i].options);
+    said();
+    ck_assert(!is_pinned(allocate_host(refusals[_i].large)));
+    ck_assert_int_lt(host_stats().pinned_limit, refusals[_i].large);
+    for (int i = 0; i < 8; i++)
+        ck_assert_msg(is_pinned(allocate_host(refusals[_i].small)), "block %d is pageable", i);
+    ck_assert_int_ge(host_stats().pinned_limit, counter("pinned"));
+    ck_assert_int_le(host_stats().refused_pins, 3);
 }
 END_TEST
 
+TEST(an_absurd_request_does_not_stop_smaller_pins) {
+    start("data:sparse,largest_pin:1G", "pinned_limit:4096G");
+    ck_assert_ptr_null(request(PW_MUST_PIN, 2048 * GIB));
+    ck_assert_ptr_null(request(PW_MUST_PIN, SIZE_MAX));
+    for (int i = 0; i < 8; i++)
+        ck_assert(is_pinned(allocate_host(512 * MIB)));
+}
+END_TEST
+
+TEST(many_large_refusals_do_not_stop_a_size_that_has_been_pinned) {
+    start("data:sparse,largest_pin:81M", "");
+    said();
+    ck_assert(is_pinned(request(PW_PIN_IF_ROOM, 81 * MIB)));
+    for (size_t size = 1000 * MIB; size > 100 * MIB; size = size / 5 * 3)
+        ck_assert(!is_pinned(allocate_host(size)));
+    for (int i = 0; i < 8; i++)
+        ck_assert(is_pinned(allocate_host(80 * MIB)));
+}
+END_TEST
+
+TEST(a_cap_on_one_request_is_not_reported_as_a_cap_on_all) {
+    start("data:sparse,largest_pin:64M", "pinned_limit:1G");
+    said();
+    allocate_host(100 * MIB);
+    for (int i = 0; i < 8; i++)
+        allocate_host(48 * MIB);
+    ck_assert_int_eq(host_stats().pinned_limit, GIB);
+}
+END_TEST
+
+/* Pins slabs as the store does, halving them after a refusal. Returns how much it got. */
+static size_t pin_slabs(size_t wanted) {
+    size_t pinned = 0;
+    for (size_t size = 256 * MIB; pinned < wanted && size >= MIB;) {
+        if (size <= pw_host_pinned_room(MIB) && request(PW_PIN_IF_ROOM, size))
+            pinned += size;
+        else
+            size /= 2;
+    }
+    return pinned;
+}
+
 static const struct {
-    size_t ranks;
-    char *variables[3];
-} launchers[] = {
-    {4, {"LOCAL_WORLD_SIZE=4", "SLURM_STEP_TASKS_PER_NODE=1"}},
-    {4, {"LOCAL_SIZE=4"}},
-    {8, {"SLURM_NTASKS_PER_NODE=8"}},
-    {8, {"SLURM_TASKS_PER_NODE=8(x2)", "SLURM_NODEID=1"}},
-    {4, {"SLURM_STEP_TASKS_PER_NODE=4(x2),3", "SLURM_NODEID=1", "ENVIRONMENT=BATCH"}},
-    {3, {"SLURM_STEP_TASKS_PER_NODE=4(x2),3,2", "SLURM_NODEID=2", "SLURM_NTASKS_PER_NODE=8"}},
-    {1, {"SLURM_TASKS_PER_NODE=32", "ENVIRONMENT=BATCH"}},
-    {1, {"SLURM_TASKS_PER_NODE=,(x", "LOCAL_SIZE=-2"}},
+    const char *card;
+    size_t least;
+    int64_t most_refusals;
+} slab_caps[] = {
+    {"largest_pin:128M", 2 * GIB, 3},
+    {"largest_pin:4M", 2 * GIB, 8},
+    {"pinned:1000M", 896 * MIB, 4},
+    {"pinned:1000M,largest_pin:32M", 960 * MIB, 8},
 };
 
-TEST_LOOP(ranks_share_the_machines_budgets, COUNT(launchers)) {
-    const pw_options automatic = {.pinned_limit = PW_AUTO, .host_limit = PW_AUTO, .ram = PW_AUTO};
-    clearenv();
-    size_t pinned = pw_pinned_limit(&automatic), host = pw_host_limit(&automatic);
-    ck_assert_uint_eq(pinned, pw_usable_ram() / 2);
-    ck_assert_uint_eq(host, pw_usable_ram() / 3 * 2);
-    for (size_t i = 0; i < 3 && launchers[_i].variables[i]; i++)
-        putenv(launchers[_i].variables[i]);
-    ck_assert_uint_eq(pw_pinned_limit(&automatic), pinned / launchers[_i].ranks);
-    ck_assert_uint_eq(pw_host_limit(&automatic), host / launchers[_i].ranks);
+TEST_LOOP(smaller_slabs_follow_a_refused_one, COUNT(slab_caps)) {
+    simgpu_configure("data:sparse");
+    start(slab_caps[_i].card, "pinned_limit:4G,offload:off");
+    allocate_host(1);
+    size_t pinned = 0;
+    for (int i = 0; i < 8; i++)
+        pinned += pin_slabs(256 * MIB);
+    ck_assert_uint_ge(pinned, slab_caps[_i].least);
+    ck_assert_int_le(host_stats().refused_pins, slab_caps[_i].most_refusals);
+}
+END_TEST
+
+/* Every refusal of a cap on the total is at a new size here. */
+TEST(ever_smaller_requests_are_seldom_refused) {
+    start("data:sparse,pinned:0", "offload:off");
+    said();
+    for (size_t size = 256 * MIB; size; size -= 256 * KIB)
+        OK(pageweave_host_release(allocate_host(size)));
+    ck_assert_int_le(host_stats().refused_pins, 16);
+}
+END_TEST
+
+TEST_LOOP(steps_of_mixed_sizes_are_seldom_refused, 3) {
+    const char *cards[] = {"pinned:200M", "largest_pin:20M", "pinned:200M,largest_pin:20M"};
+    void *blocks[30];
+    uint64_t seed = 3;
+    simgpu_configure("data:sparse");
+    start(cards[_i], "");
+    said();
+    for (int step = 0; step < 200; step++) {
+        for (int i = 0; i < COUNT(blocks); i++)
+            blocks[i] = allocate_host(1 + draw(&seed, 40 * MIB));
+        for (int i = 0; i < COUNT(blocks); i++)
+            OK(pageweave_host_release(blocks[i]));
+    }
+    ck_assert_int_ge(counter("pinned"), 150 * MIB);
+    ck_assert_int_le(host_stats().refused_pins, 20);
+}
+END_TEST
+
+static int64_t reserved(void) { return counter("pinned") + host_stats().pageable_bytes.current; }
+
+static const pw_host_request own_requests[] = {PW_PIN_IF_ROOM, PW_UNPINNED, PW_MUST_PIN};
+
+TEST_LOOP(an_idle_release_gives_back_its_own_chunk_and_waits_for_nothing, 2 * COUNT(own_requests)) {
+    start("data:sparse", _i % 2 ? "offload:off,pinned_reuse:sync" : "offload:off");
+    void *batch = allocate_host(4 * MIB);
+    int64_t for_the_loader = reserved();
+    void *block = request(own_requests[_i / 2], 64 * MIB);
+    OK(pageweave_host_release(batch));
+    OK(pw_host_release_idle(block));
+    ck_assert_int_eq(reserved(), for_the_loader);
+    ck_assert_int_eq(counter("cuCtxSynchronize"), 0);
+    ck_assert_int_eq(pw_host_release_idle(block), PAGEWEAVE_INVALID_ARGUMENT);
+    OK(pw_host_release_idle(NULL));
+}
+END_TEST
+
+TEST(an_idle_release_leaves_a_chunk_that_is_shared) {
+    start("", "offload:off");
+    void *first = allocate_host(KIB), *second = allocate_host(KIB);
+    OK(pw_host_release_idle(first));
+    ck_assert(is_pinned(second));
+    OK(pw_host_release_idle(second));
+    ck_assert_int_eq(reserved(), 0);
+}
+END_TEST
+
+TEST(a_chunk_that_the_driver_keeps_serves_the_next_slab) {
+    start("", "offload:off");
+    void *slab = request(PW_PIN_IF_ROOM, 4 * MIB);
+    simgpu_fail("cuMemFreeHost", 1, false, CUDA_ERROR_UNKNOWN);
+    OK(pw_host_release_idle(slab));
+    ck_assert_ptr_eq(request(PW_PIN_IF_ROOM, 4 * MIB), slab);
+    ck_assert_int_eq(counter("cuMemHostAlloc"), 1);
+}
+END_TEST
+
+TEST(a_slab_comes_and_goes_during_a_capture) {
+    CUgraph graph = NULL;
+    start("", "offload:off");
+    CUstream stream = new_stream();
+    DRIVER(cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+    OK(pw_host_release_idle(request(PW_PIN_IF_ROOM, 4 * MIB)));
+    DRIVER(cuStreamEndCapture(stream, &graph));
+    ck_assert_int_eq(reserved(), 0);
+}
+END_TEST
+
+TEST(a_slab_shares_no_chunk) {
+    start("data:sparse", "offload:off");
+    OK(pageweave_host_release(allocate_host(32 * MIB)));
+    void *slab = request(PW_PIN_IF_ROOM, 16 * MIB);
+    allocate_host(16 * MIB);
+    int64_t before = reserved();
+    OK(pw_host_release_idle(slab));
+    ck_assert_int_eq(before - reserved(), 16 * MIB);
+}
+END_TEST
+
+TEST(the_pool_does_not_regrow_to_the_size_of_slabs_that_were_given_back) {
+    start("data:sparse", "offload:off");
+    OK(pw_host_release_idle(request(PW_PIN_IF_ROOM, GIB)));
+    for (size_t size = 16 * MIB; size <= 128 * MIB; size *= 2)
+        OK(pageweave_host_release(allocate_host(size)));
+    ck_assert_int_le(reserved(), 160 * MIB);
+}
+END_TEST
+
+static void leave_with_whether_mapped(void *address) {
+    size_t page = (size_t)sysconf(_SC_PAGESIZE);
+    unsigned char resident = 0;
+    leave_child(!mincore((void *)pw_round_down((uintptr_t)address, page), page, &resident));
+}
+
+static bool is_inherited(char *address) { return in_child(leave_with_whether_mapped, address); }
+
+TEST_LOOP(a_fork_inherits_tensors_but_not_offloaded_state, COUNT(own_requests)) {
+    start("", own_requests[_i] == PW_UNPINNED ? "offload:off,pinned_limit:0" : "offload:off");
+    said();
+    char *block = request(own_requests[_i], 8 * MIB);
+    ck_assert(!is_inherited(block + 4 * MIB));
+    OK(pw_host_release(block));
+    int64_t before = reserved();
+    char *tensor = allocate_host(6 * MIB);
+    ck_assert_int_eq(reserved(), before);
+    ck_assert(is_inherited(tensor + 4 * MIB));
+}
+END_TEST
+
+TEST(a_fork_inherits_tensors_that_share_a_page_with_overflow) {
+    char *tensors[8];
+    start("", "offload:off");
+    for (int i = 0; i < COUNT(tensors); i++) {
+        tensors[i] = allocate_host(512);
+        request(PW_MUST_PIN, i % 2 ? 512 : 9 * KIB);
+    }
+    for (int i = 0; i < COUNT(tensors); i++)
+        ck_assert(is_inherited(tensors[i]));
+}
+END_TEST
+
+TEST(a_fork_does_not_inherit_the_ring) {
+    pw_ring ring;
+    start("", "");
+    OK(pw_host_ring(GIB, &ring));
+    ck_assert(!is_inherited(ring.memory + ring.size / 2));
 }
 END_TEST

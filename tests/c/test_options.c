@@ -1,8 +1,11 @@
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "allocator/base/options.h"
+#include "tests/c/disk_faults.h"
 #include "tests/c/support.h"
 
 static const pw_options *fixed(void) {
@@ -56,6 +59,8 @@ TEST_LOOP(intervals_are_read_as_people_type_them, COUNT(intervals)) {
 END_TEST
 
 static const char *const mistakes[][2] = {
+    {"disk:/mnt/a,b", "If 'b' belongs to the path before it, quote that path"},
+    {"report:runs/a,b.html", "If 'b.html' belongs to the path"},
     {"pined_limit:1G", "did you mean 'pinned_limit'"},
     {"expandable_segment:True", "did you mean 'expandable_segments'"},
     {"headroom:lots", "headroom needs a size"},
@@ -70,6 +75,16 @@ static const char *const mistakes[][2] = {
     {"stitch:maybe", "on or off"},
     {"trace:", "a file name"},
     {"report:", "a file name"},
+    {"disk", "disk needs off or a folder"},
+    {"disk:on", "disk needs off or a folder"},
+    {"disk:auto", "disk needs off or a folder"},
+    {"disk:100G", "its size goes in disk_limit"},
+    {"disk_limit:100G", "disk_limit needs the option disk"},
+    {"disk:off,disk_limit:100", "disk_limit needs a unit"},
+    {"disk:/no/such folder", "'/no/such folder' does not exist"},
+    {"disk:/dev/null", "'/dev/null' is not a folder"},
+    {"disk:/dev/shm", "'/dev/shm' is in RAM"},
+    {"disk:/proc", "'/proc' cannot be written to"},
     {"ram:64", "ram needs a size, such as 64G"},
     {"ram:lots", "ram needs a size, such as 64G"},
     {"verbose:5ms", "an interval from 10ms to 24h"},
@@ -168,6 +183,71 @@ TEST(a_long_trace_is_written_as_it_goes_and_may_be_at_home) {
     struct stat status;
     ck_assert_int_eq(stat("trace.csv", &status), 0);
     ck_assert_int_gt(status.st_size, 100 * KIB);
+}
+END_TEST
+
+static const char *const folders[] = {"disk:my disk",
+                                      "disk:my disk//",
+                                      "disk:./my disk/../my disk",
+                                      "Disk = 'my disk/'",
+                                      "disk:~/my disk",
+                                      "disk:\"~/my disk\" lean",
+                                      "disk_limit:1G;disk:my disk",
+                                      "disk:my disk disk_limit:1G"};
+
+TEST_LOOP(a_folder_is_read_as_people_type_it_and_outlasts_a_change_of_directory, COUNT(folders)) {
+    char expected[PATH_MAX];
+    const char *home = enter_scratch_folder();
+    snprintf(expected, sizeof expected, "%s/my disk", home);
+    setenv("HOME", home, 1);
+    mkdir(expected, 0700);
+    OK(pageweave_configure(folders[_i], NULL, 0));
+    ck_assert_int_eq(chdir("/"), 0);
+    OK(pageweave_configure(folders[_i], NULL, 0));
+    ck_assert_str_eq(fixed()->disk, expected);
+    OK(pageweave_configure(folders[_i], NULL, 0));
+    OK(pageweave_configure("disk:~/./my disk", NULL, 0));
+    ck_assert_int_eq(pageweave_configure("disk:elsewhere", NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), "disk cannot change");
+    rmdir(expected);
+}
+END_TEST
+
+static const char *const no_folders[] = {"disk:off", "disk:False", "disk:0", "disk:None"};
+
+TEST_LOOP(the_disk_can_be_turned_off_again_and_keep_its_limit, COUNT(no_folders)) {
+    setenv("HOME", enter_scratch_folder(), 1);
+    setenv("PAGEWEAVE_CONF", "disk:~", 1);
+    OK(pageweave_configure("disk_limit:1G", NULL, 0));
+    OK(pageweave_configure(no_folders[_i], NULL, 0));
+    OK(pageweave_configure("disk_limit:2G", NULL, 0));
+    ck_assert_str_eq(fixed()->disk, "");
+}
+END_TEST
+
+static void expect_folder_refused(const char *words) {
+    ck_assert_int_eq(pageweave_configure("disk:.", NULL, 0), PAGEWEAVE_INVALID_ARGUMENT);
+    CONTAINS(pageweave_last_error(), words);
+}
+
+TEST(a_read_only_folder_is_refused) {
+    enter_scratch_folder();
+    ck_assert_int_eq(chmod(".", 0555), 0);
+    /* Root may write anywhere, so it acts as nobody meanwhile. */
+    uid_t user = geteuid();
+    ck_assert(user || !seteuid(65534));
+    expect_folder_refused("cannot be written to: Permission denied");
+    ck_assert_int_eq(seteuid(user), 0);
+}
+END_TEST
+
+TEST(a_file_system_that_cannot_keep_the_promises_is_refused) {
+    enter_scratch_folder();
+    lack_open_flag(O_DIRECT);
+    expect_folder_refused("cannot bypass the page cache");
+    lack_open_flag(0);
+    simgpu_configure("disk_fault:no_fallocate");
+    expect_folder_refused("cannot reserve and free parts of a file");
 }
 END_TEST
 

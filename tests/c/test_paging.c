@@ -2,33 +2,6 @@
 #include "tests/c/paged.h"
 #include "tests/c/storage.h"
 
-enum { READS = 0, SPACING = 12 };
-
-static void make_many(size_t count, size_t size) {
-    for (size_t i = 0; i < count; i++)
-        OK(make_paged(&pageds[i], size, NULL));
-}
-
-typedef struct {
-    int64_t in, out, late;
-} traffic;
-
-static traffic traffic_since(pageweave_offload_stats before) {
-    pageweave_offload_stats after = offload_stats();
-    return (traffic){after.bytes_to_device - before.bytes_to_device,
-                     after.bytes_to_host - before.bytes_to_host,
-                     after.late_fetches - before.late_fetches};
-}
-
-static traffic cycle(size_t count, unsigned flags) {
-    pageweave_offload_stats before = offload_stats();
-    for (size_t i = 0; i < count; i++) {
-        OK(use_paged(&pageds[i], 7, NULL, flags));
-        idle(SPACING);
-    }
-    return traffic_since(before);
-}
-
 TEST(the_first_eviction_follows_work_that_was_never_announced) {
     start_paging("memory:16M", "");
     OK(make_paged(pageds, 4 * MIB, new_stream()));

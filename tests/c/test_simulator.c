@@ -120,3 +120,16 @@ TEST(a_kernel_on_pageable_memory_faults_for_good) {
     ck_assert_int_eq(cuStreamSynchronize(at.compute), CUDA_ERROR_ILLEGAL_ADDRESS);
 }
 END_TEST
+
+static void read_on_the_host(void *memory) {
+    simgpu_access access = {(uintptr_t)memory, MIB, false};
+    leave_child((int)simgpu_host_access("a worker", &access, 1));
+}
+
+TEST(a_forked_child_does_not_race_with_its_parents_copies) {
+    start("memory:16M", "");
+    void *host = allocate_host(MIB);
+    DRIVER(cuMemcpyDtoHAsync(host, (CUdeviceptr)allocate(MIB, NULL), MIB, NULL));
+    ck_assert_int_eq(in_child(read_on_the_host, host), 0);
+}
+END_TEST

@@ -3,7 +3,8 @@
 Installs the wheel beside this interpreter's PyTorch, outside the checkout, and runs train.py from
 there: a full fine-tune of SmolLM2-135M on the text of the Apache licence, on the simulator with
 real numerics. On a GPU that is too small it must die without offload. Under offload:all, and again
-when resumed from a checkpoint, it must give the bits that PyTorch's allocator gives with room.
+when resumed from a checkpoint, and with a disk and little RAM, it must give the bits that
+PyTorch's allocator gives with room.
 """
 
 import hashlib
@@ -28,6 +29,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 MEMORY_MIB, PINNED_MIB = 1024, 256
 ROOMY, SMALL = "card:t4", f"card:t4,memory:{MEMORY_MIB}M,pinned:{PINNED_MIB}M"
 PAGING = "backend:pageweave,offload:all,verbose:on"
+HOST_MIB = 102  # a fifth of the weights in fp32
 
 
 class Job:
@@ -66,7 +68,7 @@ class Job:
         print("  runs out of memory")
 
     def finishes(self, name, card, setting, *options):
-        """Returns the loss of each step, and a digest of the weights that were saved last."""
+        """Returns each step's loss, a digest of the last weights saved, and the text it writes."""
         done = self.run(name, card, setting, *options)
         assert done.returncode == 0, done.stderr
         found = re.findall(r"^loss of step (\d+): (\S+)$", done.stdout, re.M)
@@ -82,23 +84,27 @@ class Job:
         )
         for line in re.findall(r"^pageweave: .*", done.stderr, re.M):
             print(f"  {line}")
-        return losses, digest
+        [text] = re.findall(r"^text: (.*)$", done.stdout, re.M)
+        print(f"  text {text}")
+        return losses, digest, text
 
 
 def check(job):
-    losses, weights = job.finishes("with-room", ROOMY, "backend:native")
+    losses, weights, text = job.finishes("with-room", ROOMY, "backend:native")
     assert list(losses) == [1, 2, 3, 4, 5]
     # A model with random weights would start at the logarithm of its vocabulary, 10.8.
     assert all(0 < loss < 5 for loss in losses.values())
     shutil.rmtree(job.folder / "with-room")
     job.dies("native", SMALL, "backend:native")
     job.dies("no-offload", SMALL, "backend:pageweave")
-    assert job.finishes("paged", SMALL, PAGING) == (losses, weights)
+    assert job.finishes("paged", SMALL, PAGING) == (losses, weights, text)
     resumed = job.finishes("resumed", SMALL, PAGING, "--resume", "paged/checkpoint-3")
-    assert resumed == ({step: losses[step] for step in (4, 5)}, weights)
-    print("The losses and the weights are the same, bit for bit. The GPU was simulated.")
+    assert resumed == ({step: losses[step] for step in (4, 5)}, weights, text)
+    on_disk = f"{PAGING},host_limit:{HOST_MIB}M,disk:{job.folder}"
+    assert job.finishes("on-disk", SMALL, on_disk) == (losses, weights, text)
+    print("The losses, the weights and the text are the same, bit for bit. The GPU was simulated.")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         check(Job(os.path.abspath(sys.argv[1]), Path(scratch)))

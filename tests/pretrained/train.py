@@ -27,7 +27,8 @@ def main():
     options = parser.parse_args()
 
     text = " ".join(options.text.read_text().split())
-    tokens = torch.tensor(AutoTokenizer.from_pretrained(options.model)(text).input_ids)
+    tokenizer = AutoTokenizer.from_pretrained(options.model)
+    tokens = torch.tensor(tokenizer(text).input_ids)
     rows = [{"input_ids": row, "labels": row} for row in tokens.unfold(0, LENGTH, LENGTH)]
     arguments = TrainingArguments(
         options.output,
@@ -39,6 +40,9 @@ def main():
     )
     model = AutoModelForCausalLM.from_pretrained(options.model).float()
     PrintingTrainer(model, arguments, train_dataset=rows).train(options.resume)
+    prompt = tokenizer("Licensed under the", return_tensors="pt").to(model.device)
+    written = model.eval().generate(**prompt, max_new_tokens=12, do_sample=False)
+    print(f"text: {tokenizer.decode(written[0])!r}")
 
 
 if __name__ == "__main__":

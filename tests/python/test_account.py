@@ -64,6 +64,25 @@ def test_each_kind_of_a_training_step_is_counted_wherever_it_lies(conf):
         optimizer.zero_grad()
 
 
+@in_child(conf=None)
+def test_what_lies_on_the_disk_is_counted_there_and_nowhere_else(tmp_path):
+    pageweave.install(
+        offload="all", device_limit="96M", host_limit="32M", disk=str(tmp_path), disk_limit="1G"
+    )
+    model = perceptron()
+    optimizer = torch.optim.AdamW(model.parameters())
+    model(torch.ones(64, 1024, device="cuda")).sum().backward()
+    optimizer.step()
+    collect()
+    stats, (_, _, both) = pageweave.stats(), account()
+    disk, offload = stats["account"]["disk"], stats["offload"]
+    state = ("weights", "gradients", "optimizer_state")
+    assert [(both[kind] + disk[kind]) // MIB for kind in state] == [64, 64, 128]
+    assert sum(disk[kind] for kind in state) >= 128 * MIB
+    assert sum(disk.values()) == offload["disk_limit"] == 1024 * MIB
+    assert offload["disk_bytes"] == 1024 * MIB - disk["free"] <= offload["peak_disk_bytes"]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("conf", [OURS, f"{OURS},offload:checkpoints"])
 @in_child()
@@ -93,6 +112,7 @@ def test_kv_caches_models_on_the_host_and_other_processes_are_counted():
     gpu, host, _ = account()
     assert (gpu["kv_cache"], host["weights"]) == (0, 0)
     json.dumps(pageweave.stats())
+    assert "disk" not in pageweave.stats()["account"]
 
 
 @in_child()
@@ -219,6 +239,23 @@ def test_verbose_logs_and_the_report_is_written_at_exit_or_at_a_failure(fails, t
     assert text.count("<svg") == 5
     assert all(words in page.text for words in ("gradients", "to the host", "script waits"))
     assert ("CUDA out of memory" in page.text) == fails
+    assert "Disk" not in page.text
+
+
+@pytest.mark.once
+def test_the_log_and_the_report_have_the_disk_and_its_folders_name_stays_text(tmp_path):
+    (tmp_path / MARKUP).mkdir()
+    conf = f'{ALL},host_limit:8M,disk:"{MARKUP}",disk_limit:1G,verbose:50ms,report:run.html'
+    done = python("-c", WATCHED, "first", conf=conf, cwd=tmp_path)
+    lines = [each for each in notices(done) if "; disk: " in each]
+    assert re.search(r"; disk: weights .* written to the disk", "\n".join(lines)), lines
+    assert re.search(r"disk: .* MiB written and .* of a limit of 1.00 GiB", done.stderr)
+    text = (tmp_path / "run.html").read_text()
+    page = Page(text)
+    assert not page.tags & {"img", "script", "link"}
+    assert MARKUP in page.text
+    assert text.count("<svg") == 7
+    assert "disk_limit is 1.00 GiB" in page.text
 
 
 @pytest.mark.once

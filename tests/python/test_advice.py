@@ -1,15 +1,17 @@
 """A sample of the grid of `make docs-figures FIGURES=advice`: each error's setting is followed."""
 
+import shlex
+
 import pytest
 import torch
 import transformers
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from harness import MIB, OURS, TORCH, block, in_child
+from harness import MIB, OURS, TORCH, block, call, in_child
 from suite import advice
 from workloads import common
 
-P40, CAPPED, LITTLE_RAM, NO_VMM = advice.MACHINES
+P40, CAPPED, LITTLE_RAM, NO_VMM, WITH_DISK = advice.MACHINES
 NONE, CHECKPOINTS, AUTO, SMALL_HOST, LIMITED = advice.OPTIONS
 
 # What the first error has to say, and then its outlook. No case is so near the limit of RAM that
@@ -18,6 +20,7 @@ EXPECTED = {
     ("loading", P40, NONE): ("On the GPU: weights 1.8", "may finish"),
     ("optimizer state", CAPPED, AUTO): ("gradients", "finishes"),
     ("optimizer state", LITTLE_RAM, NONE): ("train fewer of its weights", "none"),
+    ("optimizer state", WITH_DISK, NONE): ("must go to a disk", "finishes"),
     ("checkpoints", P40, SMALL_HOST): ("host_limit is 1.00 GiB", "finishes"),
     ("logits", P40, CHECKPOINTS): (",lean:on,", "finishes"),
     ("attention", CAPPED, AUTO): ("attention matrices", "finishes"),
@@ -44,6 +47,7 @@ def test_one_setting_finishes_the_job_or_none_does(outcomes, case):
     assert words in error
     assert "batch" not in error
     assert ("lean:on" in error) == (case[0] in ("logits", "attention"))
+    assert (",disk:" in error) == (case[1] == WITH_DISK)
     assert ("attention matrices" in error) == (case[0] == "attention")
     assert len(error.splitlines()) <= 6
 
@@ -55,12 +59,41 @@ class Foreign(torch.optim.AdamW):
 @pytest.mark.parametrize(
     ("kind", "words"), [(torch.optim.AdamW, "No setting"), (Foreign, "provided that")]
 )
-@in_child(conf=f"{OURS},ram:2G", card="memory:1G")
+@in_child(conf=f"{OURS},ram:2G", card="memory:1G,disk:0")
 def test_a_job_is_given_up_only_for_state_that_is_sure_to_come(kind, words):
     model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, False, "cuda") for _ in range(10)))
     optimizer = kind(model.parameters())
     with pytest.raises(torch.cuda.OutOfMemoryError, match=words):
         common.step(model(torch.empty(64, 4096, device="cuda")).sum(), optimizer)
+
+
+def load_weights():
+    """2 GiB of them. Returns the error, if there is one."""
+    try:
+        torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, False, "cuda") for _ in range(32)))
+    except torch.cuda.OutOfMemoryError as error:
+        return str(error)
+
+
+@pytest.mark.parametrize(
+    ("limit", "space", "words"),
+    [
+        ("256M", "8G", "So is the disk: disk_limit is 256.00 MiB."),
+        ("4G", "256M", "has no space left."),
+    ],
+)
+def test_the_error_tells_disk_limit_from_a_full_disk(limit, space, words, tmp_path):
+    folder = tmp_path / "my, disk"
+    folder.mkdir()
+    conf = f'{OURS},offload:all,ram:512M,host_limit:512M,disk:"{folder}",disk_limit:{limit}'
+    error, _ = call(load_weights, conf=conf, card=f"memory:1G,disk:{space}")
+    assert words in error
+    assert "\nOn the disk: weights " in error
+    if space == "8G":
+        [setting] = shlex.split(error.partition("PYTORCH_CUDA_ALLOC_CONF=")[2])
+        assert call(load_weights, conf=setting, card=f"memory:1G,disk:{space}")[0] is None
+    else:
+        assert f"make room in {folder}, or name" in error
 
 
 def fill_the_card():

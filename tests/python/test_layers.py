@@ -21,7 +21,7 @@ C_LAYERS = [
 # The headers at the top are all that the adapter's two units share, besides compat/.
 CPP_LAYERS = ["cuda", ".", "compat", "allocator", "residency", "bench"]
 PYTHON_LAYERS = [
-    "_imports _backends _setting _library _adapter _pages",
+    "_imports _backends _setting _library _adapter _pages _file_systems",
     "_patches",
     "_offload _paging _lean _account _plug_in",
     "_activation _trainer unsloth",

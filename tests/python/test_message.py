@@ -3,12 +3,14 @@
 import ctypes
 import re
 import shlex
+import shutil
 import subprocess
 
 import pytest
 
 from harness import CHECKOUT, GIB, MIB, OURS
-from pageweave._account import KINDS, advice, message
+from pageweave._account import KINDS, advice, disks, message
+from pageweave._account.disks import Disk
 from pageweave._account.job import Job
 from pageweave._account.shortage import AUTO, Refusal, Shortage
 
@@ -34,14 +36,17 @@ FULL = {
     "pinned_limit": 8 * GIB,
     "host_limit_option": AUTO,
     "pinned_limit_option": AUTO,
+    "disk_limit_option": AUTO,
+    "disk_refusal": Refusal.TURNED_OFF,
 }
 
 
-def error_for(pin_cap=AUTO, **given):
+def error_for(pin_cap=AUTO, found=None, **given):
     """Each keyword is a field of the facts or of the job."""
     ours = {name: given.pop(name) for name, _ in Shortage._fields_ if name in given}
     facts, job = Shortage(**FULL | ours), Job(**{"setting": OURS, "is_foreseeable": True} | given)
-    return message.for_job(facts, job, advice.choose(facts, job, lambda size: size <= pin_cap))
+    chosen = advice.choose(facts, job, lambda size: size <= pin_cap, lambda _: found)
+    return message.for_job(facts, job, chosen)
 
 
 def host_limit(size):
@@ -59,11 +64,13 @@ LARGE = {"size": 1200 * MIB}
 PAGED = {"is_paged": True, **host_limit(13 * GIB)}
 OVERFLOWING = {**PAGED, "overflow_option": AUTO}
 SMALL_HOST = {"ram": 2 * GIB, "host_limit": 2 * GIB // 3 * 2}
+NO_RAM = {"host": account(runtime=10 * MIB, other_processes=15 * GIB, free=GIB - 10 * MIB)}
 
 SETTINGS = [
     ({"layer": 3, "layers": 16}, SURE, EXACT),
     ({"layers": 400}, UNSURE, EXACT),
     ({"least_cache": 13 * GIB}, NONE, "or add RAM"),
+    ({"least_cache": 13 * GIB, **NO_RAM}, NONE, ", since the host has no RAM to spare."),
     ({"is_loading": True, "is_foreseeable": False}, UNSURE, EXACT),
     ({"layers": 8, "batch": 2}, UNSURE, "Its batch size is 2"),
     ({"layers": 8, "batch": 2, "uses_trainer": True}, UNSURE, "less. In Trainer, that is per_"),
@@ -121,12 +128,128 @@ def test_the_setting_follows_from_the_job(given, outlook, words):
 
 def test_a_host_with_no_room_is_not_given_a_limit_of_nothing():
     error = error_for(host=account(other_processes=16 * GIB), layers=40, can_be_lean=True)
-    assert "provided that 0 bytes of RAM is enough" in error
+    assert "provided that the GPU alone is enough" in error
     assert "host_limit" not in error
 
 
-def test_the_driver_is_not_asked_to_pin_for_an_operator_that_fits():
-    assert advice.choose(Shortage(**FULL), Job(OURS), pytest.fail).setting == EXACT[1:]
+def test_neither_the_driver_nor_a_disk_is_tried_for_a_job_that_needs_neither():
+    assert advice.choose(Shortage(**FULL), Job(OURS), pytest.fail, pytest.fail).setting == EXACT[1:]
+
+
+def disk(free, capacity=100, folder="/data"):
+    return {"found": Disk(folder, free * GIB, capacity * GIB)}
+
+
+def full_disk(size, refusal=Refusal.OVER_BUDGET):
+    """Weights fill the host, and that many GiB of the disk."""
+    unused = GIB if refusal == Refusal.DISK_FULL else 0
+    return FULL_HOST | {
+        "setting": f"{OURS},disk:/data",
+        "disk_folder": b"/data",
+        "disk": account(weights=size * GIB, free=unused),
+        "disk_limit": size * GIB + unused,
+        "disk_refusal": refusal,
+    }
+
+
+# 20 GiB more than the GPU and the RAM hold.
+HUGE = {"state_to_come": 33 * GIB - 64 * MIB}
+FULL_HOST = OVERFLOWING | {"host_was_full": True, "host": account(weights=13 * GIB)}
+STARVED = FULL_HOST | {"host_was_full": False, "overflow": Refusal.OVER_BUDGET}
+LIMITED = {"disk_limit_option": 2 * GIB, "setting": f"{OURS},disk:/data,disk_limit:2G"}
+
+DISKS = [
+    (HUGE | disk(80), SURE, f"{EXACT},disk:/data\n"),
+    (HUGE | disk(80), SURE, "13.00 GiB of RAM and 70.00 GiB of disk, set"),
+    (HUGE | disk(80), SURE, "so about 20.00 GiB must go to a disk. disk:FOLDER takes any folder"),
+    (HUGE | disk(80), SURE, "/data has 80.00 GiB free."),
+    (HUGE | disk(80) | {"is_foreseeable": False}, UNSURE, "at least 20.00 GiB must go to a disk"),
+    (HUGE | disk(80) | {"ranks": 2}, UNSURE, "and 35.00 GiB of disk is enough"),
+    (HUGE | disk(80, 1000), SURE, "disk:/data,disk_limit:72G\n"),
+    (HUGE | disk(21), UNSURE, "disk:/data,disk_limit:21168M\n"),
+    (HUGE | disk(32), UNSURE, "28.00 GiB of disk is enough"),
+    (
+        HUGE | disk(19),
+        NONE,
+        "or add RAM. Or let it go on to a disk with disk:FOLDER;",
+    ),
+    (HUGE, NONE, "it needs about 20.00 GiB of free space there."),
+    (HUGE | disk(80, folder="/my, disk"), SURE, """,disk:"/my, disk"'\n"""),
+    (HUGE | disk(80) | LARGE, SURE, f"{EXACT},disk:/data\n"),
+    (HUGE | disk(80) | {"disk_folder": b"/data"}, SURE, f"{EXACT},disk:/data\n"),
+    ({"layers": 40, "can_be_lean": True} | disk(900), SURE, f"{EXACT},disk:/data\n"),
+    ({"layers": 40, "can_be_lean": True} | disk(900), SURE, "lean:on would need less"),
+    (HUGE | disk(80) | {"setting": f"{OURS},disk:off"}, SURE, f"{EXACT},disk:/data\n"),
+    (STARVED | disk(80), SURE, "pageweave,disk:/data\n"),
+    (full_disk(2, Refusal.DISK_FULL) | disk(10), SURE, "disk:/data,disk_limit:11008M\n"),
+    (
+        full_disk(2)
+        | LIMITED
+        | disk(80)
+        | host_limit(GIB)
+        | {"is_foreseeable": False, "host": account(weights=GIB)},
+        UNSURE,
+        "disk:/data,host_limit:14G,disk_limit:auto\n",
+    ),
+    (
+        full_disk(2, Refusal.NOT_REFUSED)
+        | disk(80)
+        | host_limit(GIB)
+        | {"is_foreseeable": False, "disk_limit": 72 * GIB},
+        UNSURE,
+        "disk:/data,host_limit:14G\n",
+    ),
+    (FULL_HOST | disk(80), SURE, "=backend:pageweave,disk:/data\n"),
+    (full_disk(2) | LIMITED | disk(80), SURE, "So is the disk: disk_limit is 2.00 GiB."),
+    (full_disk(2) | LIMITED | disk(80), SURE, "=backend:pageweave,disk:/data,disk_limit:auto\n"),
+    (full_disk(2) | LIMITED | disk(80), SURE, "\nOn the disk: weights 2.00 GiB, free 0 bytes.\n"),
+    (full_disk(2) | disk(10), SURE, "2.00 GiB, which leaves a tenth of the disk free."),
+    (full_disk(2) | disk(10), SURE, "=backend:pageweave,disk:/data,disk_limit:11008M\n"),
+    (full_disk(90) | disk(0), NONE, "in the 13.00 GiB of RAM and 90.00 GiB of disk that it can"),
+    (full_disk(2, Refusal.DISK_FULL) | disk(80), NONE, "The disk of /data has no space left, but"),
+    (full_disk(2, Refusal.DISK_FULL) | disk(0), NONE, "about 2.06 GiB of disk: make room in /data"),
+]
+
+
+@pytest.mark.parametrize(("given", "outlook", "words"), DISKS)
+def test_what_exceeds_the_ram_is_sent_to_a_disk_that_has_room(given, outlook, words):
+    error = error_for(**given)
+    assert outlook in error
+    assert words in f"{error}\n"
+
+
+@pytest.mark.parametrize(
+    "given",
+    [
+        PAGED | host_limit(10 * MIB) | {"host_was_full": True},
+        HUGE | {"can_page": False},
+        HUGE | LARGE | {"pin_cap": GIB},
+        {"size": 20 * GIB},
+        STARVED | {"size": 8 * GIB, "all_overflowed": 8 * GIB},
+    ],
+    ids=[
+        "more RAM would do",
+        "nothing pages",
+        "pinning is capped",
+        "one tensor exceeds the RAM",
+        "one operator does",
+    ],
+)
+@pytest.mark.parametrize("found", [disk(900), {}], ids=["with room", "with none"])
+def test_a_disk_is_not_mentioned_where_it_is_needless_or_would_not_help(given, found):
+    assert "disk" not in error_for(**given, **found)
+
+
+def test_a_folder_is_measured_and_left_as_it_was(tmp_path):
+    assert disks.find(str(tmp_path)).capacity == shutil.disk_usage(tmp_path).total
+    assert not list(tmp_path.iterdir())
+    assert disks.find(str(tmp_path / "gone")).free == 0
+
+
+def test_a_folder_in_ram_is_not_named_however_much_space_it_has(monkeypatch):
+    monkeypatch.setenv("HOME", "/dev/shm")
+    monkeypatch.setattr(disks, "_measure", lambda path: Disk(path, 1 + (path == "/dev/shm"), 2))
+    assert disks.find(None).folder != "/dev/shm"
 
 
 @pytest.mark.parametrize(

@@ -15,9 +15,10 @@ from torch.utils import checkpoint as stock
 
 import pageweave
 import simgpu
-from harness import MIB, NATIVE, OURS, REAL_GPU, Cases, call, collect, run_cases
+from harness import MIB, NATIVE, OURS, REAL_GPU, Cases, call, collect, in_child, run_cases
 from pageweave import _adapter
-from pageweave._offload import owner
+from pageweave._library import library
+from pageweave._offload import owner, plain_copies
 
 cases = Cases()
 ROWS, WIDTH, LAYERS = 1024, 32, 4
@@ -435,6 +436,34 @@ def test_plain_copies_take_over_where_no_cpp_can_be_built():
     assert outcomes == dict.fromkeys(cases.names())
     [notice] = said
     assert "will not overlap" in notice
+
+
+def idle_save():
+    """Its input is dropped only after the block, so nothing has evicted it yet."""
+    with pageweave.offload_activations():
+        hidden = torch.ones(ROWS, WIDTH, device="cuda", requires_grad=True) * 2
+        return hidden.sin()
+
+
+@in_child(conf=NATIVE)
+def test_no_plain_copy_is_left_of_a_save_that_is_dropped_while_another_thread_evicts():
+    without_the_owner([])
+    discard = library().pageweave_discard
+
+    def discard_and_switch_threads(copy):
+        discard(copy)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(plain_copies.evict_idle).result()
+
+    library().pageweave_discard = discard_and_switch_threads
+    dropped, kept = idle_save(), idle_save()
+    # Making the second save evicted the first, whose end now evicts the second.
+    assert offload_stats()["stored_bytes"] == HIDDEN_BYTES
+    del dropped
+    assert offload_stats()["bytes_to_host"] == 2 * HIDDEN_BYTES
+    del kept
+    idle_save()
+    assert offload_stats()["stored_bytes"] == 0
 
 
 def train_and_report():

@@ -110,6 +110,3 @@ def test_ddp_trains_weights_of_twice_the_gpus_size(expected, tmp_path):
 
 if __name__ == "__main__":
     run_rank()
-    # gloo's workers outlive their group. With simulated numerics, about one exit in ten then aborts
-    # while Python shuts down, on PyTorch's own allocator too.
-    os._exit(0)

@@ -6,6 +6,7 @@ The commands here use no GPU, so there is no answer and the status is 2.
 import hashlib
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -104,6 +105,79 @@ def test_other_file_systems_are_covered(home, user):
     script = "echo junk | tee run/a run/inner/b run/new run/inner/new; echo junk > log.txt || true"
     output = run(home, script, under=[*OWN_MOUNTS, "sh", "-ec", around, "sh"])
     assert "afterwards run: a inner run/inner: b trained trained trained" in output
+
+
+def in_a_crowded_folder(home, fill, script, words=""):
+    """A user's overlay cannot cover a folder with a mount in it, so each entry needs a mount."""
+    around = f"""
+    mount -t tmpfs disk run; cd run; mkdir inner; mount -t tmpfs disk inner; {fill}; cd ..
+    {shlex.join(AS_A_USER)} "$@" {words} || true
+    echo afterwards $(grep -rl junk run)
+    """
+    return start(home, script, under=[*OWN_MOUNTS, "sh", "-ec", around, "sh"]).communicate()[0]
+
+
+def test_a_crowded_folder_is_protected_and_its_newest_entries_can_be_changed(home):
+    """The names are long, so that their list is more than a socket takes in one message."""
+    long = "x" * 200
+    fill = f"""seq -f %g{long} 4000 | xargs mkdir; echo trained > 1{long}/a; echo trained > old
+    mkdir "my out" logs; echo trained > given
+    touch -d yesterday *; touch -d "last week" old given logs "my out" 1{long}
+    mkdir new; echo trained > new/a; echo trained > recent"""
+    script = f"""cd run; echo junk | tee new/a recent inner/a made > /dev/null
+    echo junk | tee "my out/a" logs/a given > /dev/null
+    echo junk | tee old 1{long}/a > /dev/null || true
+    echo seen $(ls | wc -l) $(cat new/a recent inner/a made old 1{long}/a)"""
+    named = '"$PWD/run/my out" --logs=run/logs/a run/given'
+    output = in_a_crowded_folder(home, fill, script, named)
+    assert "seen 4008 junk junk junk junk trained trained\n" in output
+    assert output.count("Read-only file system") == 2
+    assert output.endswith("afterwards\n")
+
+
+def test_among_entries_of_one_age_the_first_by_name_can_be_changed(home):
+    fill = "seq -w 400 | xargs touch; touch -d yesterday *"
+    script = "cd run; for name in ???; do test ! -w $name || echo writable $name; done"
+    output = in_a_crowded_folder(home, fill, script)
+    assert re.findall(r"writable (\d+)", output) == [f"{number:03}" for number in range(1, 301)]
+
+
+def test_folders_with_too_many_entries_are_refused(home):
+    fill = "seq 49990 | xargs touch; cd ..; seq 20 | xargs touch; cd run"
+    output = in_a_crowded_folder(home, fill, "echo junk > run/1; echo it ran")
+    assert "work/run, hold more than 50,000 entries" in output
+    assert "Move most of those entries" in output
+    assert "it ran" not in output
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_run_that_is_stopped_while_the_view_is_built_never_starts(home, number):
+    around = f"""
+    mount -t tmpfs disk run; mkdir run/inner; mount -t tmpfs disk run/inner
+    seq -f run/%g 20000 | xargs mkdir; exec {shlex.join(AS_A_USER)} "$@"
+    """
+    process = start(home, "echo it ran", under=[*OWN_MOUNTS, "sh", "-ec", around, "sh"])
+    while not list((home / "scratch").glob("*/layers")):
+        assert process.poll() is None
+        time.sleep(0.01)
+    process.send_signal(number)
+    # The output ends only when the child has ended too.
+    assert "it ran" not in process.communicate()[0]
+    if number == signal.SIGKILL:
+        run(home, "true")
+    assert not list((home / "scratch").iterdir())
+
+
+def test_entries_may_vanish_while_the_view_is_built(home):
+    churn = """
+import os, sys
+while os.getppid() == int(sys.argv[1]):
+    for make, remove in ((os.mkdir, os.rmdir), (os.mknod, os.unlink)):
+        names = [f"{make.__name__}{n}" for n in range(100)]
+        list(map(make, names)), list(map(remove, names))
+"""
+    fill = f"{shlex.join([sys.executable, '-c', churn])} $$ & sleep 0.2"
+    assert "it ran" in in_a_crowded_folder(home, fill, "echo it ran")
 
 
 def test_a_process_that_outlives_the_command_changes_nothing(home):

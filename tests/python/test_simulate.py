@@ -2,6 +2,9 @@
 
 import argparse
 import json
+import os
+import re
+import shutil
 import sys
 
 import pytest
@@ -24,6 +27,7 @@ if weight.sum() > 0:
     print("never")
 torch.save(mask, "new.pt")
 torch.save(mask, "real.pt")
+torch.save(weight[0] * 2, "row.pt")
 """
 
 
@@ -72,6 +76,7 @@ def test_the_request_that_failed_is_listed_when_nothing_else_is(tmp_path):
     text = command("simulate", *arguments, cwd=tmp_path, status=1).stdout
     assert "at the failure:\n   13.00 GiB  the request that failed, from empty at" in text
     assert "No setting would finish this job in the 6." in text
+    assert "disk" not in text
     assert f"would not run there: PyTorch {torch.__version__} has no kernels" in text
 
 
@@ -79,8 +84,28 @@ def test_the_request_that_failed_is_listed_when_nothing_else_is(tmp_path):
 @pytest.mark.parametrize(
     ("size", "words"), [("much", "is not a size"), ("0.9", "is not a size"), ("24", "give a unit")]
 )
-def test_sizes_are_read_as_the_options_are(size, words, tmp_path):
-    assert words in command("simulate", "--ram", size, "train.py", cwd=tmp_path, status=2).stderr
+@pytest.mark.parametrize("option", ["--ram", "--disk"])
+def test_sizes_are_read_as_the_options_are(option, size, words, tmp_path):
+    assert words in command("simulate", option, size, "train.py", cwd=tmp_path, status=2).stderr
+
+
+def set_to(options):
+    return os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"backend:pageweave,{options}"}
+
+
+@once
+@pytest.mark.parametrize(
+    ("folder", "options", "words"),
+    [
+        ("/scratch", ["--disk", "/scratch"], "is a folder; give its free space"),
+        ("no/such", [], "no/such is not a folder here"),
+        ("/dev/shm", [], "/dev/shm is in RAM here"),
+    ],
+)
+def test_a_folder_that_gives_no_free_space_is_refused(folder, options, words, tmp_path):
+    variables = set_to(f"disk:{folder}")
+    done = command("simulate", *options, "train.py", cwd=tmp_path, status=2, variables=variables)
+    assert words in done.stderr
 
 
 @once
@@ -144,6 +169,66 @@ def test_the_cheapest_setting_is_found_with_its_account_step_and_traffic(tmp_pat
     # The P40's link and arithmetic. The first layer's input needs no gradient.
     assert pace["seconds"] > pace["bytes_to_device"] / 11.5e9
     assert pace["seconds"] > pace["kernel_seconds"] > 23 * 2 * 1024 * 4096**2 / 12e12
+
+
+# 4 GiB of weights, for a GPU and a RAM that hold under 3 together.
+FROZEN = """
+import torch
+model = torch.nn.Sequential(*(torch.nn.Linear(8192, 8192, False, "meta") for _ in range(16)))
+model.to_empty(device="cuda").requires_grad_(False)
+optimizer = torch.optim.SGD([model[-1].weight.requires_grad_()])
+while True:
+    model(torch.empty(64, 8192, device="cuda")).sum().backward()
+    optimizer.step()
+"""
+SMALL_MACHINE = ("--card=p40", "--memory=1.5G", "--ram=1.5G", "--steps=2")
+
+
+@once
+def test_a_job_beyond_the_ram_is_told_of_the_disk_and_finishes_with_one(tmp_path):
+    (tmp_path / "train.py").write_text(FROZEN)
+    text = command("simulate", *SMALL_MACHINE, "train.py", cwd=tmp_path, status=1).stdout
+    size = re.search(r"can go to a disk, with disk:FOLDER.*\n.* such as --disk (\d+G)", text)[1]
+    text = command("simulate", *SMALL_MACHINE, "--disk", size, "train.py", cwd=tmp_path).stdout
+    assert "P40, it fits with disk:FOLDER" in text
+    assert re.search(
+        r"It finishes with:\n  PYTORCH_CUDA_ALLOC_CONF=\S*offload:all\S*,disk:FOLDER", text
+    )
+    assert re.search(r"Peak disk space: [1-4]\.\d\d GiB", text)
+    assert re.search(
+        r"Disk traffic in a step: .* written, [1-8]\.\d\d GiB read, .* cost model", text
+    )
+    assert [each.name for each in tmp_path.iterdir()] == ["train.py"]
+
+
+@once
+@pytest.mark.parametrize("size", [None, "1 GB"])
+def test_the_users_folder_gives_its_space_or_its_name_and_is_not_touched(size, tmp_path):
+    (tmp_path / "train.py").write_text(FROZEN)
+    folder = tmp_path / "my disk"
+    if not size:
+        folder.mkdir(0o500)
+    done = command(
+        "simulate",
+        *SMALL_MACHINE,
+        *(["--disk", size] if size else []),
+        *("--json", "train.py"),
+        cwd=tmp_path,
+        status=1 if size else 0,
+        variables=set_to(f'offload:all,host_limit:512M,disk:"{folder}",disk_limit:6G'),
+    )
+    answer = json.loads(done.stdout)
+    [process] = answer["processes"]
+    assert str(folder) in answer["setting"]
+    if size:
+        assert f"make room in {folder}, or name" in process["failure"]["error"]
+        assert not folder.exists()
+    else:
+        assert answer["disk"] == pytest.approx(shutil.disk_usage(folder).free, rel=0.2)
+        assert process["account"]["disk"]["weights"] > 2 * GIB
+        pace = process["pace"]
+        assert pace["seconds"] >= 0.99 * pace["disk_seconds"] > 0
+        assert not list(folder.iterdir())
 
 
 @once

@@ -419,6 +419,26 @@ void switch_to(long id) { set_current((stream){1, id}); }
 """
 
 
+@in_child(conf=NATIVE)
+def test_tensors_that_cpp_frees_while_offload_starts_stay_valid():
+    from pageweave._offload import addresses
+
+    leaves = [torch.ones(4, device="cuda") for _ in range(8)]
+    for each in leaves:
+        each.grad = torch.ones_like(each)
+    original, sizes = addresses._keep_in_place, []
+
+    def free_the_gradients_first(value):
+        for each in leaves:
+            each.grad = None
+        sizes.append(value.numel())
+        original(value)
+
+    addresses._keep_in_place = free_the_gradients_first
+    addresses._keep_what_exists()
+    assert sizes.count(4) == 16
+
+
 @pytest.mark.card
 @in_child(conf=NATIVE, numerics=True)
 def test_a_stream_that_an_extension_makes_current_is_waited_for(tmp_path):

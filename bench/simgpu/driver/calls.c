@@ -11,7 +11,8 @@ sim_counters sim_count;
 bool sim_initialized;
 
 static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-static bool started, forked;
+static bool started;
+bool sim_forked;
 static sim_site *sites;
 static char hazard[4096];
 
@@ -25,7 +26,7 @@ static struct {
 
 static void after_fork(void) {
     lock = (pthread_mutex_t)PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP;
-    forked = sim_initialized;
+    sim_forked = sim_initialized;
 }
 
 static bool fault_is_due(const char *name) {
@@ -73,7 +74,7 @@ CUresult sim_enter(sim_site *site, sim_needs needs) {
         SIM_TRY(sim_break_call(site->name));
     if (needs >= SIM_FALLIBLE && fault_is_due(site->name))
         return fault.error;
-    if ((needs >= SIM_FALLIBLE && forked) || (needs >= SIM_NEEDS_INIT && !sim_initialized))
+    if ((needs >= SIM_FALLIBLE && sim_forked) || (needs >= SIM_NEEDS_INIT && !sim_initialized))
         return CUDA_ERROR_NOT_INITIALIZED;
     if (needs >= SIM_NEEDS_HEALTH && hazard[0])
         return CUDA_ERROR_ILLEGAL_ADDRESS;
@@ -161,6 +162,11 @@ int64_t simgpu_counter(const char *name, int device) {
         {"host_waits", sim_count.host_waits},
         {"bytes_to_host", sim_count.bytes_to_host},
         {"bytes_to_device", sim_count.bytes_to_device},
+        {"bytes_to_disk", sim_count.bytes_to_disk},
+        {"bytes_from_disk", sim_count.bytes_from_disk},
+        {"disk_nanoseconds", (int64_t)(sim_count.disk_seconds * 1e9)},
+        {"disk_reserved", (int64_t)sim_image_reserved()},
+        {"disk_faults", sim_count.disk_faults},
         {"pageable_copies", sim_count.pageable_copies},
         {"workspace_convolutions", sim_count.workspace_convolutions},
     };

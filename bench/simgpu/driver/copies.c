@@ -206,7 +206,7 @@ CUresult simgpu_kernel(const char *name, int device, void *stream, const simgpu_
 
 CUresult simgpu_host_access(const char *name, const simgpu_access *accesses, size_t count) {
     SIM_LOCK();
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count && !sim_forked; i++)
         SIM_TRY(sim_touch(NULL, name, accesses[i]));
     return CUDA_SUCCESS;
 }
@@ -240,7 +240,8 @@ void simgpu_charge_host(size_t bytes) { sim_spend(sim_host_operator_seconds(byte
 /* Returns whether the bytes have to move. */
 static bool announce_memcpy(uintptr_t to, uintptr_t from, size_t size) {
     SIM_LOCK();
-    if (sim_pinning_of(to, size) == SIM_PAGEABLE && sim_pinning_of(from, size) == SIM_PAGEABLE)
+    if (sim_pinning_of(to, size) == SIM_PAGEABLE && sim_pinning_of(from, size) == SIM_PAGEABLE &&
+        !sim_is_disk_buffer(to) && !sim_is_disk_buffer(from))
         return true;
     sim_touch(NULL, "memcpy", (simgpu_access){from, size, false});
     sim_touch(NULL, "memcpy", (simgpu_access){to, size, true});
@@ -248,12 +249,12 @@ static bool announce_memcpy(uintptr_t to, uintptr_t from, size_t size) {
     return moves_data(size);
 }
 
-/* Shadows the C library's, so that staging through pinned memory is checked, charged and, like
- * the copies on either side of it, skipped when data is sparse. */
+/* Shadows the C library's, so that staging through pinned memory or to the disk is checked, charged
+ * and, like the copies on either side of it, skipped when data is sparse. */
 SIM_EXPORT void *memcpy(void *to, const void *from, size_t size) {
     /* Volatile, or the compiler would turn the call back into memcpy. */
     static void *(*volatile move)(void *, const void *, size_t) = memmove;
-    if (size >= STAGING_BYTES && sim_initialized &&
+    if (size >= STAGING_BYTES && sim_initialized && !sim_forked &&
         !announce_memcpy((uintptr_t)to, (uintptr_t)from, size))
         return to;
     return move(to, from, size);

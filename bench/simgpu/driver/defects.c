@@ -1,5 +1,5 @@
-/* The settings that make the simulated driver defective, so that `pageweave selftest` can be shown
- * to notice. */
+/* The settings that make the simulated driver or disk defective, so that pageweave and its selftest
+ * can be shown to notice. */
 #include <signal.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -25,7 +25,44 @@ static bool read_broken_call(pw_text value, sim_breakage breakage) {
     return pw_parse_size((pw_text){slash + 1, value.length - name.length - 1}, &sim_defect.error);
 }
 
+static struct {
+    sim_disk_fault kind;
+    size_t countdown;
+    bool lasting;
+} disk_fault;
+
+/* KIND, KIND/NTH or KIND/NTH+. */
+static bool read_disk_fault(pw_text value) {
+    /* In the order of sim_disk_fault. */
+    static const char *const kinds[] = {"off",        "full",        "full_at_write", "write_error",
+                                        "read_error", "short_read",  "changed",       "interrupted",
+                                        "partial",    "no_fallocate"};
+    const char *slash = memchr(value.start, '/', value.length);
+    pw_text name = {value.start, slash ? (size_t)(slash - value.start) : value.length};
+    disk_fault.countdown = 1;
+    disk_fault.lasting = !slash || value.start[value.length - 1] == '+';
+    if (slash &&
+        !pw_parse_size((pw_text){slash + 1, value.length - name.length - 1 - disk_fault.lasting},
+                       &disk_fault.countdown))
+        return false;
+    for (disk_fault.kind = 0; disk_fault.kind < sizeof kinds / sizeof *kinds; disk_fault.kind++)
+        if (pw_text_is(name, kinds[disk_fault.kind]))
+            return true;
+    return false;
+}
+
+bool sim_disk_fault_is_due(sim_disk_fault kind) {
+    if (kind != disk_fault.kind || !disk_fault.countdown)
+        return false;
+    bool due = disk_fault.countdown == 1;
+    disk_fault.countdown -= !(due && disk_fault.lasting);
+    sim_count.disk_faults += due;
+    return due;
+}
+
 bool sim_read_defect(pw_text key, pw_text value) {
+    if (pw_text_is(key, "disk_fault"))
+        return read_disk_fault(value);
     if (pw_text_is(key, "fail"))
         return read_broken_call(value, SIM_FAILS);
     if (pw_text_is(key, "hang"))

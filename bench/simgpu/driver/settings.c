@@ -34,14 +34,23 @@ static bool apply(pw_text key, pw_text value) {
         const char *key;
         size_t *field;
     } sizes[] = {
-        {"memory", &sim.card.memory},       {"context", &sim.card.context},
-        {"addresses", &sim.card.addresses}, {"pinned", &sim.pinned},
-        {"largest_pin", &sim.largest_pin},  {"workspace", &sim.workspace},
-        {"driver", &sim.driver_version},    {"seed", &sim.seed},
+        {"memory", &sim.card.memory},
+        {"context", &sim.card.context},
+        {"addresses", &sim.card.addresses},
+        {"pinned", &sim.pinned},
+        {"largest_pin", &sim.largest_pin},
+        {"workspace", &sim.workspace},
+        {"driver", &sim.driver_version},
+        {"seed", &sim.seed},
+        {"disk", &sim.disk},
     };
     for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++)
         if (pw_text_is(key, sizes[i].key))
             return pw_parse_size(value, sizes[i].field);
+    if (pw_text_is(key, "disk_read"))
+        return pw_parse_size(value, &sim.disk_read) && sim.disk_read;
+    if (pw_text_is(key, "disk_write"))
+        return pw_parse_size(value, &sim.disk_write) && sim.disk_write;
     if (pw_text_is(key, "card"))
         return sim_find_card(value, &sim.card);
     if (pw_text_is(key, "devices"))
@@ -95,6 +104,9 @@ void sim_read_environment(void) {
                          .driver_version = 13000,
                          .pinned = SIZE_MAX,
                          .largest_pin = SIZE_MAX,
+                         .disk = SIZE_MAX,
+                         .disk_read = 3500000000,
+                         .disk_write = 3300000000,
                          .vmm = true,
                          .host_pages = true,
                          .exports = true,

@@ -35,6 +35,8 @@ typedef struct {
     size_t devices, driver_version, seed;
     size_t pinned, largest_pin, workspace;
     size_t others[SIM_MAX_DEVICES];
+    size_t disk;                  /* SIZE_MAX for the real file system's size */
+    size_t disk_read, disk_write; /* bytes per second */
     bool vmm, host_pages, exports, peers, nvml, stub, real_data, checks_launches;
     sim_aliasing aliasing;
     sim_schedule schedule;
@@ -70,6 +72,22 @@ CUresult sim_break_call(const char *function);
 
 /* Whether a copy between the host and a GPU changes a byte. */
 bool sim_corrupts(size_t size, bool pageable);
+
+typedef enum {
+    SIM_DISK_SOUND,
+    SIM_DISK_FULL,
+    SIM_DISK_FULL_AT_WRITE,
+    SIM_DISK_WRITE_ERROR,
+    SIM_DISK_READ_ERROR,
+    SIM_DISK_SHORT_READ,
+    SIM_DISK_CHANGED,
+    SIM_DISK_INTERRUPTED,
+    SIM_DISK_PARTIAL,
+    SIM_DISK_NO_FALLOCATE,
+} sim_disk_fault;
+
+/* Counts a call that could have this fault, and returns whether it does. */
+bool sim_disk_fault_is_due(sim_disk_fault kind);
 
 /* calls.c */
 
@@ -139,11 +157,16 @@ typedef struct {
     int64_t unmappings, host_waits, bytes_to_host, bytes_to_device, pageable_copies,
         workspace_convolutions;
     int64_t launches_checked, launches_unread;
+    int64_t bytes_to_disk, bytes_from_disk, disk_faults;
     double kernel_seconds; /* on the GPU's own memory */
+    double disk_seconds;
 } sim_counters;
 
 extern sim_counters sim_count;
 extern bool sim_initialized;
+/* In a child of a process that had started the driver. The child has none of its parent's copies,
+ * and may reuse the addresses of pinned memory that it did not inherit. */
+extern bool sim_forked;
 
 static inline void sim_level_add(sim_level *level, int64_t amount) {
     level->now += amount;
@@ -212,6 +235,21 @@ double sim_host_operator_seconds(size_t bytes);
 /* Books the link's first free moments from `earliest` on, and returns their end. A link carries
  * packets, so a copy needs no unbroken gap. */
 double sim_book_link(int device, bool to_device, double earliest, double seconds);
+
+/* Books the disk, which reads and writes share, and keeps this thread until the transfer ends. */
+void sim_use_disk(bool writes, size_t size);
+
+/* disk.c */
+
+/* Whether this thread reads and writes the disk's file through the memory at this address. */
+bool sim_is_disk_buffer(uintptr_t address);
+
+/* disk_image.c */
+
+size_t sim_image_reserved(void);
+void sim_image_reserve(pw_stretch stretch, bool reserved);
+void sim_image_write(pw_stretch stretch, const char *source);
+void sim_image_read(pw_stretch stretch, char *target);
 
 /* order.c: a lane is a stream's place in the vector clocks. */
 

@@ -4,6 +4,8 @@
 #define MICROSECOND 1e-6
 #define MEMCPY_RATE 10e9
 #define HOST_BANDWIDTH 50e9
+#define DISK_READ_LATENCY (53 * MICROSECOND)
+#define DISK_WRITE_LATENCY (17 * MICROSECOND)
 
 enum { BOOKINGS = 4096 };
 
@@ -15,10 +17,10 @@ typedef struct {
 typedef struct {
     booking bookings[BOOKINGS];
     size_t count;
-} link_direction;
+} timeline;
 
 static _Thread_local double now;
-static link_direction links[SIM_MAX_DEVICES][2];
+static timeline links[SIM_MAX_DEVICES][2], disk;
 
 double sim_now(void) { return now; }
 
@@ -58,25 +60,35 @@ double sim_memcpy_seconds(size_t size) { return (double)size / MEMCPY_RATE; }
 
 double sim_host_operator_seconds(size_t bytes) { return (double)bytes / HOST_BANDWIDTH; }
 
-double sim_book_link(int device, bool to_device, double earliest, double seconds) {
-    link_direction *link = &links[device][to_device];
-    booking *bookings = link->bookings;
-    if (link->count == BOOKINGS) {
-        link->count /= 2;
-        memmove(bookings, bookings + link->count, link->count * sizeof *bookings);
+static double book(timeline *line, double earliest, double seconds) {
+    booking *bookings = line->bookings;
+    if (line->count == BOOKINGS) {
+        line->count /= 2;
+        memmove(bookings, bookings + line->count, line->count * sizeof *bookings);
     }
-    size_t first = link->count;
+    size_t first = line->count;
     while (first && bookings[first - 1].ends >= earliest)
         first--;
     booking merged = {earliest, earliest + seconds};
     size_t end = first;
-    for (; end < link->count && bookings[end].begins <= merged.ends; end++) {
+    for (; end < line->count && bookings[end].begins <= merged.ends; end++) {
         bool under_way = bookings[end].begins < earliest;
         merged.begins = under_way ? bookings[end].begins : merged.begins;
         merged.ends += bookings[end].ends - (under_way ? earliest : bookings[end].begins);
     }
-    memmove(bookings + first + 1, bookings + end, (link->count - end) * sizeof *bookings);
-    link->count += 1 + first - end;
+    memmove(bookings + first + 1, bookings + end, (line->count - end) * sizeof *bookings);
+    line->count += 1 + first - end;
     bookings[first] = merged;
     return merged.ends;
+}
+
+double sim_book_link(int device, bool to_device, double earliest, double seconds) {
+    return book(&links[device][to_device], earliest, seconds);
+}
+
+/* The latency keeps only the caller, so it takes several threads to reach the disk's rate. */
+void sim_use_disk(bool writes, size_t size) {
+    double seconds = (double)size / (double)(writes ? sim.disk_write : sim.disk_read);
+    sim_count.disk_seconds += seconds;
+    now = book(&disk, now + (writes ? DISK_WRITE_LATENCY : DISK_READ_LATENCY), seconds);
 }

@@ -18,7 +18,7 @@ _loaded: ctypes.CDLL | None = None
 # Each function's result, and then its arguments.
 Signatures = dict[str, tuple[Any, ...]]
 
-ABI_VERSION = 10
+ABI_VERSION = 11
 SIGNATURES: Signatures = {
     "pageweave_abi_version": (c_int,),
     "pageweave_last_error": (c_char_p,),
@@ -42,6 +42,7 @@ SIGNATURES: Signatures = {
     "pageweave_host_allocate": (c_int, c_void_p, c_size_t),
     "pageweave_host_release": (c_int, c_void_p),
     "pageweave_host_empty_cache": (c_int,),
+    "pageweave_offload_empty_cache": (c_int,),
     "pageweave_write_back": (c_int, c_void_p, c_void_p, c_size_t, c_int, c_void_p),
     "pageweave_restore": (c_int, c_void_p, c_void_p, c_void_p),
     "pageweave_smallest_moved": (c_size_t,),
@@ -153,7 +154,7 @@ def working_room(device: int) -> int:
 
 
 def empty_host_cache() -> None:
-    """Gives back the host memory, pinned or not, that holds nothing."""
+    """Drops spare copies, and gives back the host memory and the disk space that hold nothing."""
     check(library().pageweave_host_empty_cache())
 
 

@@ -16,7 +16,7 @@ _PREFIX, _GIB = "pageweave/", 2**30
 def _figures() -> dict[str, float]:
     now = stats()
     places = {f"gpu{ordinal}": each for ordinal, each in now["account"]["devices"].items()}
-    places["host"] = now["account"]["host"]
+    places |= {name: each for name, each in now["account"].items() if name != "devices"}
     found = {
         f"{place}_{kind}_gib": account[kind] / _GIB
         for place, account in places.items()
@@ -25,6 +25,9 @@ def _figures() -> dict[str, float]:
     for ordinal, device in now["devices"].items():
         found[f"gpu{ordinal}_peak_allocated_gib"] = device["peak_allocated_bytes"] / _GIB
     offload = now["offload"]
+    if "disk" in places:
+        found["to_disk_gib"] = offload["bytes_to_disk"] / _GIB
+        found["from_disk_gib"] = offload["bytes_from_disk"] / _GIB
     return found | {
         "to_host_gib": offload["bytes_to_host"] / _GIB,
         "to_gpu_gib": offload["bytes_to_device"] / _GIB,

@@ -120,7 +120,10 @@ class DeviceAllocator final : public caching::CUDAAllocator {
     void emptyCache(SINCE_2_8(PoolId pool)) override {
         empty_native_cache(SINCE_2_8(pool));
         if (!pools::capture() SINCE_2_8(&&pool == PoolId{}))
-            history::note_releases_of([] { check(pageweave_empty_cache()); });
+            history::note_releases_of([] {
+                check(pageweave_empty_cache());
+                check(pageweave_offload_empty_cache());
+            });
     }
 
     void cacheInfo(DeviceIndex device, size_t *largest) override {

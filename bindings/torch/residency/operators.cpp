@@ -10,6 +10,7 @@
 #include "compat/pointer_watch.h"
 #include "compat/storage_access.h"
 #include "compat/versions.h"
+#include "residency/mapped_files.h"
 #include "residency/observers.h"
 #include "residency/schemas.h"
 #include "residency/takers.h"
@@ -182,6 +183,8 @@ void before_operator(at::RecordFunction *call) {
         use_inputs(holds, *behaviour, inputs);
         if (is_self_contained(*behaviour, inputs))
             holds.ignore_inner_operators();
+        if (behaviour->destination == 0 && inputs.size() > 1)
+            note_copy_from(*call, inputs[1]);
     } catch (...) {
         holds.leave();
         /* The dispatcher does not expect to unwind from here, and would leak its copies. */
@@ -208,6 +211,8 @@ void report_addresses(Holds &holds, const c10::IValue &result) {
 }
 
 void after_operator(const at::RecordFunction &call, at::ObserverContext * /*context*/) {
+    if (copies_from_files.load(std::memory_order_relaxed))
+        unmap_what_was_copied(call);
     Holds &holds = Holds::of_this_thread();
     if (!holds.is_innermost(&call))
         return;

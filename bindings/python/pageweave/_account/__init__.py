@@ -1,4 +1,4 @@
-"""The account of memory: bytes by kind, on each GPU and on the host."""
+"""The account of memory: bytes by kind, on each GPU, on the host and on the disk."""
 
 import ctypes
 from typing import Any
@@ -19,7 +19,7 @@ KINDS = (
     "free",
 )
 TENSOR_KINDS = KINDS[:6]
-_HOST = -1
+_HOST, _DISK = -1, -2
 
 Account = dict[str, int]
 
@@ -46,4 +46,5 @@ def as_labelled() -> dict[str, Any]:
     """The counters, and the account by the labels of the last census."""
     found = _library.counters()
     devices = {ordinal: _account_of(ordinal) for ordinal in found["devices"]}
-    return found | {"account": {"devices": devices, "host": _account_of(_HOST)}}
+    disk = {"disk": _account_of(_DISK)} if found["offload"]["disk_limit"] else {}
+    return found | {"account": {"devices": devices, "host": _account_of(_HOST), **disk}}

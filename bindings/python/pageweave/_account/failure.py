@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from .._imports import after_import
 from .._library import library
-from . import advice, job, message
+from . import advice, disks, job, message
 from .shortage import Shortage
 
 
@@ -17,9 +17,12 @@ class Failure(NamedTuple):
     error: str
     facts: Shortage
     setting: str | None = None  # the one that the error advises
+    disk_needed: int = 0  # bytes, if more of a disk would finish the job
 
 
 listeners: list[Callable[[Failure], None]] = []
+# `pageweave simulate` answers for another machine, and so puts its own function here.
+find_disk: disks.FindDisk = disks.find
 # Another thread may still be running one that has been replaced.
 _explainers: list[object] = []
 
@@ -32,8 +35,10 @@ def _diagnose(facts: Shortage) -> Failure:
     described = job.describe(facts.size)
     # That took a census, which changes the account.
     facts = Shortage.of_this_thread()
-    chosen = advice.choose(facts, described, library().pageweave_host_can_pin)
-    return Failure(message.for_job(facts, described, chosen), facts, chosen.setting)
+    chosen = advice.choose(facts, described, library().pageweave_host_can_pin, find_disk)
+    return Failure(
+        message.for_job(facts, described, chosen), facts, chosen.setting, chosen.disk.needed
+    )
 
 
 def _explain(error: int, capacity: int) -> None:

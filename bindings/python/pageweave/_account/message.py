@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from .. import _setting
 from . import KINDS, Account, name_of
-from .advice import Advice
+from .advice import Advice, DiskUse
 from .job import Job
-from .shortage import Refusal, Shortage
+from .shortage import AUTO, Refusal, Shortage
 
 _REQUESTS = {
     "attention": "attention matrices, which grow with the square of the length",
@@ -107,6 +107,30 @@ def _what_cannot_move(facts: Shortage) -> Iterator[str]:
         yield _WITHOUT_HOST_PAGES[facts.host_pages]
 
 
+def _full_disk(facts: Shortage, disk: DiskUse) -> Iterator[str]:
+    if facts.disk_refusal == Refusal.DISK_FULL and disk.found:
+        kept = ", but for the tenth that stays free by default" * (facts.disk_limit_option == AUTO)
+        yield f"The disk of {disk.found.folder} has no space left{kept}."
+    elif facts.disk_refusal == Refusal.OVER_BUDGET:
+        default = ", which leaves a tenth of the disk free" * (facts.disk_limit_option == AUTO)
+        yield f"So is the disk: disk_limit is {size_text(facts.disk_limit)}{default}."
+
+
+def _space_needed(job: Job, disk: DiskUse) -> str:
+    is_estimate = job.is_foreseeable or job.layers
+    return f"{'about' if is_estimate else 'at least'} {size_text(disk.needed)}"
+
+
+def _why_a_disk(facts: Shortage, job: Job, advice: Advice) -> Iterator[str]:
+    disk = advice.disk
+    yield f"The RAM is too small, so {_space_needed(job, disk)} must go to a disk."
+    if disk.found and not facts.disk_folder:
+        yield "disk:FOLDER takes any folder on a fast local disk;"
+        yield f"{disk.found.folder} has {size_text(disk.found.free)} free."
+    if advice.lean_would_spare_disk:
+        yield "lean:on would need less, but changes rounding."
+
+
 def _causes(facts: Shortage, job: Job, advice: Advice) -> Iterator[str]:
     yield _what_ran_out(facts)
     if facts.reserved_elsewhere:
@@ -115,6 +139,7 @@ def _causes(facts: Shortage, job: Job, advice: Advice) -> Iterator[str]:
         yield f"The request is for {_REQUESTS[job.request]}."
     if facts.host_was_full:
         yield f"The host is full too: host_limit is {size_text(facts.host_limit)}."
+        yield from _full_disk(facts, advice.disk)
     in_use = max(facts.allocated - facts.escaped, 0)
     would_have_fitted = in_use + facts.size <= facts.usable
     if job.is_paged and facts.escaped and (would_have_fitted or facts.escaped > facts.usable // 4):
@@ -133,6 +158,8 @@ def _causes(facts: Shortage, job: Job, advice: Advice) -> Iterator[str]:
     elif facts.overflow:
         limit = size_text(facts.pinned_limit)
         yield f"Overflow counts against pinned_limit ({limit}), which ran out."
+    if advice.setting and advice.disk.is_larger and not (facts.disk_folder and facts.host_was_full):
+        yield from _why_a_disk(facts, job, advice)
     if advice.setting and not advice.is_sure and job.batch > 1 and not facts.keeps_growing:
         yield f"Its batch size is {job.batch}, and a smaller one would need less."
         if job.uses_trainer:
@@ -148,27 +175,46 @@ def _growth(facts: Shortage, job: Job) -> Iterator[str]:
             yield "set eval_accumulation_steps=1."
 
 
-def _smaller_job(job: Job, advice: Advice) -> Iterator[str]:
-    """What only a change to the script can do."""
-    ram = f" in the {size_text(advice.room)} of RAM that it can have"
+def _room(advice: Advice) -> str:
+    """Empty if the job can have neither RAM nor disk."""
+    sizes = {"RAM": advice.room, "disk": advice.disk.room}
+    return " and ".join(f"{size_text(size)} of {name}" for name, size in sizes.items() if size)
+
+
+def _larger_disk(facts: Shortage, job: Job, disk: DiskUse) -> Iterator[str]:
+    space = _space_needed(job, disk)
+    if facts.disk_folder and disk.found:
+        yield f"It needs {space} of disk: make room in {disk.found.folder},"
+        yield "or name a folder on a larger disk."
+    else:
+        yield f"Or let it go on to a disk with disk:FOLDER; it needs {space} of free space there."
+
+
+def _smaller_job(facts: Shortage, job: Job, advice: Advice) -> Iterator[str]:
+    """What only a change to the script or the machine can do."""
+    room = _room(advice)
+    ram = f" in the {room} that it can have" if room else ", since the host has no RAM to spare"
     is_short_of_ram = advice.state_exceeds_room or not advice.cannot_pin
     yield f"No setting would finish this job{ram if is_short_of_ram else ''}."
     if advice.state_exceeds_room:
         yield "Use a smaller or quantised model, train fewer of its weights, or add RAM."
-        return
-    if job.batch > 1:
+    elif job.batch > 1:
         yield f"Lower the batch size, which is {job.batch}, or shorten the inputs."
     else:
         yield "Use shorter inputs," if job.batch else "Use smaller tensors,"
         yield "or a larger GPU." if advice.cannot_pin else "or add RAM."
-    if job.batch != 1 and job.uses_trainer:
+    if job.batch != 1 and job.uses_trainer and not advice.state_exceeds_room:
         yield _TRAINERS_BATCH
+    if advice.disk.needed:
+        yield from _larger_disk(facts, job, advice.disk)
 
 
 def _setting_to_use(advice: Advice, setting: str) -> Iterator[str]:
-    room, fits = size_text(advice.room), " and each operator fits the GPU" * advice.may_not_pin
-    terms = f"provided that {room} of RAM is enough{fits}"
-    terms = f"with up to {room} of RAM" if advice.is_sure else terms
+    room, fits = _room(advice), " and each operator fits the GPU" * advice.may_not_pin
+    if advice.is_sure:
+        terms = f"with up to {room}" if room else "with no more RAM"
+    else:
+        terms = f"provided that {room or 'the GPU alone'} is enough{fits}"
     yield f"To finish the job, {terms}{' (lean changes rounding)' * advice.adds_lean},"
     yield f"set\n  {_setting.VARIABLES[0]}={shlex.quote(setting)}"
 
@@ -196,11 +242,14 @@ def for_missing_context(facts: Shortage) -> str:
 
 def for_job(facts: Shortage, job: Job, advice: Advice) -> str:
     ending = (
-        _setting_to_use(advice, advice.setting) if advice.setting else _smaller_job(job, advice)
+        _setting_to_use(advice, advice.setting)
+        if advice.setting
+        else _smaller_job(facts, job, advice)
     )
     lines = (_other_processes(facts), _causes(facts, job, advice), _growth(facts, job), ending)
     return (
         f"{_opening(facts)} has a total capacity of {size_text(facts.capacity)} of which "
         f"{size_text(facts.on_gpu['free'])} is free.\n"
         f"On the GPU: {_account(facts.on_gpu)}.\nOn the host: {_account(facts.on_host)}.\n"
+        + (f"On the disk: {_account(facts.on_disk)}.\n" if facts.disk_limit else "")
     ) + "\n".join(filter(None, map(" ".join, lines)))

@@ -30,7 +30,8 @@ def _account(sample: Sample, place: str) -> dict[str, int]:
 
 
 def _memory(record: dict[str, Any], place: str) -> str:
-    figure, axes = _pages.new_axes(3.2 if place != "host" else 2.4)
+    is_gpu = place in record["devices"]
+    figure, axes = _pages.new_axes(3.2 if is_gpu else 2.4)
     accounts = [_account(each, place) for each in record["samples"]]
     # On the host they would dwarf the job.
     left_out = {"other_processes"} if place == "host" else set()
@@ -51,7 +52,7 @@ def _memory(record: dict[str, Any], place: str) -> str:
             lw=1,
             label=None if number else "out of memory",
         )
-    capacity = None if place == "host" else sum(accounts[-1].values()) / _GIB
+    capacity = sum(accounts[-1].values()) / _GIB if is_gpu else None
     axes.set(xlabel="seconds", ylabel="GiB", xlim=(0, None), ylim=(0, capacity))
     return _pages.svg(figure, reverse_legend=True)
 
@@ -95,9 +96,29 @@ def _offload(samples: list[Sample]) -> Iterator[str]:
     yield _rates(samples, "a second", {"late_fetches": ("late fetches", 1)})
 
 
+def _disk(record: dict[str, Any]) -> Iterator[str]:
+    samples = record["samples"]
+    last = samples[-1]
+    yield _pages.heading(
+        "Disk",
+        f"Offload wrote {amount(last['bytes_to_disk'])} to the disk and read "
+        f"{amount(last['bytes_from_disk'])}. disk_limit is {amount(sum(last['disk'].values()))}.",
+    )
+    if any(sum(each["disk"].values()) > each["disk"]["free"] for each in samples if "disk" in each):
+        yield _memory(record, "disk")
+    if last["bytes_to_disk"]:
+        yield _rates(
+            [dict.fromkeys(last, 0), *samples],
+            "GiB/s",
+            {"bytes_to_disk": ("written", 1 / _GIB), "bytes_from_disk": ("read", 1 / _GIB)},
+        )
+
+
 def _parts(record: dict[str, Any]) -> Iterator[str]:
     failures, samples = record["failures"], record["samples"]
     places = {ordinal: f"GPU {ordinal}" for ordinal in record["devices"]} | {"host": "Host"}
+    if "disk" in samples[-1]:
+        places["disk"] = "Disk"
     if failures:
         count = sum(each["failures"] for each in record["devices"].values())
         earlier = f" {count:,} requests failed in all." if count > 1 else ""
@@ -128,6 +149,8 @@ def _parts(record: dict[str, Any]) -> Iterator[str]:
         yield _memory(record, ordinal)
     yield _pages.heading("Host", "This process alone.")
     yield _memory(record, "host")
+    if "disk" in places:
+        yield from _disk(record)
     yield from _offload(samples)
     if record["weights"]:
         yield _pages.heading(

@@ -20,6 +20,7 @@ class Refusal(enum.IntEnum):
     OVER_PINNED_LIMIT = 4
     PIN_REFUSED = 5
     THREADS_BUSY = 6
+    DISK_FULL = 7
 
 
 class Shortage(ctypes.Structure):
@@ -39,6 +40,10 @@ class Shortage(ctypes.Structure):
         ("taken", c_size_t * 3),
         ("other_processes", c_char * 512),
         ("free_on", c_size_t * 64),
+        ("disk_refusal", c_int),
+        ("disk", c_size_t * len(KINDS)),
+        *((name, c_size_t) for name in ("disk_limit", "disk_limit_option")),
+        ("disk_folder", c_char_p),
     )
 
     @classmethod
@@ -54,6 +59,14 @@ class Shortage(ctypes.Structure):
     @property
     def on_host(self) -> Account:
         return dict(zip(KINDS, self.host, strict=True))
+
+    @property
+    def on_disk(self) -> Account:
+        return dict(zip(KINDS, self.disk, strict=True))
+
+    @property
+    def used_on_disk(self) -> int:
+        return int(self.disk_limit - self.on_disk["free"])
 
     @property
     def keeps_growing(self) -> bool:

@@ -22,12 +22,19 @@ from .failure import Failure
 _MOST_SAMPLES, _MOST_FAILURES, _LISTED = 600, 100, 10
 # A batch-size finder fails again and again.
 _SECONDS_BETWEEN_PAGES = 60
-_COUNTERS = ("bytes_to_host", "bytes_to_device", "stalled_seconds", "late_fetches")
+_COUNTERS = (
+    "bytes_to_host",
+    "bytes_to_device",
+    "bytes_to_disk",
+    "bytes_from_disk",
+    "stalled_seconds",
+    "late_fetches",
+)
 
 
 def _fullness(sample: dict[str, Any], kinds: tuple[str, ...] = TENSOR_KINDS) -> int:
-    accounts = [*sample["devices"].values(), sample["host"]]
-    return sum(account[kind] for account in accounts for kind in kinds)
+    accounts = [*sample["devices"].values(), sample["host"], sample.get("disk", {})]
+    return sum(account.get(kind, 0) for account in accounts for kind in kinds)
 
 
 def _largest_weights() -> list[tuple[int, str, str]]:

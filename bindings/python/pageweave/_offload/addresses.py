@@ -4,9 +4,10 @@ address has taken it. A storage is marked by a weak reference, with which it is 
 
 import functools
 import gc
+import itertools
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -36,6 +37,7 @@ _KEEP_NO_ADDRESS = frozenset(
 _PASS_IT_ON = frozenset(["_data_ptr", "data_ptr", "get_ptr", "storage_ptr"])
 
 _staying: "weakref.WeakSet[torch.UntypedStorage]" = weakref.WeakSet()
+_staying_from_before: "list[weakref.ref[torch.UntypedStorage]]" = []
 
 
 def _keep_in_place(value: Any) -> None:
@@ -73,6 +75,33 @@ def _hide_from_the_compiler(_: Patcher) -> None:
         sys.modules["torch._dynamo.eval_frame"].skip_code(function.__code__)
 
 
+def _keep_what_exists() -> None:
+    """The collector also lists objects that only C++ owns. Autograd's thread may free one at any
+    time, and PyTorch then crashes if Python still refers to it. So a single call into C, in which
+    no other thread gets Python's lock, marks the storages and makes Python own the tensors."""
+    objects: list[Any] = []
+    tensors: list[torch.Tensor] = []
+
+    def instances(kind: type) -> Iterator[Any]:
+        return itertools.compress(
+            objects, map(issubclass, map(type, objects), itertools.repeat(kind))
+        )
+
+    base: Any = torch._C.TensorBase
+    # One with no uses is being freed already. PyTorch 2.3 does not tell.
+    living = filter(getattr(base, "_use_count", id), instances(torch.Tensor))
+    steps = itertools.chain(
+        map(objects.extend, itertools.starmap(gc.get_objects, [()])),
+        map(_staying_from_before.extend, [map(weakref.ref, instances(torch.UntypedStorage))]),
+        map(tensors.extend, [living]),
+        map(base._fix_weakref, tensors),
+        map(list.clear, [objects]),
+    )
+    list(steps)
+    for each in tensors:
+        _keep_in_place(each)
+
+
 def watch(patcher: Patcher) -> None:
     for kind in ("Tensor", "UntypedStorage"):
         patcher.replace(f"{kind}.data_ptr", _watched)
@@ -85,6 +114,5 @@ def watch(patcher: Patcher) -> None:
     apply_on_import(table.COMPILER, _hide_from_the_compiler)
 
     # The address of anything that exists already may have been taken.
-    for each in gc.get_objects() if torch.cuda.is_initialized() else ():
-        if issubclass(type(each), torch.Tensor | torch.UntypedStorage):
-            _keep_in_place(each)
+    if torch.cuda.is_initialized():
+        _keep_what_exists()

@@ -47,17 +47,22 @@ def _is_output(tensor: torch.Tensor) -> bool:
     return bool(maker._sequence_nr() + 1 == torch._C._autograd._get_sequence_nr())
 
 
-class _Record:
-    """What all the saves of one storage share."""
+class _Data:
+    """A storage, or its copy on the host.
+
+    Only its record refers to it, and nothing may do so weakly. Python runs `__del__` once, and
+    before it clears weak references. Through one, another thread could make a copy that is never
+    discarded.
+    """
+
+    __slots__ = ("_copy", "_device", "_size", "_was_restored", "storage")
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
-        self.saves = self.unpacks = 0
-        self._storage: Any = storage
+        self.storage: Any = storage
         self._device = storage.device
         self._size = 0
         self._copy = c_void_p()
         self._was_restored = False
-        _resident[storage._cdata] = self
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         if is_finalizing():
@@ -67,44 +72,61 @@ class _Record:
         if self._was_restored and not torch.cuda.is_current_stream_capturing():
             torch.cuda.synchronize(self._device)
 
-    def _is_idle(self) -> bool:
-        """The record refers to the Python object, which alone refers to the storage."""
+    def is_idle(self) -> bool:
+        """This alone refers to the Python object, which alone refers to the storage."""
         return bool(
-            sys.getrefcount(self._storage) == _references_when_idle()
-            and not weakref.getweakrefcount(self._storage)
-            and torch._C._storage_Use_Count(self._storage._cdata) == 1
+            self.storage is not None
+            and sys.getrefcount(self.storage) == _references_when_idle()
+            and not weakref.getweakrefcount(self.storage)
+            and torch._C._storage_Use_Count(self.storage._cdata) == 1
+            and self.storage.nbytes()
         )
 
-    def evict_if_idle(self) -> None:
-        if self._storage is None or not self._is_idle() or not self._storage.nbytes():
-            return
-        self._size, stream = self._storage.nbytes(), torch.cuda.current_stream(self._device)
+    def evict(self) -> None:
+        """The storage stays if the host has no room for it."""
+        self._size, stream = self.storage.nbytes(), torch.cuda.current_stream(self._device)
         torch.cuda.synchronize(self._device)
         status = library().pageweave_write_back(
             byref(self._copy),
-            self._storage.data_ptr(),
+            self.storage.data_ptr(),
             self._size,
             self._device.index,
             stream.cuda_stream,
         )
-        _resident.pop(self._storage._cdata, None)
         if status != OUT_OF_HOST_MEMORY:
             check(status)
             stream.synchronize()
-            self._storage = None
+            self.storage = None
+
+    def restore(self) -> torch.UntypedStorage:
+        stream = torch.cuda.current_stream(self._device)
+        memory = torch.empty(self._size, dtype=torch.uint8, device=self._device)
+        check(library().pageweave_restore(self._copy, memory.data_ptr(), stream.cuda_stream))
+        stream.synchronize()
+        # Whoever gets the storage may write to it.
+        library().pageweave_discard(self._copy)
+        self._copy, self._was_restored = c_void_p(), True
+        self.storage = storage = memory.untyped_storage()
+        return storage
+
+
+class _Record:
+    """What all the saves of one storage share."""
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.saves = self.unpacks = 0
+        self._data = _Data(storage)
+        _resident[storage._cdata] = self
+
+    def evict_if_idle(self) -> None:
+        if self._data.is_idle():
+            _resident.pop(self._data.storage._cdata, None)
+            self._data.evict()
 
     def acquire(self) -> torch.UntypedStorage:
-        if self._storage is None:
-            stream = torch.cuda.current_stream(self._device)
-            memory = torch.empty(self._size, dtype=torch.uint8, device=self._device)
-            check(library().pageweave_restore(self._copy, memory.data_ptr(), stream.cuda_stream))
-            stream.synchronize()
-            # Whoever gets the storage may write to it.
-            library().pageweave_discard(self._copy)
-            self._copy, self._was_restored = c_void_p(), True
-            self._storage = memory.untyped_storage()
-            _resident[self._storage._cdata] = self
-        return self._storage  # type: ignore[no-any-return]
+        if self._data.storage is None:
+            _resident[self._data.restore()._cdata] = self
+        return self._data.storage  # type: ignore[no-any-return]
 
 
 @functools.cache

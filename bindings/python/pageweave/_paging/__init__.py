@@ -5,7 +5,7 @@ import functools
 from .._adapter import check
 from .._patches import table
 from .._patches.applying import Patcher, apply, apply_on_import
-from . import ddp, foreach, launches, native, pointers
+from . import ddp, foreach, launches, native, pointers, safetensors_writer, serialization
 from .takers import classify
 
 
@@ -35,3 +35,5 @@ def start() -> None:
     ddp.divide_start()
     launches.watch()
     apply_on_import(table.WARM_UP, _skip_warm_up)
+    apply(table.SERIALIZATION, serialization.watch)
+    apply_on_import(table.SAFETENSORS, safetensors_writer.write_in_pieces)

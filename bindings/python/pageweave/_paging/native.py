@@ -16,6 +16,7 @@ _SIGNATURES: Signatures = {
     "pageweave_paging_wire": (c_char_p, c_void_p),
     "pageweave_paging_storage": (c_void_p, c_void_p),
     "pageweave_paging_serve_lookups": (c_char_p,),
+    "pageweave_paging_unmap_copied_files": (c_char_p, c_void_p, c_void_p),
     "pageweave_paging_portion": (c_size_t, c_int),
     "pageweave_paging_prepare_for_capture": (c_char_p, c_int),
 }

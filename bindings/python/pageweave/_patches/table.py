@@ -234,6 +234,22 @@ WARM_UP = Feature(
     "from_pretrained may ask for one block of the model's size",
     *_in("transformers.modeling_utils", "caching_allocator_warmup", since="4.50"),
 )
+SERIALIZATION = Feature(
+    "offload:all, with torch.save and torch.load",
+    "loading a checkpoint may need RAM for a second copy of it",
+    Patch("torch.serialization", "_save", uses="obj zip_file write_record"),
+    Patch("torch.serialization", "_load", uses="overall_storage _get_restore_location"),
+    Patch("torch.serialization", "_get_restore_location", uses="map_location"),
+)
+_SAFETENSORS = "safetensors.torch"
+SAFETENSORS = Feature(
+    "offload:all, with safetensors",
+    "saving with safetensors needs RAM for a second copy of each file's tensors",
+    Patch(_SAFETENSORS, "_flatten_as_ptr", uses="tensors keep_alive_buffer is_contiguous"),
+    Patch(_SAFETENSORS, "serialize_file"),
+    Patch(_SAFETENSORS, "save_file", uses="_flatten_as_ptr serialize_file", is_replaced=False),
+    *_in(_SAFETENSORS, "_evaluate_tensors_for_save _to_ndarray", is_replaced=False),
+)
 _ESCAPE = "some tensors count as escaped, and are no longer paged"
 DISPATCH = Feature(
     "offload:all, past the dispatcher",

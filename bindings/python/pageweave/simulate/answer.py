@@ -1,12 +1,14 @@
 """The answer of `pageweave simulate`, in words."""
 
+import math
 import re
 import shlex
 from collections.abc import Iterator
 from typing import Any
 
 from .._account import KINDS, amount, name_of
-from .runs import Run
+from .disk import ANY_FOLDER
+from .runs import Run, cheapest
 
 _READS = {"branch": "branched on", "size": "sized a tensor by", "number": "read"}
 
@@ -22,6 +24,8 @@ def _duration(seconds: float) -> str:
 def _account(account: dict[str, Any], moment: str) -> Iterator[str]:
     places = {f"GPU {ordinal}": each for ordinal, each in account["devices"].items()}
     places["Host"] = account["host"]
+    if "disk" in account:
+        places["Disk"] = account["disk"]
     yield f"{f'Memory at the {moment}:':24}" + "".join(f"{name:>12}" for name in places)
     for kind in KINDS:
         sizes = [each[kind] for each in places.values()]
@@ -57,6 +61,10 @@ def _pace(pace: dict[str, Any]) -> Iterator[str]:
     out, back = amount(pace["bytes_to_host"]), amount(pace["bytes_to_device"])
     yield f"In the cost model, {unit} takes {whole}{mean}, of which its kernels need {kernels}."
     yield f"Link traffic in {unit}: {out} to the host, {back} to the GPU"
+    if pace["bytes_to_disk"] or pace["bytes_from_disk"]:
+        written, read = amount(pace["bytes_to_disk"]), amount(pace["bytes_from_disk"])
+        busy = _duration(pace["disk_seconds"])
+        yield f"Disk traffic in {unit}: {written} written, {read} read, {busy} in the cost model"
 
 
 def _process(process: dict[str, Any]) -> Iterator[str]:
@@ -79,6 +87,9 @@ def _process(process: dict[str, Any]) -> Iterator[str]:
         f"Peak host memory: about {amount(host)}, of which {amount(process['peak_process'])} is "
         f"the process as it ran here and {amount(process['peak_pageable'])} pageable offload"
     )
+    if process["disk_limit"]:
+        peak, limit = amount(process["peak_disk"]), amount(process["disk_limit"])
+        yield f"Peak disk space: {peak}, of a disk_limit of {limit}"
     if not ending:
         yield from _pace(process["pace"])
     if process["account"] and process["account"]["devices"]:
@@ -124,12 +135,22 @@ def _mishaps(run: Run) -> Iterator[str]:
         yield f"Its exit status was {run.status}."
 
 
+def _disk_to_try(run: Run) -> Iterator[str]:
+    if run.fits is False and run.disk_needed and run.disk.free is None:
+        # The error's own margin, and the tenth that stays free.
+        size = math.ceil(run.disk_needed * 3 / 2 / 0.9 / 2**30)
+        yield "What exceeds the RAM can go to a disk, with disk:FOLDER in the setting."
+        yield f"To try that, add --disk and the disk's free space, such as --disk {size}G."
+
+
 def describe(run: Run, gpu: str) -> Iterator[str]:
     missing = next(filter(None, (each["missing_kernels"] for each in run.processes)), None)
     caveat = (
         f"{', but' if run.fits else ', and'} it would not run there: {missing}" if missing else "."
     )
-    yield f"By the counters of a simulated {gpu.upper()}, {_verdict(run)}{caveat}"
+    disk = f" with disk:{run.disk.folder}" if run.fits and run.disk.folder else ""
+    yield f"By the counters of a simulated {gpu.upper()}, {_verdict(run)}{disk}{caveat}"
+    yield from _disk_to_try(run)
     yield from _mishaps(run)
     for number, process in enumerate(run.processes, 1):
         yield from ["", f"Process {number}:"] if len(run.processes) > 1 else []
@@ -140,7 +161,8 @@ def describe(run: Run, gpu: str) -> Iterator[str]:
         yield "Files were not protected. Whatever the command saved is meaningless: delete it."
 
 
-def compare(tried: list[Run], chosen: Run) -> Iterator[str]:
+def compare(tried: list[Run], is_cheapest: bool) -> Iterator[str]:
+    chosen = cheapest(tried)
     yield "Settings tried:"
     for each in tried:
         time = (
@@ -149,7 +171,9 @@ def compare(tried: list[Run], chosen: Run) -> Iterator[str]:
         yield f"  {each.setting}: {_verdict(each)}{time}"
     if chosen.fits:
         rounding = " (lean changes rounding)" if "lean:on" in chosen.setting else ""
-        yield f"The cheapest that fits{rounding}:"
+        yield f"{'The cheapest that fits' if is_cheapest else 'It finishes with'}{rounding}:"
         yield f"  PYTORCH_CUDA_ALLOC_CONF={shlex.quote(chosen.setting)}"
+        if chosen.disk.folder == ANY_FOLDER:
+            yield f"In place of {ANY_FOLDER}, name a folder on that disk."
     elif chosen.fits is False:
         yield "None of them fits."

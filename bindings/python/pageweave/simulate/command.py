@@ -7,14 +7,18 @@ import sys
 
 from .. import _backends
 from ..bench import simgpu
-from . import answer, runs, sandbox
+from . import answer, disk, runs, sandbox
 
 _REFUSAL = """\
 pageweave simulate: the command was not run, because this system cannot protect your files from it
 ({reason}).
 A simulated run computes nothing, so a checkpoint that it saved over a real one would destroy it.
-Allow mount namespaces (for Docker: --cap-add SYS_ADMIN --security-opt apparmor=unconfined), or work
-on a copy of your files and add --allow-unprotected."""
+{remedy},
+or work on a copy of your files and add --allow-unprotected."""
+_ALLOW_NAMESPACES = (
+    "Allow mount namespaces (for Docker: --cap-add SYS_ADMIN --security-opt apparmor=unconfined)"
+)
+_THIN_OUT = "Move most of those entries into a subfolder"
 
 
 def _size(text: str) -> int:
@@ -27,6 +31,15 @@ def _memory_size(text: str) -> int:
     if _size(text) < 2**20:
         raise argparse.ArgumentTypeError(f"{text!r} is under 1 MiB; give a unit, as in 24G")
     return _size(text)
+
+
+def _disk_size(text: str) -> int:
+    if "/" in text:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is a folder; give its free space, such as 500G, or put disk:FOLDER in "
+            "PYTORCH_CUDA_ALLOC_CONF"
+        )
+    return _size(text) and _memory_size(text)
 
 
 def _parse(arguments: list[str]) -> argparse.Namespace:
@@ -46,6 +59,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--cards", type=int, choices=range(1, 9), default=1, metavar="N")
     add("--memory", type=_memory_size, metavar="SIZE", help="instead of the GPU's own")
     add("--ram", type=_memory_size, metavar="SIZE", help="the host's, instead of this machine's")
+    add("--disk", type=_disk_size, metavar="SIZE", help="free space for what exceeds the RAM")
     add("--pinned", type=_size, metavar="SIZE", help="a cap on pinned memory")
     add("--wsl", action="store_true", help=f"caps it at {runs.WSL_CAP}, as WSL may")
     add("--steps", type=int, default=20, metavar="N", help="stop after N optimizer steps; 0: never")
@@ -78,16 +92,21 @@ def main(arguments: list[str]) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda received, _: sys.exit(128 + received))
     try:
-        tried = (
-            runs.search(options) if options.cheapest else [runs.run(options, runs.users_setting())]
-        )
+        tried = runs.search(options) if options.cheapest else runs.as_set_or_with_a_disk(options)
+    except disk.UnusableFolderError as error:
+        print(f"pageweave simulate: {error}", file=sys.stderr)
+        return 2
     except sandbox.NoProtectionError as error:
-        print(_REFUSAL.format(reason=error), file=sys.stderr)
+        remedy = _THIN_OUT if error.is_crowded else _ALLOW_NAMESPACES
+        print(_REFUSAL.format(reason=error, remedy=remedy), file=sys.stderr)
         return 2
     except OSError as error:
         print(f"pageweave simulate: cannot run {options.command[0]}: {error}", file=sys.stderr)
         return 2
     run = runs.cheapest(tried)
+    # If the job needs no disk, --disk does not change the answer for the user's setting.
+    if not options.cheapest and run.fits and not run.disk.folder:
+        run = tried[0]
     if options.json:
         found = {
             "format": 1,
@@ -95,6 +114,7 @@ def main(arguments: list[str]) -> int:
             "time_source": "the cost model",
             "card": options.card,
             "ram": options.ram,
+            "disk": run.disk.free,
             "setting": run.setting,
             "fits": run.fits,
             "status": run.status,
@@ -112,6 +132,7 @@ def main(arguments: list[str]) -> int:
         }
         print(json.dumps(found))
     else:
-        comparison = ["", *answer.compare(tried, run)] if options.cheapest else []
+        is_a_search = options.cheapest or len(tried) > 1
+        comparison = ["", *answer.compare(tried, options.cheapest)] if is_a_search else []
         print("", *answer.describe(run, options.card), *comparison, sep="\n")
     return {True: 0, False: 1, None: 2}[run.fits]

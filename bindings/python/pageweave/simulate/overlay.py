@@ -7,6 +7,7 @@ be set up is missing or read-only, and never exposed.
 
 import contextlib
 import ctypes
+import heapq
 import itertools
 import os
 import re
@@ -24,10 +25,17 @@ _KERNEL_INTERFACES = (Path("/proc"), Path("/sys"))
 _DEVICES, _SHARED_MEMORY = Path("/dev"), Path("/dev/shm")
 _LARGEST_COPY = 1 << 20
 _MOST_FOLDERS_SEARCHED = 2000
+# Where a folder is covered an entry at a time, each entry takes a mount. An overlay takes
+# milliseconds, so each folder gets few. Linux allows 100,000 mounts, so all share the second limit.
+_MOST_WRITABLE_ENTRIES, _MOST_ENTRIES = 300, 50_000
 _EVERY_USER = ["0", "0", str(2**32 - 1)]
 _SET_PARENT_DEATH_SIGNAL = 1
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class CrowdedError(OSError):
+    """The view would need too many mounts."""
 
 
 def _check(result: int, action: str) -> None:
@@ -63,6 +71,22 @@ def _unshare() -> bool:
     return Path("/proc/self/uid_map").read_text().split() != _EVERY_USER
 
 
+def _end_with(parent: int) -> None:
+    """If the parent is killed, nobody would stop the command or read its answer."""
+    _libc.prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        signal.raise_signal(signal.SIGKILL)
+
+
+def _named_paths(command: Sequence[str]) -> Iterator[Path]:
+    """Whatever may be a path in the command or the environment."""
+    words = [*command, *os.environ.values()]
+    yield from map(Path, re.findall(r"(?<![^=\s])/[^\s:]+", " ".join(words)))
+    yield from (Path(word) for word in words if word.startswith("/"))
+    for word in command:
+        yield from (Path.cwd() / each for each in (word, word.partition("=")[2]))
+
+
 def _mount_points() -> set[Path]:
     lines = Path("/proc/self/mountinfo").read_bytes().split(b"\n")
     escaped = (line.split(b" ")[4] for line in lines if line)
@@ -85,6 +109,13 @@ def _writable_folders(top: Path) -> Iterator[Path]:
                     folders += (Path(each) for each in first if each.is_dir(follow_symlinks=False))
 
 
+def _last_changed(path: Path) -> float:
+    try:
+        return path.lstat().st_mtime
+    except OSError:
+        return 0
+
+
 @contextlib.contextmanager
 def _plain_name(folder: Path) -> Iterator[str]:
     """A name for it with no comma or colon, which the overlay's options would misread."""
@@ -98,19 +129,21 @@ def _plain_name(folder: Path) -> Iterator[str]:
 class View:
     """Built in the process that is about to become the command."""
 
-    def __init__(self, scratch: Path, command: Sequence[str]) -> None:
+    def __init__(self, scratch: Path, command: Sequence[str], parent: int) -> None:
         self._is_unprivileged = _unshare()
+        # A new user namespace would cancel this, so it comes second.
+        _end_with(parent)
+        self._entries_left = _MOST_ENTRIES
         self._mounts = _mount_points()
         self._root, self.layers = scratch / "root", scratch / "layers"
         # For each real folder under an overlay, the name of the layer that gets its changes.
         self.changes: dict[str, str] = {}
-        usual = (Path.cwd(), os.path.expanduser("~"), tempfile.gettempdir(), "/var/tmp")
-        named = re.findall(r"(?<![^=\s])/[^\s:]+", " ".join([*command, *os.environ.values()]))
-        places = (each for path in named for each in (path, *Path(path).parents[:-1]))
+        homes = map(os.path.expanduser, ("~", "~/.cache"))
+        usual = map(Path, (os.getcwd(), *homes, tempfile.gettempdir(), "/var/tmp"))
+        places = {each for path in _named_paths(command) for each in (path, *path.parents[:-1])}
+        self._named = {each.resolve() for each in places if os.access(each, os.W_OK)}
         self._usual_folders = {
-            Path(each).resolve()
-            for each in (*usual, *(each for each in places if os.access(each, os.W_OK)))
-            if os.path.isdir(each)
+            each.resolve() for each in (*usual, *self._named) if os.path.isdir(each)
         }
         self._root.mkdir()
         self.layers.mkdir()
@@ -130,8 +163,6 @@ class View:
         _mount(writable, self._seen(writable), _BIND)
         os.chroot(self._root)
         os.chdir(folder)
-        # If the parent is killed, nobody would stop the command or read its answer.
-        _libc.prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
 
     def _seen(self, path: Path) -> Path:
         return self._root / path.relative_to("/")
@@ -161,8 +192,11 @@ class View:
         elif inner:
             self._cover_each_entry(path)
         else:
-            _mount(path, seen, _BIND)
-            _make_read_only(seen)
+            self._show_read_only(path)
+
+    def _show_read_only(self, path: Path) -> None:
+        _mount(path, self._seen(path), _BIND)
+        _make_read_only(self._seen(path))
 
     def _try_overlay(self, folder: Path) -> bool:
         """The kernel refuses a file and some file systems. It also refuses an unprivileged user a
@@ -191,26 +225,53 @@ class View:
         return changes
 
     def _cover_each_entry(self, folder: Path) -> None:
+        """In a crowded folder, only the entries that a script is likely to change are writable."""
         _mount(self._new_layer(), self._seen(folder), _BIND)
         # A folder that cannot be listed may still be on the way to the working folder.
-        known = (each for usual in self._usual_folders for each in (usual, *usual.parents[:-1]))
-        entries = {each for each in known if folder in each.parents[:1]}
+        usual = self._entries_towards(folder, self._usual_folders)
+        entries = set(usual)
         with contextlib.suppress(PermissionError):
-            entries.update(folder.iterdir())
+            entries.update(itertools.islice(folder.iterdir(), _MOST_ENTRIES + 1))
+        self._entries_left -= len(entries)
+        if self._entries_left < 0:
+            raise CrowdedError(
+                f"the folders that have a mount under them, such as {folder}, "
+                f"hold more than {_MOST_ENTRIES:,} entries"
+            )
+        writable = usual | self._entries_towards(folder, self._mounts | self._named)
+        # Among entries of the same age the name decides, so that each run chooses the same ones.
+        writable.update(heapq.nlargest(_MOST_WRITABLE_ENTRIES, sorted(entries), key=_last_changed))
         for entry in entries:
-            seen = self._seen(entry)
-            if os.path.islink(entry):
-                seen.symlink_to(entry.readlink())
-            elif os.path.isdir(entry):
-                seen.mkdir()
-                self._cover(entry)
-            elif os.path.isfile(entry):
-                self._show_file(entry)
+            try:
+                self._show_entry(entry, entry in writable)
+            except FileNotFoundError:
+                self._forget(entry)
 
-    def _show_file(self, file: Path) -> None:
-        """A single file can have no overlay. A small one is copied, so that it can be changed."""
-        if file.stat().st_size <= _LARGEST_COPY and os.access(file, os.R_OK | os.W_OK):
-            shutil.copy2(file, self._seen(file))
+    @staticmethod
+    def _entries_towards(folder: Path, places: set[Path]) -> set[Path]:
+        ways = (each for place in places for each in (place, *place.parents[:-1]))
+        return {each for each in ways if folder in each.parents[:1]}
+
+    def _show_entry(self, entry: Path, is_writable: bool) -> None:
+        seen = self._seen(entry)
+        if os.path.islink(entry):
+            seen.symlink_to(entry.readlink())
+        elif os.path.isdir(entry):
+            seen.mkdir()
+            (self._cover if is_writable else self._show_read_only)(entry)
+        elif os.path.isfile(entry):
+            # A single file can have no overlay. A small one is copied, so that it can be changed.
+            is_small = entry.stat().st_size <= _LARGEST_COPY
+            if is_writable and is_small and os.access(entry, os.R_OK | os.W_OK):
+                shutil.copy2(entry, seen)
+            else:
+                seen.touch()
+                self._show_read_only(entry)
+
+    def _forget(self, entry: Path) -> None:
+        """Another process has just deleted it. The kernel refuses this if it is already mounted."""
+        seen = self._seen(entry)
+        if seen.is_dir():
+            seen.rmdir()
         else:
-            self._seen(file).touch()
-            self._cover(file)
+            seen.unlink(missing_ok=True)

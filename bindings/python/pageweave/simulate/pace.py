@@ -1,4 +1,4 @@
-"""The modelled time and the link traffic of a step, or of a token in generation."""
+"""The modelled time and the traffic of a step, or of a token in generation."""
 
 import functools
 import sys
@@ -14,6 +14,9 @@ _COUNTERS = {
     "kernel_seconds": ("kernel_nanoseconds", 1e9),
     "bytes_to_host": ("bytes_to_host", 1),
     "bytes_to_device": ("bytes_to_device", 1),
+    "disk_seconds": ("disk_nanoseconds", 1e9),
+    "bytes_to_disk": ("bytes_to_disk", 1),
+    "bytes_from_disk": ("bytes_from_disk", 1),
 }
 # Offload takes this many to learn a job.
 _WARM_UP = 2

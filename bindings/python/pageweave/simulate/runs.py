@@ -15,6 +15,7 @@ from typing import Any
 from .. import _backends, _setting
 from ..bench import simgpu
 from . import caches, sandbox
+from .disk import ANY_FOLDER, SimulatedDisk
 
 WSL_CAP = "1G"
 # From the least that moves to the most.
@@ -22,7 +23,7 @@ _EXACT = ("", "offload:auto", "offload:all")
 _LEAN = ("lean:on", "lean:on,offload:auto", "lean:on,offload:all")
 # lean changes rounding, so it is tried only for a step that offload slows by more than this.
 _TOLERATED = 1.05
-_MOST_ADVICE = 2
+_MOST_ADVICE = 3
 # Where compilers and autotuners keep their results, which a real run must not find.
 _COMPILERS_CACHES = (
     "CUDA_CACHE_PATH",
@@ -38,6 +39,7 @@ class Run:
     setting: str
     status: int
     ram: int | None
+    disk: SimulatedDisk
     is_protected: bool
     processes: list[dict[str, Any]]
     # For each process that began to use the GPU and left no report: Python's last words, if any.
@@ -49,11 +51,31 @@ class Run:
         return [each["error"] for each in endings if each.get("out_of_memory")]
 
     @property
-    def advised_setting(self) -> str | None:
-        """Not that of an error which the script caught."""
+    def _fatal_failures(self) -> list[dict[str, Any]]:
+        """Not those whose error the script caught."""
         failures = filter(None, (each["failure"] for each in self.processes))
-        fatal = (each for each in failures if each["error"] in "\n".join(self.errors))
-        return next(filter(None, (each["advised_setting"] for each in fatal)), None)
+        return [each for each in failures if each["error"] in "\n".join(self.errors)]
+
+    @property
+    def advised_setting(self) -> str | None:
+        return next(filter(None, (each["advised_setting"] for each in self._fatal_failures)), None)
+
+    @property
+    def host_limit_within_ram(self) -> int:
+        """For each process, if offload's memory is what exceeds the RAM. An eighth stays free."""
+        if not self.ram or not self.exceeds_ram or self.errors:
+            return 0
+        own = sum(each["peak_process"] for each in self.processes)
+        return int(max(self.ram * 7 // 8 - own, 0) // len(self.processes))
+
+    @property
+    def disk_needed(self) -> int:
+        """An estimate, if the run failed for lack of a disk or of space on it."""
+        if limit := self.host_limit_within_ram:
+            parts = ("peak_pinned", "peak_pageable", "peak_disk")
+            offloaded = [sum(process[part] for part in parts) for process in self.processes]
+            return sum(max(each - limit, 0) for each in offloaded)
+        return sum(each["disk_needed"] for each in self._fatal_failures)
 
     @property
     def host_bytes(self) -> int:
@@ -90,10 +112,12 @@ def users_setting() -> str:
 
 
 def run(options: argparse.Namespace, setting: str) -> Run:
+    disk = SimulatedDisk.of(setting, options.disk)
     settings = [f"card:{options.card},devices:{options.cards},data:sparse,schedule:clock"]
     settings += [f"memory:{options.memory}"] if options.memory else []
     settings += [f"pinned:{WSL_CAP}"] if options.wsl else []
     settings += [f"pinned:{options.pinned}"] if options.pinned is not None else []
+    settings += [f"disk:{disk.free}"] if disk.free is not None else []
     variables = simgpu.environment(",".join(settings))
     variables.pop(_setting.VARIABLES[1], None)
     variables[_setting.VARIABLES[0]] = setting
@@ -101,8 +125,9 @@ def run(options: argparse.Namespace, setting: str) -> Run:
         ram = f"ram:{options.ram}"
         variables["PAGEWEAVE_CONF"] = _setting.merge(variables.get("PAGEWEAVE_CONF", ""), ram)
     startup = str(Path(__file__).with_name("startup"))
-    with sandbox.scratch_folder() as scratch:
+    with sandbox.scratch_folder(needs_a_disk=bool(disk.folder)) as scratch:
         (reports := scratch / "reports").mkdir()
+        variables = disk.applied_to(variables, reports / "disk")
         variables |= caches.VARIABLES | {
             "PYTHONPATH": os.pathsep.join([startup, variables["PYTHONPATH"]]),
             "PAGEWEAVE_SIMULATE_REPORTS": str(reports),
@@ -113,7 +138,7 @@ def run(options: argparse.Namespace, setting: str) -> Run:
         processes = [json.loads(each.read_text()) for each in sorted(reports.glob("*.json"))]
         dead = [each for each in reports.glob("*.began") if not each.with_suffix(".json").exists()]
         deaths = [each.read_text(errors="replace") for each in dead]
-        return Run(setting, status, options.ram, is_protected, processes, deaths)
+        return Run(setting, status, options.ram, disk, is_protected, processes, deaths)
 
 
 def _execute(
@@ -144,6 +169,32 @@ def _announced(options: argparse.Namespace, setting: str) -> Run:
     return run(options, setting)
 
 
+def _next_setting(options: argparse.Namespace, last: Run) -> str | None:
+    """No error tells of a run that exceeds the RAM, since the simulated RAM is not enforced."""
+    if options.disk and (mebibytes := last.host_limit_within_ram >> 20):
+        folder = "" if last.disk.folder else f"disk:{ANY_FOLDER}"
+        kept = _backends.without(last.setting, ("host_limit",))
+        return _setting.merge(kept, f"host_limit:{mebibytes}M", folder)
+    return last.advised_setting
+
+
+def _follow_advice(options: argparse.Namespace, last: Run) -> Iterator[Run]:
+    for _ in range(_MOST_ADVICE):
+        setting = _next_setting(options, last)
+        if not setting or setting == last.setting:
+            return
+        yield (last := _announced(options, setting))
+
+
+def as_set_or_with_a_disk(options: argparse.Namespace) -> list[Run]:
+    """With --disk, the advice is followed, which comes to the disk if the RAM is too small."""
+    first = run(options, users_setting())
+    return [
+        first,
+        *(_follow_advice(options, first) if options.disk and not first.disk.folder else ()),
+    ]
+
+
 def search(options: argparse.Namespace) -> list[Run]:
     """The runs that it took. The user's own offload and lean are what is being chosen."""
     base = _backends.without(users_setting(), ("offload", "lean"))
@@ -156,10 +207,8 @@ def search(options: argparse.Namespace) -> list[Run]:
         each["uses_transformers"] for each in last.processes
     ):
         tried += _climb(options, base, _LEAN)
-    for _ in range(_MOST_ADVICE):
-        if any(each.fits for each in tried) or not (advice := last.advised_setting):
-            break
-        tried.append(last := _announced(options, advice))
+    if not any(each.fits for each in tried):
+        tried += _follow_advice(options, last)
     return tried
 
 

@@ -8,6 +8,7 @@ import fcntl
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import tempfile
@@ -15,14 +16,21 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._file_systems import is_in_ram
 from . import caches, overlay
 
 _PREFIX = "pageweave-simulate-"
-_LONGEST_MESSAGE = 1 << 20
+_LONGEST_MESSAGE = 1 << 16
+# Among the layers. It can be longer than a socket takes in one message.
+_INDEX = "changes.json"
 
 
 class NoProtectionError(Exception):
     """The system cannot keep a command from changing files. The command was not started."""
+
+    def __init__(self, reason: str, is_crowded: bool) -> None:
+        super().__init__(reason)
+        self.is_crowded = is_crowded
 
 
 def _remove(folder: Path) -> None:
@@ -44,9 +52,10 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(needs_a_disk: bool = False) -> Iterator[Path]:
     """For one run. Checkpoints are large and /tmp is often in RAM, so /var/tmp is preferred."""
-    is_default = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+    is_unfit = needs_a_disk and is_in_ram(tempfile.gettempdir())
+    is_default = ("TMPDIR" not in os.environ or is_unfit) and os.access("/var/tmp", os.W_OK)
     parent = Path("/var/tmp" if is_default else tempfile.gettempdir()).resolve()
     # A run that was killed could not remove its own.
     for old in parent.glob(f"{_PREFIX}*"):
@@ -76,32 +85,53 @@ def wait(process: "subprocess.Popen[bytes]") -> int:
         process.wait()
 
 
+def _stop(child: bytes) -> None:
+    """Given its process ID, if it was started. One that is still building the view would go on
+    writing in the scratch folder while that is removed."""
+    with contextlib.suppress(ChildProcessError):
+        if child and not os.waitpid(int(child), os.WNOHANG)[0]:
+            os.kill(int(child), signal.SIGKILL)
+            os.waitpid(int(child), 0)
+
+
 def run(command: Sequence[str], scratch: Path, writable: Path, **options: Any) -> int:
     """Returns the exit status. Only downloads, and what is written in `writable`, outlast it."""
     # If the working folder is gone, that is not for lack of protection.
     Path.cwd()
+    parent = os.getpid()
     ours, childs = socket.socketpair(type=socket.SOCK_SEQPACKET)
 
     def enter_the_view() -> None:
+        childs.send(str(os.getpid()).encode())
         try:
-            view = overlay.View(scratch, command)
+            view = overlay.View(scratch, command, parent)
             # The layers may lie in the child's own mount, which this keeps alive and in reach.
             layers = os.open(view.layers, os.O_PATH)
+            (view.layers / _INDEX).write_text(json.dumps(view.changes))
             view.enter(writable)
-        except OSError as error:
-            childs.send(os.fsencode(error.strerror or str(error)))
+            socket.send_fds(childs, [b"entered"], [layers])
+        except Exception as error:
+            # subprocess tells the parent only that this function has raised.
+            reason = getattr(error, "strerror", None) or str(error) or repr(error)
+            childs.send(json.dumps([reason, isinstance(error, overlay.CrowdedError)]).encode())
             raise
-        socket.send_fds(childs, [json.dumps(view.changes).encode()], [layers])
 
     with ours, contextlib.ExitStack() as stack:
         try:
             with childs:
                 process = subprocess.Popen(command, preexec_fn=enter_the_view, **options)
         except subprocess.SubprocessError:
-            raise NoProtectionError(os.fsdecode(ours.recv(_LONGEST_MESSAGE))) from None
-        message, [layers], _, _ = socket.recv_fds(ours, _LONGEST_MESSAGE, 1)
+            _, failure = (ours.recv(_LONGEST_MESSAGE) for _ in range(2))
+            raise NoProtectionError(*json.loads(failure)) from None
+        except (KeyboardInterrupt, SystemExit):
+            _stop(ours.recv(_LONGEST_MESSAGE))
+            raise
+        ours.recv(_LONGEST_MESSAGE)
+        _, [layers], _, _ = socket.recv_fds(ours, _LONGEST_MESSAGE, 1)
         stack.callback(os.close, layers)
+        written = Path(f"/proc/self/fd/{layers}")
+        index = json.loads((written / _INDEX).read_text())
         status = wait(process)
-        for folder, layer in json.loads(message).items():
-            caches.keep(Path(folder), Path(f"/proc/self/fd/{layers}", layer))
+        for folder, layer in index.items():
+            caches.keep(Path(folder), written / layer)
         return status

@@ -24,7 +24,7 @@ from ..bench.simgpu.numerics import has_wrappers, is_pretending, tensors_in
 from ..bench.simgpu.routing import Routing
 from ..bench.simgpu.small_values import SmallValues, calling_line, is_plumbing
 from ..doctor import traps
-from . import largest
+from . import disk, largest
 from .pace import Pace
 
 _LEAN_ADVICE = {
@@ -98,7 +98,8 @@ class Watch(SmallValues):
         counters = _library.counters()
         devices = counters["devices"].values()
         self._overflows = any(each["overflow_blocks"] for each in devices)
-        in_use = counters["offload"]["stored_bytes"] + sum(
+        offloaded = counters["offload"]["stored_bytes"] + counters["offload"]["disk_bytes"]
+        in_use = offloaded + sum(
             each["allocated_bytes"] + each["overflow_bytes"] for each in devices
         )
         # Each new module makes a census search the heap.
@@ -127,6 +128,7 @@ class Watch(SmallValues):
         self.report["failure"] = {
             "error": failed.error,
             "advised_setting": failed.setting,
+            "disk_needed": failed.disk_needed,
             "line": calling_line(),
             "request": message.size_text(failed.facts.size),
             "operator": self._operator,
@@ -179,6 +181,8 @@ class Watch(SmallValues):
             # The driver's figure would include the error's trial of pinning.
             "peak_pinned": host["peak_pinned_bytes"] if is_ours else simgpu.counter("pinned_peak"),
             "peak_pageable": host["peak_pageable_bytes"],
+            "peak_disk": counters["offload"]["peak_disk_bytes"],
+            "disk_limit": counters["offload"]["disk_limit"],
             "peak_process": self._peak_process(),
             "pace": self._pace.summary(),
             "missing_kernels": _missing_kernels(),
@@ -199,6 +203,7 @@ def start() -> None:
     watch = Watch()
     watch.__enter__()
     torch.cuda._lazy_call(_begin)
+    failure.find_disk = disk.find
     failure.listeners.append(watch.note_failure)
     register_optimizer_step_post_hook(watch.after_step)
     sys.excepthook = watch.on_exception
