@@ -1,7 +1,7 @@
 """Reads tensors that exceed the GPU, while another process takes most of the machine's free RAM.
 
-Run it under offload:all and a device_limit of 1G, with real data, on a machine that does nothing
-else.
+Run it under offload:all and a device_limit of 1G, on a machine that does nothing else. It checks
+the tensors' values, so the simulator needs --numerics.
 """
 
 import subprocess
