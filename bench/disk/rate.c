@@ -1,7 +1,7 @@
 /* The disk tier's rate beside fio's, on the same folder in the same run.
  *
  * The tier is driven as the staging workers drive it: eight threads, each moving every eighth chunk
- * of 512 KiB. Both sides reserve a new file, write it once and read it once. They take turns, since
+ * of 1 MiB. Both sides reserve a new file, write it once and read it once. They take turns, since
  * a disk's speed drifts, and each figure is the median of its rounds. */
 #include <pthread.h>
 #include <spawn.h>
@@ -144,7 +144,7 @@ int main(int count, char **arguments) {
     size_t size = 2 * PW_GIB;
     if (count < 2 || count > 3 || (count == 3 && !pw_parse_size(pw_text_of(arguments[2]), &size)) ||
         size < THREADS * CHUNK)
-        die("usage: disk_rate FOLDER [SIZE, 4M or more]");
+        die("usage: disk_rate FOLDER [SIZE, 8M or more]");
     size = pw_round_down(size, THREADS * CHUNK);
     if (chdir(arguments[1]))
         die("the folder cannot be entered");
