@@ -1,5 +1,7 @@
 #include "allocator/base/ranges.h"
 
+#include "allocator/base/units.h"
+
 static uint32_t bin_of(size_t size) {
     size_t units = size >> 9;
     if (units < 16)
@@ -127,6 +129,17 @@ pw_range *pw_holes_carve(pw_free_list *records, pw_range *hole, uintptr_t start,
         insert(holes, pw_range_split(records, taken, size));
     taken->next_piece = NULL;
     return taken;
+}
+
+pw_range *pw_holes_carve_pieces(pw_free_list *records, pw_holes *holes, size_t size) {
+    pw_range *first = NULL;
+    for (pw_range **link = &first; size; link = &(*link)->next_piece) {
+        pw_range *hole = pw_holes_fit(holes, size);
+        hole = hole ? hole : pw_holes_largest(holes);
+        *link = pw_holes_carve(records, hole, hole->start, pw_min(size, hole->size));
+        size -= (*link)->size;
+    }
+    return first;
 }
 
 pw_range *pw_holes_give(pw_free_list *records, pw_holes *holes, pw_range *range, uint64_t epoch) {

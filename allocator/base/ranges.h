@@ -74,6 +74,11 @@ pw_range *pw_holes_largest(const pw_holes *holes);
 /* Takes part of a hole. The hole's record stays at the hole's first address. */
 pw_range *pw_holes_carve(pw_free_list *records, pw_range *hole, uintptr_t start, size_t size);
 
+/* Takes `size` bytes from holes that hold enough, as a chain of pieces. It takes the best fit, or
+ * else the largest hole, so that the pieces are few. Only the last piece splits a hole, which takes
+ * one record. */
+pw_range *pw_holes_carve_pieces(pw_free_list *records, pw_holes *holes, size_t size);
+
 /* For ranges that are in no pw_holes. The first leaves `size` bytes, returns the rest, and takes a
  * record. The second adds the next range to this one. */
 pw_range *pw_range_split(pw_free_list *records, pw_range *range, size_t size);

@@ -98,16 +98,10 @@ pageweave_status pw_host_slabs_give_back(bool only_pageable, size_t bytes) {
 }
 
 pw_range *pw_pieces_take(const pw_channel *channels, size_t size) {
-    pw_holes *holes = pw_holes_for(channels);
-    pw_range *first = NULL;
+    pw_range *first = pw_holes_carve_pieces(&pw_slabs.records, pw_holes_for(channels), size);
     pw_count_up(&pw_slabs.stats.stored_bytes, size);
-    for (pw_range **link = &first; size; link = &(*link)->next_piece) {
-        pw_range *hole = pw_holes_fit(holes, size);
-        hole = hole ? hole : pw_holes_largest(holes);
-        *link = pw_holes_carve(&pw_slabs.records, hole, hole->start, pw_min(size, hole->size));
-        ((pw_host_slab *)(*link)->span)->stored += (*link)->size;
-        size -= (*link)->size;
-    }
+    for (const pw_range *piece = first; piece; piece = piece->next_piece)
+        ((pw_host_slab *)piece->span)->stored += piece->size;
     return first;
 }
 

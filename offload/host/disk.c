@@ -86,19 +86,6 @@ static pageweave_status grow(size_t needed) {
     return PAGEWEAVE_OK;
 }
 
-/* Takes the best fit, or else the largest holes, so that the pieces are few. Only the last piece
- * splits a hole, which takes one record. */
-static pw_range *carve_pieces(size_t size) {
-    pw_range *first = NULL;
-    for (pw_range **link = &first; size; link = &(*link)->next_piece) {
-        pw_range *hole = pw_holes_fit(&spare, size);
-        hole = hole ? hole : pw_holes_largest(&spare);
-        *link = pw_holes_carve(&records, hole, hole->start, pw_min(hole->size, size));
-        size -= (*link)->size;
-    }
-    return first;
-}
-
 static pageweave_status take(size_t size, pw_disk_space **space) {
     refusal = PAGEWEAVE_NOT_REFUSED;
     if (size > whole_blocks(limit) - taken)
@@ -113,7 +100,7 @@ static pageweave_status take(size_t size, pw_disk_space **space) {
         !(*space = calloc(1, sizeof **space + needed / PW_DISK_BLOCK * sizeof(uint64_t))))
         return PW_NO_METADATA();
     (*space)->size = size;
-    (*space)->pieces = carve_pieces(needed);
+    (*space)->pieces = pw_holes_carve_pieces(&records, &spare, needed);
     taken += needed;
     pw_count_up(&stored, size);
     return PAGEWEAVE_OK;

@@ -6,10 +6,14 @@ static pw_entry *entry_at(pw_node *node) {
     return node ? PW_RECORD_OF(node, pw_entry, copy.queued) : NULL;
 }
 
+static bool has_a_period_passed(const pw_clock *clock, uint64_t since) {
+    uint64_t period = clock->longest_period;
+    return clock->now > since + period + period / PW_PERIOD_TOLERANCE_PART;
+}
+
+/* It is false until the period is known for sure. */
 static bool is_a_period_ago(const pw_queues *queues, uint64_t time) {
-    uint64_t period = queues->clock.longest_period;
-    return queues->clock.has_settled &&
-           queues->clock.now > time + period + period / PW_PERIOD_TOLERANCE_PART;
+    return queues->clock.has_settled && has_a_period_passed(&queues->clock, time);
 }
 
 /* An open window counts as a user, and may be about to write to the copy. */
@@ -58,9 +62,8 @@ static bool can_evict_without_room(const pw_queues *queues) {
 }
 
 static bool has_stopped_changing(const pw_queues *queues, const pw_entry *entry) {
-    uint64_t period = queues->clock.longest_period;
-    return entry->announced && !pw_is_unpredicted(entry) && period &&
-           queues->clock.now > entry->copy.changed + period + period / PW_PERIOD_TOLERANCE_PART;
+    return entry->announced && !pw_is_unpredicted(entry) && queues->clock.longest_period &&
+           has_a_period_passed(&queues->clock, entry->copy.changed);
 }
 
 bool pw_belongs_on_disk(const pw_queues *queues, const pw_entry *entry) {
